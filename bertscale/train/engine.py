@@ -8,7 +8,8 @@ import logging
 import math
 import sys
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import pydantic
 import torch
@@ -30,9 +31,7 @@ with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed chats on standard o
     from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
 
-class Update(NamedTuple):
-    applied: bool  # False if the gradient was not finite, and the step was skipped
-    grad_norm: Tensor | float  # before clipping
+ReadNorm = Callable[[Tensor | float], float]  # brings the gradient's norm, before clipping, from the device
 
 
 class Engine:
@@ -93,13 +92,16 @@ class Engine:
         scale *= self.cluster.size  # DeepSpeed takes the ranks' mean
         self._engine.backward(loss * scale, scale_wrt_gas=False)
 
-    def step(self, lr: float) -> Update:
+    def step(self, lr: float, read_norm: ReadNorm) -> bool:
+        """False if the gradient was not finite, and the step was skipped. Calls `read_norm` once, on every rank."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr
+        if self._plain:
+            self._plain.read_norm = read_norm
         self._engine.step()
-        if self._zero.overflow:
-            return Update(False, math.nan)
-        return Update(True, self._plain.grad_norm if self._plain else self._engine.get_global_grad_norm())
+        if not self._plain:
+            read_norm(math.nan if self._zero.overflow else self._engine.get_global_grad_norm())
+        return not self._zero.overflow
 
     def gather(self, key: str) -> Tensor:
         """One of the tensors in `shapes`, whole. Every rank must call this, in the same order."""
@@ -122,8 +124,10 @@ class Engine:
 class Unpartitioned:
     """What ZeRO does before an update, for stage 0, where DeepSpeed reports no norm and applies a NaN step."""
 
+    read_norm: ReadNorm
+
     def __init__(self, optimizer: torch.optim.Optimizer, clip: float, scaling: dict[str, Any] | None) -> None:
-        self.overflow, self.grad_norm, self._clip = False, math.nan, clip or math.inf
+        self.overflow, self._clip = False, clip or math.inf
         self.loss_scaler = None
         if scaling:
             initial, window = 2 ** scaling["initial_scale_power"], scaling["loss_scale_window"]
@@ -138,11 +142,11 @@ class Unpartitioned:
 
     def _prepare(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        self.grad_norm = float(torch.nn.utils.get_total_norm(grads)) / self.loss_scale
-        self.overflow = not math.isfinite(self.grad_norm)
+        norm = self.read_norm(torch.nn.utils.get_total_norm(grads).double() / self.loss_scale)
+        self.overflow = not math.isfinite(norm)
         if self.overflow:
             optimizer.zero_grad()  # an optimizer passes over a parameter with no gradient
-        elif (factor := min(1.0, self._clip / (self.grad_norm + 1e-6)) / self.loss_scale) != 1:
+        elif (factor := min(1.0, self._clip / (norm + 1e-6)) / self.loss_scale) != 1:
             torch._foreach_mul_(grads, factor)
         if self.loss_scaler:
             self.loss_scaler.update_scale(self.overflow)

@@ -1,13 +1,12 @@
-"""One optimizer step on all ranks. Our code makes the host wait for the device once, at its end.
+"""One optimizer step on all ranks. Our code makes the host wait for the device once, for the gradient's norm."""
 
-At ZeRO stage 0 it waits once more, for the gradient's norm, which at the other stages DeepSpeed does.
-"""
-
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,23 +31,24 @@ class Stepper:
         batches = next(feed)
         data_wait = time.perf_counter() - started
         objectives = self._accumulate(batches)
-        update = self.engine.step(lr)
-
         work = [Workload.of(batch) for batch, counts in batches if counts]
-        wishes = self.wishes()
-        ranks = cluster.table(
-            {**objectives, **wishes},
-            grad_norm=update.grad_norm,
-            tokens=sum(part.tokens for part in work),
-            flops=sum(training_flops(self.shape, part) for part in work),
-            data_wait=data_wait,
-            busy=data_wait + self.stopwatch.take(),
-            memory=peak_memory(cluster.device),
-        )
+        tokens, flops = sum(part.tokens for part in work), sum(training_flops(self.shape, part) for part in work)
+        wishes: dict[str, bool] = {}
+        ranks: dict[str, np.ndarray] = {}
+
+        def read_norm(norm: Tensor | float) -> float:
+            """All else that the ranks tell each other comes with it."""
+            wishes.update(self.wishes())
+            costs = {"tokens": tokens, "flops": flops, "memory": peak_memory(cluster.device)}
+            times = {"data_wait": data_wait, "busy": data_wait + self.stopwatch.take()}
+            ranks.update(cluster.table({**objectives, **wishes, **costs, **times}, grad_norm=norm))
+            return float(ranks["grad_norm"][0])
+
+        applied = self.engine.step(lr, read_norm)
         return StepResult(
-            applied=update.applied,
+            applied=applied,
             lr=lr,
-            grad_norm=float(ranks["grad_norm"][0]),
+            grad_norm=float(ranks["grad_norm"][0]) if applied else math.nan,
             objectives={key: float(ranks[key].sum()) for key in objectives},
             wishes={wish for wish in wishes if ranks[wish].any()},
             tokens=int(ranks["tokens"].sum()),
