@@ -82,7 +82,9 @@ def _cut_text(text: str, tokenizer: Tokenizer) -> _Pieces:
     [encoding] = tokenize(tokenizer, [text], offsets=True)
     firsts, offsets = np.unique(np.array(encoding.word_ids), return_index=True)[1], encoding.offsets
     spans = [(offsets[first][0], offsets[stop - 1][1]) for first, stop in pairwise([*firsts, len(offsets)])]
-    return _Pieces(encoding.ids, firsts, [(end - len(text[start:end].lstrip()), end) for start, end in spans])
+    spans = [(end - len(text[start:end].lstrip()), end) for start, end in spans]
+    words = [number for number, (start, end) in enumerate(spans) if start < end]  # BPE makes words of white space
+    return _Pieces(encoding.ids, firsts[words], [spans[number] for number in words])
 
 
 def encode(items: Sequence[Sentence], task: Task, head: Head, tokenizer: Tokenizer) -> Encoded:

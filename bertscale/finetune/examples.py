@@ -40,7 +40,7 @@ def tokenize(tokenizer: Tokenizer, texts: Sequence[str], offsets: bool = False) 
 
 def framer(tokenizer: Tokenizer) -> Callable[[Ids, Ids | None], tuple[np.ndarray, int]]:
     """Makes `[CLS] A [SEP]` or `[CLS] A [SEP] B [SEP]`, and says how much of that is segment 0."""
-    has_segments = any(tokenizer.backend.encode("a", "b").type_ids)
+    has_segments = tokenizer.has_segments
 
     def frame(first: Ids, second: Ids | None) -> tuple[np.ndarray, int]:
         rest = [] if second is None else [*second, tokenizer.sep_id]

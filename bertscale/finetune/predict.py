@@ -135,7 +135,7 @@ def _task_predictor(config: PredictConfig, folder: ModelFolder, head: Head, task
 
 def _mask_predictor(config: PredictConfig, folder: ModelFolder) -> _Predictor:
     filler, device = MaskFiller.load(folder), hardware.local_device()
-    backend, mask_id = filler.tokenizer.backend, filler.tokenizer.mask_id
+    mask_id = filler.tokenizer.mask_id
     filler.model.to(device, hardware.DTYPES[hardware.choose_precision(config.precision, device)])
     filler.model.encoder.register_forward_pre_hook(lambda _, inputs: (hardware.to_device(inputs[0], device),))
 
@@ -147,7 +147,7 @@ def _mask_predictor(config: PredictConfig, folder: ModelFolder) -> _Predictor:
 
     def prediction(item: Item, ids: list[int], masks: list[list[dict[str, Any]]]) -> Prediction:
         best = (candidates[0]["id"] for candidates in masks)
-        filled = backend.decode([next(best) if i == mask_id else i for i in ids[1:-1]], skip_special_tokens=False)
+        filled = filler.tokenizer.decode([next(best) if i == mask_id else i for i in ids[1:-1]])
         scores: list[dict[str, float]] = [{} for _ in masks]
         for shown, candidates in zip(scores, masks, strict=True):
             for candidate in candidates:  # byte-level BPE has a word with and without its space: keep the likelier

@@ -127,6 +127,28 @@ class Tokenizer:
         trimmed = json.loads(json.dumps(behaviour), object_hook=lambda part: {k: v for k, v in part.items() if v})
         return hashlib.sha256(json.dumps(trimmed, sort_keys=True).encode()).hexdigest()[:16]
 
+    def pieces(self, word: str) -> list[int]:
+        """The ids of a word in running text, where byte-level BPE spells it with the space before it."""
+        return self.backend.encode(f" {word}", add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """With special tokens, and with the space that an added token took in when the text was read."""
+        taking = {index for index, token in self.backend.get_added_tokens_decoder().items() if token.lstrip}
+        spaced = [piece for i in ids[1:] for piece in ([*self.pieces(""), i] if i in taking else [i])]
+        return self.backend.decode([*ids[:1], *spaced], skip_special_tokens=False)
+
+    @property
+    def has_segments(self) -> bool:
+        return any(self.backend.encode("a", "b").type_ids)
+
+    def with_segments(self) -> "Tokenizer":
+        """One that marks the second text of a pair as segment 1, as the shards do."""
+        if self.has_segments:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        _frame_as_bert(backend, self.cls_id, self.sep_id)
+        return replace(self, backend=backend)
+
     def with_words(self, words: Sequence[str]) -> "Tokenizer":
         """A copy in which each of `words` is one token where it stands alone. Known words keep their ids."""
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
@@ -137,7 +159,7 @@ class Tokenizer:
             form = backend.normalizer.normalize_str(word).strip() if backend.normalizer else word
             if len(word.split()) != 1 or not form:
                 raise UserError(f"{word!r} is not one word, so it cannot be one token.")
-            ids = backend.encode(word, add_special_tokens=False).ids
+            ids = self.pieces(word)
             if (len(ids) > 1 or ids == [self.unk_id]) and backend.token_to_id(word) is None:
                 new.setdefault(form, word)
         takes_space = not isinstance(backend.model, models.WordPiece)
@@ -157,8 +179,7 @@ class Tokenizer:
             pieces = self.tokens[: self.backend.get_vocab_size(with_added_tokens=False)]
             files["vocab.txt"] = "".join(f"{token}\n" for token in pieces)
         else:
-            has_segments = any(self.backend.encode("a", "b").type_ids)
-            config["model_input_names"] = ["input_ids", *["token_type_ids"] * has_segments, "attention_mask"]
+            config["model_input_names"] = ["input_ids", *["token_type_ids"] * self.has_segments, "attention_mask"]
         files["tokenizer_config.json"] = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
         return {name: text.encode() for name, text in files.items()}
 
@@ -247,13 +268,15 @@ def _configure(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> Toke
     ids: dict[str, Any] = {role: backend.token_to_id(name) for role, name in names.items()}
     framed = [ids["cls"], ids["sep"]]
     if (backend.encode("").ids, backend.encode("", "").ids) != (framed, [*framed, ids["sep"]]):  # as in the shards
-        cls, sep = names["cls"], names["sep"]
-        backend.post_processor = processors.TemplateProcessing(
-            single=f"{cls} $A {sep}",
-            pair=f"{cls} $A {sep} $B:1 {sep}:1",
-            special_tokens=[(cls, ids["cls"]), (sep, ids["sep"])],
-        )
+        _frame_as_bert(backend, *framed)
     return Tokenizer(backend, **{f"{role}_id": index for role, index in ids.items()})
+
+
+def _frame_as_bert(backend: tokenizers.Tokenizer, cls_id: int, sep_id: int) -> None:
+    cls, sep = backend.id_to_token(cls_id), backend.id_to_token(sep_id)
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{cls} $A {sep}", pair=f"{cls} $A {sep} $B:1 {sep}:1", special_tokens=[(cls, cls_id), (sep, sep_id)]
+    )
 
 
 def _special_name(backend: tokenizers.Tokenizer, config: Mapping[str, Any], role: str) -> str:

@@ -21,18 +21,23 @@ BUDGET = "budget.json"
 logger = logging.getLogger(__name__)
 
 
-def fit_to_hours(job: Job, hours: float, run: Path, cluster: Cluster, trial: Callable[[], Iterator[float]]) -> Job:
-    """`trial` yields the seconds of one step after another, on a model that is then thrown away."""
-    seconds = cluster.on_first(lambda: _stored_pace(run))
-    if seconds is None:
-        timed: list[float] = []
-        for step_seconds in trial():
-            timed.append(max(cluster.gather(step_seconds)))
-            if len(timed) >= 4 and (len(timed) >= 100 or sum(timed) > min(60, hours * 3600 / 50)):
-                break
-        seconds = statistics.median(timed[len(timed) // 2 :])  # the first steps are slow while memory is laid out
-        stored = json.dumps({"format_version": FORMAT_VERSION, "seconds_per_step": seconds})
-        cluster.on_first(lambda: files.write_text(run / BUDGET, stored))
+def find_pace(hours: float, run: Path, cluster: Cluster, trial: Callable[[], Iterator[float]]) -> float:
+    """Seconds a step. `trial` yields those of one step after another, on a model that is then thrown away."""
+    if stored := cluster.on_first(lambda: _stored_pace(run)):
+        return stored
+    timed: list[float] = []
+    for seconds in trial():
+        timed.append(max(cluster.gather(seconds)))
+        if len(timed) >= 4 and (len(timed) >= 100 or sum(timed) > min(60, hours * 3600 / 50)):
+            break
+    return statistics.median(timed[len(timed) // 2 :])  # the first steps are slow while memory is laid out
+
+
+def store_pace(run: Path, seconds: float) -> None:
+    files.write_text(run / BUDGET, json.dumps({"format_version": FORMAT_VERSION, "seconds_per_step": seconds}))
+
+
+def fit_to_hours(job: Job, hours: float, seconds: float) -> Job:
     [phase], steps = job.phases, max(1, int(hours * 3600 / seconds))
     logger.info(f"At {seconds:.3g} s a step, the time allows {steps:,} steps.")
     identity = phase.identity | {phase.length_setting: steps}

@@ -15,20 +15,24 @@ from bertscale.train.job import Batch
 class Workload:
     """The sizes of some examples that their cost depends on."""
 
-    examples: float
-    tokens: float
-    outputs: float  # tokens read from the last layer
-    masked: float  # tokens projected onto the vocabulary
-    pairs: float  # of tokens in the same example
-    output_pairs: float  # of an output and a token in the same example
+    lengths: np.ndarray  # [examples]
+    outputs: np.ndarray  # [examples]: tokens read from the last layer
+    masked: int  # tokens projected onto the vocabulary
 
     @staticmethod
     def of(batch: Batch) -> "Workload":
         lengths, outputs = (
             np.diff(s.cu_seqlens.numpy()).astype(float) for s in (batch.tokens.spans, batch.tokens.read_spans)
         )
-        masked = batch.num_targets().get("mlm", 0)
-        return Workload(len(lengths), lengths.sum(), outputs.sum(), masked, lengths @ lengths, outputs @ lengths)
+        return Workload(lengths, outputs, batch.num_targets().get("mlm", 0))
+
+    @property
+    def examples(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def tokens(self) -> float:
+        return float(self.lengths.sum())
 
 
 @functools.cache
@@ -39,17 +43,20 @@ def num_parameters(shape: Shape) -> int:
 
 
 def training_flops(shape: Shape, work: Workload) -> float:
-    """The matmuls of both passes as we run them: no padding, the narrowed last layer, the sparse head.
-
-    Attention is counted in full, though on CUDA a local layer skips what lies outside its window.
-    """
+    """The matmuls that both passes need: no padding, the narrowed last layer, the sparse head, the local windows."""
     hidden, layers, is_bert = shape.hidden_size, shape.num_hidden_layers, isinstance(shape, BertConfig)
-    narrowed = work.tokens * (layers - 1) + work.outputs  # the rows that all layers work on, the last one narrowed
+    narrowed = work.tokens * (layers - 1) + work.outputs.sum()  # the rows of all layers, the last one narrowed
     queries = narrowed if is_bert else work.tokens * layers
     projections = hidden * hidden * (queries + 2 * work.tokens * layers + narrowed)
     feed_forward = (2 if is_bert else 3) * hidden * shape.intermediate_size * narrowed
-    narrows_attention = isinstance(shape, BertConfig) or shape.is_global(layers - 1)
-    attention = 2 * hidden * (work.pairs * (layers - 1) + (work.output_pairs if narrows_attention else work.pairs))
+    attention = 2 * hidden * sum(_attended_pairs(shape, work, layer) for layer in range(layers))
     heads = work.masked * hidden * (hidden + shape.vocab_size) + work.examples * hidden * hidden
     # A multiply and an add, once forward and twice back.
     return 6 * (projections + feed_forward + attention + heads)
+
+
+def _attended_pairs(shape: Shape, work: Workload, layer: int) -> float:
+    if isinstance(shape, BertConfig) or shape.is_global(layer):
+        return float((work.outputs if layer == shape.num_hidden_layers - 1 else work.lengths) @ work.lengths)
+    reach = np.minimum(shape.local_attention // 2, work.lengths - 1)
+    return float(np.sum(work.lengths * (2 * reach + 1) - reach * (reach + 1)))

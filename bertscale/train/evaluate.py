@@ -95,7 +95,7 @@ def _fills(batch: PretrainingBatch, predicted: Iterator[int], tokenizer: Tokeniz
         shown = [answers[index] for index in range(start, stop) if ids[index] == tokenizer.mask_id]
         fills.append(
             {
-                "text": tokenizer.backend.decode(ids[start:stop], skip_special_tokens=False),
+                "text": tokenizer.decode(ids[start:stop]),
                 "expected": [tokenizer.backend.id_to_token(label) for label, _ in shown],
                 "predicted": [tokenizer.backend.id_to_token(guess) or "" for _, guess in shown],
             }

@@ -41,7 +41,7 @@ def set_frequency_bias(model: PretrainingModel, stream: ExampleStream) -> None:
 def take_published(model: PretrainingModel, init: ModelFolder, known: Tokenizer, tokenizer: Tokenizer) -> None:
     """A token that `tokenizer` adds to `known` starts as the mean of the pieces that it used to be cut into."""
     weights, added = init.weights(), tokenizer.tokens[known.size :]
-    pieces = [known.backend.encode(word, add_special_tokens=False).ids or [known.unk_id] for word in added]
+    pieces = [known.pieces(word) or [known.unk_id] for word in added]
     by_token = {stored_name(name, init.config) for name in ("encoder.embeddings.word.weight", "decoder.bias")}
     for name in by_token & weights.keys() if added else ():
         old = weights[name].float()
@@ -50,5 +50,10 @@ def take_published(model: PretrainingModel, init: ModelFolder, known: Tokenizer,
     logger.info(
         f"Starting from {init.source}, in its own shape" + (f", with {len(added):,} new tokens." if added else ".")
     )
+    if "bert.pooler.dense.weight" in weights and not model.next_sentence:
+        logger.warning(
+            f"With no pair task the pooler of init={init.source} is dropped, and fine-tuning will start a new one. "
+            "To keep it, train with objective.pairs=true on shards that have pairs."
+        )
     if missing := [name for name in load_weights(model, weights, init.source) if not name.startswith(TRAINING_ONLY)]:
         logger.warning(f"init={init.source} lacks these, which start from random values: {', '.join(missing)}.")

@@ -47,9 +47,11 @@ class Launch:
         with run_folder.claim(config.output, cluster, config.faults.timeout) as run:
             fresh = Progress()  # a trial notes its micro-batch here, so that the run has the one that was timed
             if job.hours is not None:
-                trial = functools.partial(self._trial, job, config, fresh)
-                job = budget.fit_to_hours(job, job.hours, run, cluster, trial)
+                pace = budget.find_pace(job.hours, run, cluster, functools.partial(self._trial, job, config, fresh))
+                job = budget.fit_to_hours(job, job.hours, pace)
             resumed = cluster.on_first(lambda: run_folder.resume_point(run, job, config))
+            if job.hours is not None:  # only now: a command that is refused was timed with the wrong settings
+                cluster.on_first(lambda: budget.store_pace(run, pace))
             progress = self._train(job, config, run, resumed or fresh, resumed is not None)
         return Outcome(run / "model", progress.step, progress.evaluation)
 

@@ -1,6 +1,7 @@
 """`bertscale train`: masked-token and next-sentence pretraining, as a job for the step loop."""
 
 import dataclasses
+import logging
 import math
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from bertscale.config.train import PhaseConfig, TrainConfig
 from bertscale.data.manifest import Manifest, load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
-from bertscale.model.config import Shape, new_shape
+from bertscale.model.config import BertConfig, Shape, new_shape
 from bertscale.model.folder import ModelFolder, describe_model, open_model
 from bertscale.model.pretraining import PretrainingModel, architecture
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
@@ -19,17 +20,21 @@ from bertscale.train.evaluate import check_length, has_pairs, other_tokenizer, v
 from bertscale.train.job import Job, Phase
 from bertscale.train.launch import Outcome, launched
 
+logger = logging.getLogger(__name__)
+
 
 def pretrain(config: TrainConfig) -> Outcome:
+    def job() -> Job:
+        # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
+        return pretraining_job(config, saved_shape(Path(config.output)) if config.init else None)
+
     with launched(config) as launch:
-        return launch.run(launch.cluster.on_each(lambda: pretraining_job(config)), config)
+        return launch.run(launch.cluster.on_each(job), config)
 
 
-def pretraining_job(config: TrainConfig) -> Job:
+def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
     tokenizer, sections = load_shard_tokenizer(config.data), config.all_phases()
     manifests = [read_manifest(settings.data) for settings in sections.values()]
-    # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
-    saved = saved_shape(Path(config.output)) if config.init else None
     init = open_model(config.init) if config.init and not saved else None
     shape = saved.with_dropout(config.model.dropout) if saved else _shape(config, init, tokenizer)
     next_sentence = config.objective.pairs and all(map(has_pairs, manifests))
@@ -37,6 +42,8 @@ def pretraining_job(config: TrainConfig) -> Job:
         per_example = sum(file.tokens for file in manifests[0].train) / max(1, manifests[0].summary()["train"]["rows"])
         steps = math.ceil(config.train.tokens / (config.train.batch_size * per_example))
         sections["train"] = dataclasses.replace(sections["train"], steps=steps)
+        if later := sum(phase.steps for phase in config.phases.values()):
+            logger.warning(f"train.tokens sets the first phase to {steps:,} steps. Later phases add {later:,} more.")
 
     phases, streams = [], []
     for number, ((section, settings), manifest) in enumerate(zip(sections.items(), manifests, strict=True)):
@@ -77,11 +84,12 @@ def pretraining_job(config: TrainConfig) -> Job:
             initial.set_frequency_bias(model, streams[0])
         return model
 
+    framing = tokenizer.with_segments() if isinstance(shape, BertConfig) else tokenizer
     return Job(
         kind="pretrain",
         shape=shape,
         build_model=build_model,
-        describe_model=lambda folder: describe_model(folder, shape, tokenizer, architecture(shape, next_sentence)),
+        describe_model=lambda folder: describe_model(folder, shape, framing, architecture(shape, next_sentence)),
         phases=phases,
         eval_every=config.train.eval_every,
         init=config.init,
@@ -97,6 +105,11 @@ def _shape(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer) 
         return new_shape(config.model, tokenizer)
     if not tokenizer.extends(load_tokenizer(init.source)):
         raise other_tokenizer(config.data, init.source)
+    if config.recipe == "fast" and init.config.hidden_size != config.model.hidden_size:
+        logger.warning(
+            f"recipe=fast picks its rate by model=, and init={init.source} has another width. "
+            f"The rate is {config.optimizer.lr:g}: if you did not choose that, set optimizer.lr."
+        )
     vocab_size = max(init.config.vocab_size, tokenizer.size)
     return dataclasses.replace(init.with_dropout(config.model.dropout), vocab_size=vocab_size)
 

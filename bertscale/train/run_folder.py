@@ -18,7 +18,7 @@ import yaml
 from bertscale import files
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError, check_format_version
-from bertscale.train import checkpoint
+from bertscale.train import checkpoint, schedule
 from bertscale.train.checkpoint import Progress
 from bertscale.train.cluster import Cluster
 from bertscale.train.job import Job
@@ -126,7 +126,9 @@ def resume_point(run: Path, job: Job, config: LoopConfig) -> Progress | None:
         if is_extended and progress.before_decay is not None:  # the rate must not have fallen yet
             progress = checkpoint.verify(checkpoint.checkpoint_folder(run, progress.before_decay))
             checkpoint.set_aside_after(run, progress.step, "superseded")
-            progress.before_decay = None
+            number, index = job.locate(progress.step)
+            if index + 1 != schedule.decay_start(job.phases[number].steps, progress.warmup_steps, config.train):
+                progress.before_decay = None  # the decay now starts later
     elif (run / "model").exists():
         raise UserError(
             f"{run} holds a finished model but no checkpoint. To train on, use init={run}/model and a new output=."

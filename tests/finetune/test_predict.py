@@ -38,6 +38,11 @@ def test_entities_in_running_text_are_spans_of_it_and_those_of_its_words(model, 
     ]
 
 
+def test_white_space_is_never_tagged_as_a_word(model):
+    found = api.predict(init=model("modern-bpe", "token", ("B-PER", "B-LOC")), text=" we  saw \n\n Anna ")["entities"]
+    assert [entity["text"] for entity in found] == ["we", "saw", "Anna"]
+
+
 def test_the_null_threshold_decides_between_the_best_span_and_no_answer(model):
     asked = {"init": model("bert", "span"), "text": "where?", "pair": "we saw it in Oslo"}
     always = api.predict(**asked)

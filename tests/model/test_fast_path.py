@@ -1,6 +1,7 @@
 """Each short cut, against the plain operation that it stands for."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -118,11 +119,20 @@ def test_sizes_have_the_published_parameter_counts(size, count):
 
 @both_encoders
 def test_flops_agree_with_the_counter_of_torch(shape):
+    shape = replace(shape, local_attention=256) if shape.model_type == "modernbert" else shape  # a CPU skips nothing
     model, batch = at_random(shape.with_dropout(0.1), True), collate(tiny.make_examples([128] * 4), True)
     in_place = {torch.ops.aten.baddbmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * a[2] * b[2]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         gradients(model, batch)
     assert costs.training_flops(shape, costs.Workload.of(batch)) == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+def test_flops_leave_out_what_lies_outside_a_local_window():
+    lengths = [5, 7, 40]
+    work = costs.Workload.of(collate(tiny.make_examples(lengths), True))
+    outside = sum(abs(i - j) > 4 for length in lengths for i in range(length) for j in range(length))
+    narrow, wide = (costs.training_flops(replace(SHAPES[1], local_attention=size), work) for size in (8, 80))
+    assert wide - narrow == 2 * 12 * 128 * outside, "two local layers, with six matmuls of 128 multiply-adds a pair"
 
 
 class Recorder(TorchDispatchMode):

@@ -51,6 +51,15 @@ def test_new_words_come_last_and_match_whole_words_only(tmp_path):
         base.with_words(["two words"])
 
 
+def test_under_bpe_a_word_that_running_text_has_as_one_token_keeps_it():
+    base, text = load_tokenizer(MODERNBERT), "Remdesivir for a carcinoma, or Remdesivir"
+    wider = base.with_words(["carcinoma", "Remdesivir"])
+    ids = wider.backend.encode(text, add_special_tokens=False).ids
+    assert wider.tokens[base.size :] == ["Remdesivir"]
+    assert ids[3] == AutoTokenizer.from_pretrained(MODERNBERT).convert_tokens_to_ids("Ġcarcinoma")
+    assert ids[0] == ids[-1] == base.size and wider.decode(ids) == text
+
+
 @pytest.mark.parametrize("source", [BERT_BASE, MODERNBERT])
 def test_words_start_where_berts_own_rules_start_them(source):
     text = "Unaffable (Zürich's well-known “café”)\nsaw हिन्दी, Достоевский; 龘中。 End"

@@ -1,5 +1,6 @@
 import dataclasses
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,6 +29,11 @@ def test_a_plan_foretells_the_parameters_tokens_and_flops_of_the_run(ranks, shar
     assert plan.parameters == oracle.load(model).num_parameters()
     assert (phase.epochs, phase.tokens) == (7, pytest.approx(tiny.column(tmp_path, "train/tokens")[-1]))
     assert plan.hours == pytest.approx(phase.flops / (0.5 * 19.5e12) / 3600)
+
+
+def test_a_run_in_the_output_folder_does_not_change_the_plan(start, shards):
+    plan = api.plan(init=start, data=shards, gpu="h100", output=Path(__file__).parent / "version_1/run")
+    assert plan.parameters == oracle.load(start).num_parameters()
 
 
 def test_base_costs_about_six_flops_a_parameter_and_token(shards):

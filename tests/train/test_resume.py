@@ -97,6 +97,7 @@ def test_the_fast_recipe_resumes_on_other_ranks_and_stages(train, finished, tmp_
         ("optimizer.lr=0.02", "optimizer.lr: 0.01 -> 0.02"),
         ("train.batch_size=8", "train.batch_size: 7 -> 8"),
         ("train.steps=5", "train.steps: 6 -> 5"),
+        ("train.batch_size=8 train.hours=0.0001", "train.batch_size: 7 -> 8"),
         ("seed=1", "seed: 0 -> 1"),
         ("optimizer=lamb", "optimizer.name: adamw -> lamb"),
         ("model.dropout=0.2", "0.1 -> 0.2"),
@@ -149,6 +150,12 @@ def test_under_wsd_an_extended_run_equals_one_that_was_long_from_the_start(train
     train(2, run, f"{settings} train.steps=12")
     tiny.assert_identical(run, finished(f"{settings} train.steps=12"))
     assert tiny.column(run, "train/lr") == pytest.approx([0.005, *[0.01] * 8, 0.0075, 0.005, 0.0025])
+
+
+def test_under_wsd_an_extension_that_does_not_move_the_decay_can_be_extended_again(train, tmp_path):
+    for steps in (10, 11, 15):  # the first two start their decay after step 8
+        train(1, tmp_path, f"train.schedule=wsd checkpoint.keep=1 train.warmup=0.1 train.steps={steps}")
+    assert tiny.column(tmp_path, "train/lr") == pytest.approx([*[0.01] * 13, 0.02 / 3, 0.01 / 3])
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json", "config.json"])

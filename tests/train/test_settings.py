@@ -17,7 +17,8 @@ from bertscale.text.tokenizer import load_tokenizer, wordpiece
 from bertscale.train import schedule
 from bertscale.train.batches import training_loader
 from tests import oracle, tiny
-from tests.helpers import BERT_TINY
+from tests.helpers import BERT_TINY, MODERNBERT
+from tests.ranks import Command
 
 
 @pytest.fixture
@@ -88,6 +89,28 @@ def test_an_added_word_starts_as_the_mean_of_its_pieces_and_nothing_else_moves(t
     )
     assert ids == [30522] and len(pieces) > 2
     torch.testing.assert_close(new, torch.cat([old, old[pieces].mean(0, keepdim=True)]))
+
+
+def test_a_bert_is_saved_with_a_tokenizer_that_marks_the_segments_it_was_trained_on(train, tmp_path):
+    data = tiny.make_shards(tmp_path / "data", tokenizer=load_tokenizer(MODERNBERT))
+    folder = train(f"data={data}", "train.steps=0").model
+    assert transformers.AutoTokenizer.from_pretrained(folder)("a", "b").token_type_ids == [0, 0, 0, 1, 1]
+    assert api.evaluate(init=folder, data=data), "and it is still the shards' tokenizer"
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ("recipe=fast init={start} model.hidden_size=20", "has another width. The rate is 0.01"),
+        ("objective.pairs=false init={start}", "the pooler of init="),
+        ("recipe=two_phase train.tokens=100 phases.long.data={data} phases.long.steps=2", "phases add 2 more"),
+    ],
+)
+def test_a_combination_that_may_surprise_is_pointed_out(shards, start, tmp_path, settings, warning):
+    words = [*tiny.SETTINGS, "train.steps=0", *settings.format(start=start, data=shards).split()]
+    with Command(1, tmp_path / "log", "train", *words, f"data={shards}", f"output={tmp_path / 'run'}") as job:
+        assert job.statuses() == [0]
+    assert warning in job.log.read_text()
 
 
 def test_phases_must_share_their_tokenizer(train, tmp_path):
