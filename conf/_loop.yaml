@@ -2,11 +2,11 @@ seed: 0
 train:
   schedule: linear  # after the warm-up the rate falls to zero: linear, cosine, or wsd, which holds it until the last steps
   decay: 0.2  # under wsd, the fraction of the steps over which the rate falls
-  micro_batch_size: 32  # the most examples in one pass on one rank, or auto; accumulation makes up the rest
+  micro_batch_size: auto  # the most examples in one pass on one rank, or auto; accumulation makes up the rest
   precision: auto  # fp32, bf16, fp16, or auto: bf16 where the hardware is quick at it
   tf32: false  # on CUDA, let fp32 matmuls round their inputs to TF32
   activation_checkpointing: false  # recompute each layer in the backward pass: far less memory, a third more work
-  compile: false  # torch.compile each layer; meant for CUDA
+  compile: false  # torch.compile each layer, and the pretraining loss; meant for CUDA
   deterministic: false  # on CUDA, only kernels that repeat bit for bit; a CPU always does
   log_every: 10
 deepspeed: {}  # more DeepSpeed keys, such as deepspeed.zero_optimization.overlap_comm=true

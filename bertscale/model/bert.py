@@ -30,7 +30,8 @@ class Embeddings(nn.Module):
         self.dropout = config.hidden_dropout_prob
 
     def forward(self, tokens: Packed) -> Tensor:
-        x = self.word(tokens.input_ids) + self.segment(tokens.token_type_ids) + self.position(tokens.position_ids)
+        segments = tokens.token_type_ids.clamp(max=self.segment.num_embeddings - 1)  # some BERTs have only one
+        x = self.word(tokens.input_ids) + self.segment(segments) + self.position(tokens.position_ids)
         return dropout(self.norm(x), self.dropout * self.training)
 
 

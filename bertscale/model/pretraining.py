@@ -1,6 +1,6 @@
 """An encoder with the two pretraining heads: masked tokens and next sentence."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +68,7 @@ class PretrainingModel(nn.Module):
         self.transform = Transform(config)
         self.decoder = Decoder(self.encoder.embeddings.word.weight)
         self.next_sentence = next_sentence
+        self._score = _score
         if next_sentence:
             self.pooler = bert.Pooler(config)
             self.nsp = nn.Linear(config.hidden_size, 2)
@@ -79,7 +80,11 @@ class PretrainingModel(nn.Module):
         return logits | ({"nsp": self.nsp(self.pooler(hidden, batch.tokens))} if self.next_sentence else {})
 
     def forward(self, batch: PretrainingBatch) -> dict[str, Score]:
-        return {name: _score(logits, batch.labels()[name]) for name, logits in self.logits(batch).items()}
+        return {name: self._score(logits, batch.labels()[name]) for name, logits in self.logits(batch).items()}
+
+    def compile_loss(self, **options: Any) -> None:
+        """Uncompiled, it makes several fp32 copies of the logits."""
+        self._score = torch.compile(_score, dynamic=True, **options)
 
 
 def architecture(config: Shape, next_sentence: bool) -> str:

@@ -5,6 +5,8 @@ silently wrong on the flat runs, so here they are told which pieces those are ma
 """
 
 import math
+from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -115,16 +117,28 @@ class Optimizer(torch.optim.Optimizer):
         """Nesterov momentum made orthogonal (Jordan et al., 2024), at about the size of AdamW's update."""
         momentum = self.state[flat]["momentum"].lerp_(_grad(flat), 1 - MUON_MOMENTUM)
         update = _grad(flat).lerp(momentum, MUON_MOMENTUM)
-        for piece in self._pieces[flat]:
-            mine = update.view(-1)[piece.in_flat]
-            if piece.name in self._split:
-                matrix = assemble(piece, mine, self._cluster)
-            elif len(mine):
-                matrix = mine.view(piece.shape).to(self._cluster.device)
-            if len(mine):
-                orthogonal = _orthogonalize(matrix.to(self._muon_dtype)).reshape(-1)
-                mine.copy_(orthogonal[piece.in_parameter]).mul_(0.2 * math.sqrt(max(piece.shape)))
+        for piece, matrix in self._matrices(self._pieces[flat], update.view(-1)):
+            orthogonal = _orthogonalize(matrix.to(self._muon_dtype)).reshape(-1)[piece.in_parameter]
+            update.view(-1)[piece.in_flat].copy_(orthogonal).mul_(0.2 * math.sqrt(max(piece.shape)))
         return update.add_(flat, alpha=group["weight_decay"])
+
+    def _matrices(self, pieces: list[Piece], flat: Tensor) -> Iterator[tuple[Piece, Tensor]]:
+        """The whole of each matrix that this rank has a part of.
+
+        Shared ones are assembled first, or each rank would wait for the work of the one before it. At stages 1 and 2 a
+        rank shares at most two. At stage 3 it shares all, and could not hold them all at once.
+        """
+        held: deque[tuple[Piece, Tensor]] = deque()
+        for piece in (piece for piece in pieces if piece.name in self._split):
+            matrix = assemble(piece, flat[piece.in_flat], self._cluster)
+            if len(flat[piece.in_flat]):
+                held.append((piece, matrix))
+            if len(held) > 2:
+                yield held.popleft()
+        yield from held
+        for piece in pieces:
+            if piece.name not in self._split and len(mine := flat[piece.in_flat]):
+                yield piece, mine.view(piece.shape).to(self._cluster.device)
 
 
 def assemble(piece: Piece, mine: Tensor, cluster: Cluster) -> Tensor:

@@ -68,6 +68,7 @@ def config_words(deepspeed: Any) -> set[str]:
         "csv_monitor",
         "flops_profiler",
         "tensorboard",
+        "timers",
         "zero_optimization",
     }
     return {word for word in constants if isinstance(word, str) and word.isidentifier()} | sections

@@ -84,7 +84,7 @@ def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
             initial.set_frequency_bias(model, streams[0])
         return model
 
-    framing = tokenizer.with_segments() if isinstance(shape, BertConfig) else tokenizer
+    framing = tokenizer.with_segments() if isinstance(shape, BertConfig) and shape.type_vocab_size > 1 else tokenizer
     return Job(
         kind="pretrain",
         shape=shape,

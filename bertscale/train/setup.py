@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from bertscale.config.loop import LoopConfig
+from bertscale.model.pretraining import PretrainingModel
 from bertscale.model.stack import encoder_of
 from bertscale.train import hardware, saving
 from bertscale.train.checkpoint import Progress
@@ -76,4 +77,6 @@ def _build(job: Job, config: LoopConfig, source: Path | None) -> nn.Module:
         if config.zero.stage == 3:
             logger.warning("zero.stage=3 breaks compiled layers into pieces, so train.compile will gain little.")
         encoder_of(model).compile_layers()
+        if isinstance(model, PretrainingModel):
+            model.compile_loss()
     return model

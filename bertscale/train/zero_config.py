@@ -45,6 +45,7 @@ def zero_config(
         "managed_gradient_accumulation": False,  # a step ends when the loop says so: phases differ in their passes
         "gradient_clipping": config.optimizer.clip if zero.stage else 0.0,  # stage 0: see `Unpartitioned`
         "communication_data_type": "fp32",
+        "timers": {"throughput": {"enabled": False}},  # it waits for the device before every micro-batch
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # that one is compiled on first use
         "zero_optimization": {"stage": zero.stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket},

@@ -19,6 +19,6 @@ phases:
     data: ???  # shards made with max_length=512
     steps: 1563
     batch_size: 32768
-    micro_batch_size: 8
+    micro_batch_size: auto
     lr: 4.0e-3
     warmup: 0.128

@@ -32,10 +32,10 @@ def spans(lengths):
     return Spans(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), max(lengths))
 
 
-def gradients(model, batch):
+def gradients(model, batch, scale=1):
     model.zero_grad()
-    sum(score.loss for score in model(batch).values()).backward()
-    return {name: parameter.grad.float().cpu() for name, parameter in model.named_parameters()}
+    (scale * sum(score.loss for score in model(batch).values())).backward()
+    return {name: parameter.grad.float().cpu() / scale for name, parameter in model.named_parameters()}
 
 
 def assert_near(found, wanted, tolerance):
@@ -109,6 +109,14 @@ def test_recomputed_layers_draw_the_same_dropout(shape):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
+def test_a_bert_with_one_segment_embedding_uses_it_for_both_texts():
+    one, two = (at_random(replace(SHAPES[0], type_vocab_size=size), True).eval() for size in (1, 2))
+    weights, name = one.state_dict(), "encoder.embeddings.segment.weight"
+    two.load_state_dict(weights | {name: weights[name].repeat(2, 1)})
+    batch = collate(tiny.make_examples([20, 9]), True)
+    torch.testing.assert_close(one.logits(batch), two.logits(batch))
+
+
 @pytest.mark.parametrize(("size", "count"), [("tiny", 4_433_468), ("base", 110_106_428), ("large", 336_226_108)])
 def test_sizes_have_the_published_parameter_counts(size, count):
     settings = compose(TrainConfig, "train", ["data=x", "output=y", f"model={size}"]).model
@@ -164,17 +172,18 @@ def test_on_cuda_attention_goes_to_the_flash_kernel_with_its_dropout(monkeypatch
 
 
 @both_encoders
-def test_compiled_layers_have_no_graph_breaks_and_few_graphs(shape):
-    graphs = []
+def test_what_is_compiled_has_no_graph_breaks_and_few_graphs(shape):
+    graphs, losses = [], []
     torch.compiler.reset()
     torch.manual_seed(0)
     plain, compiled = at_random(shape, True).eval(), at_random(shape, True).eval()
     compiled.load_state_dict(plain.state_dict())
     compiled.encoder.compile_layers(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    compiled.compile_loss(fullgraph=True, backend=lambda graph, _: losses.append(graph) or graph.forward)
     for seed in range(6):
         batch = collate(tiny.make_examples(np.random.default_rng(seed).integers(20, 60, 3 + seed)), True)
         assert_near(gradients(compiled, batch), gradients(plain, batch), tolerance=1e-4)
-    assert 1 <= len(graphs) <= 4
+    assert 1 <= len(graphs) <= 4 and 1 <= len(losses) <= 2
 
 
 @pytest.mark.gpu
@@ -190,7 +199,9 @@ def test_a_gpu_gives_the_gradients_of_a_cpu(shape, dtype, tolerance, compiled):
     if compiled:
         torch.compiler.reset()
         model.encoder.compile_layers(fullgraph=True)
-    assert_near(gradients(model.to("cuda", dtype), to_device(batch, torch.device("cuda"))), wanted, tolerance)
+        model.compile_loss(fullgraph=True)
+    found = gradients(model.to("cuda", dtype), to_device(batch, torch.device("cuda")), scale=64)  # or fp16 underflows
+    assert_near(found, wanted, tolerance)
 
 
 @pytest.mark.gpu
