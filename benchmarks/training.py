@@ -3,7 +3,8 @@
     python benchmarks/training.py CORPUS WORK_FOLDER [--cases mini-128 base-128 base-512 ranks loader]
 
 Ours is the `bertscale train` command, through DeepSpeed, with its loading, clipping and optimizer, as it logs itself.
-Both sides have dropout 0.1 and the same examples. The first steps are left out. The ratio is to the fastest peer.
+Both sides have dropout 0.1 and the same examples. A first phase of short steps lays out the memory, and is not timed.
+The ratio is to the fastest peer.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pathlib import Path
 import torch
 from runs import call, shards, spread, train
 
+from bertscale.config.compose import as_typed
 from bertscale.data.manifest import load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.train import hardware
@@ -43,9 +45,10 @@ def summarise(name: str, rows: list[dict[str, float]], warm_up: int) -> tuple[fl
 def step_settings(model: str, length: int, options: argparse.Namespace) -> list[str]:
     micro = min(options.batch, options.micro_tokens // length)
     print(f"{model} at {length}: batch {options.batch}, micro-batch {micro}, {PRECISION}, {options.threads} thread(s)")
-    settings = [f"data={shards(options.corpus, options.work, length)}", f"model={model}"]
-    sizes = {"batch_size": options.batch, "micro_batch_size": micro, "steps": options.warm_up + options.steps}
-    return settings + [f"train.{name}={value}" for name, value in sizes.items()]
+    data = shards(options.corpus, options.work, length)
+    first = {"batch_size": micro, "micro_batch_size": micro, "steps": options.warm_up}
+    timed = first | {"data": data, "batch_size": options.batch, "steps": options.steps, "lr": 1e-4, "warmup": 0}
+    return [f"data={data}", f"model={model}", *as_typed([], {"train": first, "phases": {"timed": timed}})]
 
 
 def beside_transformers(model: str, length: int, options: argparse.Namespace) -> None:
@@ -92,7 +95,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", default=peer_variants())
     parser.add_argument("--batch", type=int, default=1024 if ON_GPU else 128)
     parser.add_argument("--micro-tokens", type=int, default=32768 if ON_GPU else 4096)
-    parser.add_argument("--warm-up", type=int, default=10 if ON_GPU else 1)
+    parser.add_argument("--warm-up", type=int, default=10 if ON_GPU else 2)
     parser.add_argument("--steps", type=int, default=20 if ON_GPU else 3)
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()

@@ -7,6 +7,7 @@ sorted by length, and each is padded only to its own longest. It prints rows lik
 import json
 import sys
 import time
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -40,30 +41,36 @@ def padded(examples: Examples, device: torch.device) -> dict[str, torch.Tensor]:
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
+def steps(config: TrainConfig) -> Iterator[list[Examples]]:
+    """The examples of each of our steps, sorted by length and cut into as many micro-batches."""
+    for number, phase in enumerate(config.all_phases().values()):
+        stream = ExampleStream(phase.data, read_manifest(phase.data).train, seed=[config.seed, number])
+        passes = -(-phase.batch_size // int(phase.micro_batch_size))
+        for step in range(phase.steps):
+            examples = stream.read(step * phase.batch_size, (step + 1) * phase.batch_size)
+            yield [examples.take(rows) for rows in np.array_split(np.argsort(-np.diff(examples.offsets)), passes)]
+
+
 def main(variant: list[str], config: TrainConfig) -> None:
-    device, train = hardware.local_device(), config.train
+    device = hardware.local_device()
     sizes = {name: value for name, value in vars(config.model).items() if type(value) is int}
     shape = transformers.BertConfig(vocab_size=load_shard_tokenizer(config.data).size, **sizes)
     shape._attn_implementation = "eager" if "eager" in variant else "sdpa"
     model = transformers.BertForPreTraining(shape).to(device, torch.bfloat16 if "bf16" in variant else torch.float32)
     forward = torch.compile(model) if "compile" in variant else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    stream = ExampleStream(config.data, read_manifest(config.data).train, seed=[config.seed, 0])
-    passes = -(-train.batch_size // int(train.micro_batch_size))
-    for step in range(train.steps):
-        examples = stream.read(step * train.batch_size, (step + 1) * train.batch_size)
-        by_length = np.array_split(np.argsort(-np.diff(examples.offsets)), passes)
-        batches = [padded(examples.take(rows), device) for rows in by_length]
+    for parts in steps(config):
+        batches = [padded(examples, device) for examples in parts]
         started = time.perf_counter()
         for batch in batches:
             with torch.autocast(device.type, torch.bfloat16, enabled="autocast" in variant):
-                loss = forward(**batch).loss / passes
+                loss = forward(**batch).loss / len(batches)
             loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         norm.clone().item()  # waits for the device
-        rate = len(examples.input_ids) / (time.perf_counter() - started)
+        rate = sum(len(examples.input_ids) for examples in parts) / (time.perf_counter() - started)
         print(json.dumps({"perf/tokens_per_second": rate, "perf/memory_gb": hardware.peak_memory(device) / 1e9}))
 
 
