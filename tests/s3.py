@@ -3,20 +3,12 @@
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 
 import pytest
 
 from bertscale import storage
-from tests.helpers import free_port
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.01)
+from tests.helpers import free_port, wait_for
 
 
 def is_listening(port):

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -73,11 +72,3 @@ def offline_records(run, kind):
             records.append(Record.FromString(pending))
             pending = b""
     return [getattr(record, kind) for record in records if record.HasField(kind)]
-
-
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result

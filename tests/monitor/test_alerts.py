@@ -4,7 +4,8 @@ import random
 import pytest
 
 from bertscale.monitor.alerts import MetricWatch
-from tests.monitor.runs import events, log_steps, monitor, wait_for
+from tests.helpers import wait_for
+from tests.monitor.runs import events, log_steps, monitor
 
 
 def alerts(rows, earlier=()):

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from tests import tiny
-from tests.helpers import ROOT, bertscale, is_gone
-from tests.monitor.runs import events, offline_history, read_lines, wait_for, without_wandb_keys
+from tests.helpers import ROOT, bertscale, is_gone, wait_for
+from tests.monitor.runs import events, offline_history, read_lines, without_wandb_keys
 from tests.monitor.stand_in import KEY
 
 STEPS = 60

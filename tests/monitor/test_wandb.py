@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from bertscale.monitor import uploader
+from tests.helpers import wait_for
 from tests.monitor.runs import (
     FILL,
     events,
@@ -21,7 +22,6 @@ from tests.monitor.runs import (
     offline_history,
     offline_records,
     read_lines,
-    wait_for,
     without_wandb_keys,
 )
 from tests.monitor.stand_in import KEY

@@ -9,9 +9,9 @@ from apache_beam.runners.portability.local_job_service import LocalJobServicer
 
 from bertscale import api
 from bertscale.errors import UserError
-from tests.helpers import ROOT, free_port
+from tests.helpers import ROOT, free_port, wait_for
 from tests.pipelines.jobs import TEXTS, shard_bytes
-from tests.s3 import is_listening, s3_bucket, upload, wait_for  # noqa: F401
+from tests.s3 import is_listening, s3_bucket, upload  # noqa: F401
 from tests.text.corpora import FORMATS, jsonl, write
 
 
