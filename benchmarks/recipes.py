@@ -2,11 +2,12 @@
 
     python benchmarks/recipes.py CORPUS GLUE_FOLDER WORK_FOLDER [--chart docs/recipes.png]
 
-Batch 32 at length 128, with a vocabulary of 8,192 trained on the corpus. Each run has one thread. It takes about two
+Batch 32 at length 128, with a vocabulary of 8,192 trained on the corpus. Each run has one thread. It takes about five
 hours of one core, and skips the runs that the work folder already holds. The chart needs matplotlib.
 """
 
 import argparse
+import itertools
 import json
 import os
 from pathlib import Path
@@ -33,9 +34,12 @@ ABLATIONS = {
 # The steps, the evaluations and the settings.
 RUNS = {
     **{f"paper-lr{lr}": (LONG, 10, f"{PAPER} optimizer.lr={lr}") for lr in (0.0005, 0.001, 0.002)},
+    "paper-dropout": (LONG, 10, f"{PAPER} optimizer.lr=0.001 model.dropout=0.1"),
+    "paper-seed1": (LONG, 10, f"{PAPER} optimizer.lr=0.001 seed=1"),
+    "paper-half-hour": (6500, 10, f"{PAPER} optimizer.lr=0.001"),
     "fast": (SHORT, 1, FAST),
     "fast-seed1": (SHORT, 5, f"{FAST} seed=1"),
-    "fast-long": (2700, 10, FAST),  # the CPU time of a paper run
+    "fast-half-hour": (4600, 10, FAST),
     "fast-untrained": (0, 1, FAST),
     "candidate": (SHORT, 5, CANDIDATE),
     **{f"candidate-{name}": (SHORT, 1, f"{CANDIDATE} {change}") for name, change in ABLATIONS.items()},
@@ -44,14 +48,14 @@ RUNS = {
 }
 DOWNSTREAM = {
     "fast, random weights": "fast-untrained",
-    "paper": "paper-lr0.001",
-    "fast": "fast-long",
+    "paper": "paper-half-hour",
+    "fast": "fast-half-hour",
     "BERT-Tiny": None,
 }
-# The folder, the metric and the settings.
+# The folder, the metric, the settings, and the rate of each optimizer. Every model gets them all.
 TASKS = {
-    "stsb": ("STS-B", "pearson", "train.epochs=4 optimizer.lr=3e-4 seeds=[0,1,2]"),
-    "sst2": ("SST-2", "accuracy", "train.epochs=1 optimizer.lr=3e-4"),
+    "stsb": ("STS-B", "pearson", "train.epochs=4 seeds=[0,1,2]", {"adamw": 3e-4, "muon": 2e-3}),
+    "sst2": ("SST-2", "accuracy", "train.epochs=1", {"adamw": 3e-4, "muon": 1e-3}),
 }
 
 
@@ -73,13 +77,14 @@ def pretrain(work: Path, name: str) -> None:
     print(f"{name:<26} {tokens:5.2f}M tokens, {minutes:4.1f} CPU minutes: {last['eval/mlm_loss']:.3f}", flush=True)
 
 
-def finetune(work: Path, glue: Path, name: str | None, task: str) -> str:
-    folder, metric, settings = TASKS[task]
-    output = work / "tuned" / f"{name or 'bert-tiny'}-{task}"
+def finetune(work: Path, glue: Path, name: str | None, task: str, optimizer: str) -> str:
+    folder, metric, settings, rates = TASKS[task]
+    output = work / "tuned" / f"{name or 'bert-tiny'}-{task}-{optimizer}"
     if not (output / "results.json").exists():
         init = work / "runs" / name / "model" if name else "google/bert_uncased_L-2_H-128_A-2"
         words = [f"init={init}", f"task={task}", f"output={output}", "zero.stage=0", "wandb.mode=disabled"]
         words += [f"train_file={glue / folder / 'train.tsv'}", f"eval_file={glue / folder / 'dev.tsv'}"]
+        words += [f"optimizer={optimizer}", f"optimizer.lr={rates[optimizer]}"]
         call(["-m", "bertscale", "finetune", *words, *settings.split()], threads=1)
     results = json.loads((output / "results.json").read_text())
     return f"{task} {results[metric]:.1f}" + (f" ± {results['std'][metric]:.1f}" if "std" in results else "")
@@ -120,8 +125,9 @@ def main() -> None:
         bertscale.api.shard(input=options.corpus, output=work / "shards", tokenizer=work / "tokenizer", dupe_factor=2)
     for name in RUNS:
         pretrain(work, name)
-    for label, name in DOWNSTREAM.items():
-        print(f"{label:<22}", *(finetune(work, options.glue, name, task) for task in TASKS), sep="   ", flush=True)
+    for optimizer, (label, name) in itertools.product(("adamw", "muon"), DOWNSTREAM.items()):
+        scores = (finetune(work, options.glue, name, task, optimizer) for task in TASKS)
+        print(f"{label:<22}{optimizer:<6}", *scores, sep="   ", flush=True)
     if options.chart:
         draw(work, options.chart)
 
