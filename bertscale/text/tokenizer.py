@@ -133,9 +133,12 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """With special tokens, and with the space that an added token took in when the text was read."""
-        taking = {index for index, token in self.backend.get_added_tokens_decoder().items() if token.lstrip}
-        spaced = [piece for i in ids[1:] for piece in ([*self.pieces(""), i] if i in taking else [i])]
+        spaced = [piece for i in ids[1:] for piece in ([*self.pieces(""), i] if i in self._taking_space else [i])]
         return self.backend.decode([*ids[:1], *spaced], skip_special_tokens=False)
+
+    @cached_property
+    def _taking_space(self) -> set[int]:
+        return {index for index, token in self.backend.get_added_tokens_decoder().items() if token.lstrip}
 
     @property
     def has_segments(self) -> bool:
