@@ -28,7 +28,7 @@ def s3_bucket(monkeypatch):
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
-            wait_for(lambda: is_listening(port))
+            wait_for(lambda: is_listening(port), seconds=120)
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             direct.open(urllib.request.Request(f"{endpoint}/bucket", method="PUT")).close()
             yield "s3://bucket"

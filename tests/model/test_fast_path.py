@@ -33,6 +33,7 @@ def spans(lengths):
 
 
 def gradients(model, batch, scale=1):
+    """Copies, which stay as they are when the model is moved or cast."""
     model.zero_grad()
     (scale * sum(score.loss for score in model(batch).values())).backward()
     return {name: parameter.grad.float().cpu() / scale for name, parameter in model.named_parameters()}

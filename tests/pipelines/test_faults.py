@@ -37,7 +37,7 @@ def test_a_killed_job_leaves_no_process_and_the_same_command_finishes_it(
     settings = [*words, LONG, f"input={corpus}", f"output={tmp_path}", "workers=2"]
     command = [sys.executable, "-m", "bertscale", "shard", *settings]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        wait_for(lambda: any(tmp_path.glob("scratch/*/written/train*.json")))
+        wait_for(lambda: any(tmp_path.glob("scratch/*/written/train*.json")), seconds=120)
         children = psutil.Process(process.pid).children(recursive=True)
         if victim == "keyboard":
             os.killpg(process.pid, signal.SIGINT)

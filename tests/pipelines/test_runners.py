@@ -32,7 +32,7 @@ def dask_cluster(tmp_path):
         start("scheduler", "--port", str(port))
         options = ["--nthreads", "1", "--no-nanny", "--local-directory", str(tmp_path)]
         workers = [start("worker", address, *options) for _ in range(2)]
-        wait_for(lambda: is_listening(port))
+        wait_for(lambda: is_listening(port), seconds=120)
         yield address, workers
 
 
@@ -45,7 +45,7 @@ def test_dask_gives_the_same_bytes_though_a_worker_is_killed(tmp_path, words, co
     options, output = [*words, "--runner=DaskRunner", f"--dask_client_address={address}"], tmp_path / "out"
 
     def kill_a_worker():
-        wait_for(lambda: any(output.glob("train/*.arrow")))
+        wait_for(lambda: any(output.glob("train/*.arrow")), seconds=120)
         workers[0].kill()
         return not (output / "manifest.json").exists()
 
