@@ -20,6 +20,7 @@ from bertscale.data.examples import Examples
 from bertscale.data.manifest import load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.train import hardware
+from bertscale.train.feed import num_passes
 
 
 def padded(examples: Examples, device: torch.device) -> dict[str, torch.Tensor]:
@@ -45,7 +46,7 @@ def steps(config: TrainConfig) -> Iterator[list[Examples]]:
     """The examples of each of our steps, sorted by length and cut into as many micro-batches."""
     for number, phase in enumerate(config.all_phases().values()):
         stream = ExampleStream(phase.data, read_manifest(phase.data).train, seed=[config.seed, number])
-        passes = -(-phase.batch_size // int(phase.micro_batch_size))
+        passes = num_passes(phase.batch_size, 1, int(phase.micro_batch_size))
         for step in range(phase.steps):
             examples = stream.read(step * phase.batch_size, (step + 1) * phase.batch_size)
             yield [examples.take(rows) for rows in np.array_split(np.argsort(-np.diff(examples.offsets)), passes)]
