@@ -3,7 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: install demo test lint
+WHEELS ?= wheels
+RESULTS ?= gpu-check.json
+# What training needs that a machine with torch, transformers, pyarrow and pytest-xdist usually lacks.
+SMALL_PACKAGES := deepspeed hydra-core omegaconf antlr4-python3-runtime pydantic pydantic-core annotated-types \
+	typing-inspection typing-extensions hjson filelock
+
+.PHONY: install demo test lint wheels gpu-check
 
 install: $(VENV)/.installed
 
@@ -18,6 +24,16 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Run this where there is a network, with the GPU machine's version of Python, and copy the folder over.
+wheels:
+	$(PYTHON) -m pip wheel --quiet --no-deps --constraint constraints.txt --wheel-dir $(WHEELS) $(SMALL_PACKAGES)
+
+# Uses this checkout, the packages that PYTHON has, and any wheels in WHEELS. It installs nothing for good.
+gpu-check:
+	site=$$(mktemp -d) && trap 'rm -rf "$$site"' EXIT && \
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --target "$$site" $(WHEELS)/*.whl &&) \
+	PYTHONPATH="$(CURDIR):$$site" $(PYTHON) benchmarks/gpu_check.py $(RESULTS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

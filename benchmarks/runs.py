@@ -24,7 +24,8 @@ def shards(corpus: str, work: Path, length: int) -> Path:
 
 def call(command: Sequence[object], threads: int) -> str:
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    done = subprocess.run([sys.executable, *map(str, command)], env=environment, capture_output=True, text=True)
+    words = [sys.executable, *map(str, command)]
+    done = subprocess.run(words, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout

@@ -55,12 +55,12 @@ def beside_transformers(model: str, length: int, options: argparse.Namespace) ->
     settings = step_settings(model, length, options)
     ours = [
         summarise(" ".join(["bertscale", *more]), train(settings + more, threads=options.threads), options.warm_up)
-        for more in ([[], ["train.compile=true"]] if ON_GPU else [[]])
+        for more in ([["train.compile=false"], ["train.compile=true"]] if ON_GPU else [[]])
     ]
     peers = []
     for variant in options.peers:
         printed = call([Path(__file__).with_name("training_peer.py"), variant, *settings], options.threads)
-        peers.append(summarise(f"transformers {variant}", list(map(json.loads, printed.splitlines())), options.warm_up))
+        peers.append(summarise(f"transformers {variant}", list(map(json.loads, printed.strip().splitlines())), 0))
     (rate, memory), peer_rate, peer_memory = max(ours), max(peers)[0], min(memory for _, memory in peers)
     print(f"  {rate / peer_rate:.2f} times the fastest peer, in {memory / peer_memory:.2f} of the leanest one's memory")
 

@@ -1,9 +1,14 @@
-"""The peer of training.py: `transformers`' `BertForPreTraining` in a bare loop, given every advantage.
+"""The baseline of training.py and gpu_check.py: `transformers`' `BertForPreTraining` in a bare loop.
 
-It has fused AdamW and our allocator settings. Its batches are made before the clock starts, from a step's examples
-sorted by length, and each is padded only to its own longest. It prints rows like those of metrics.jsonl.
+It has fused AdamW and our allocator settings. Its batches are on the device before the clock starts, made from a step's
+examples sorted by length, each padded only to its own longest, and with no mask if it has no padding. On a GPU it waits
+for the device only every tenth step.
+
+The first phase is a warm-up. After it this prints a line, and waits for a line or the end of its standard input. Then
+it prints a row for each step of the second phase, like those of metrics.jsonl.
 """
 
+import itertools
 import json
 import sys
 import time
@@ -15,7 +20,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from bertscale.config.compose import compose
-from bertscale.config.train import TrainConfig
+from bertscale.config.train import PhaseConfig, TrainConfig
 from bertscale.data.examples import Examples
 from bertscale.data.manifest import load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
@@ -39,17 +44,18 @@ def padded(examples: Examples, device: torch.device) -> dict[str, torch.Tensor]:
         "token_type_ids": (position >= torch.tensor(examples.first_length)[:, None]).long(),
         "next_sentence_label": torch.tensor(examples.next_sentence_label).long(),
     }
+    if min(lengths) == max(lengths):
+        del batch["attention_mask"]
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
-def steps(config: TrainConfig) -> Iterator[list[Examples]]:
-    """The examples of each of our steps, sorted by length and cut into as many micro-batches."""
-    for number, phase in enumerate(config.all_phases().values()):
-        stream = ExampleStream(phase.data, read_manifest(phase.data).train, seed=[config.seed, number])
-        passes = num_passes(phase.batch_size, 1, int(phase.micro_batch_size))
-        for step in range(phase.steps):
-            examples = stream.read(step * phase.batch_size, (step + 1) * phase.batch_size)
-            yield [examples.take(rows) for rows in np.array_split(np.argsort(-np.diff(examples.offsets)), passes)]
+def steps(phase: PhaseConfig, seed: list[int]) -> Iterator[list[Examples]]:
+    """Yield the examples of each of our steps, sorted by length and cut into as many micro-batches."""
+    stream = ExampleStream(phase.data, read_manifest(phase.data).train, seed=seed)
+    passes = num_passes(phase.batch_size, 1, int(phase.micro_batch_size))
+    for step in range(phase.steps):
+        examples = stream.read(step * phase.batch_size, (step + 1) * phase.batch_size)
+        yield [examples.take(rows) for rows in np.array_split(np.argsort(-np.diff(examples.offsets)), passes)]
 
 
 def main(variant: list[str], config: TrainConfig) -> None:
@@ -58,21 +64,39 @@ def main(variant: list[str], config: TrainConfig) -> None:
     shape = transformers.BertConfig(vocab_size=load_shard_tokenizer(config.data).size, **sizes)
     shape._attn_implementation = "eager" if "eager" in variant else "sdpa"
     model = transformers.BertForPreTraining(shape).to(device, torch.bfloat16 if "bf16" in variant else torch.float32)
-    forward = torch.compile(model) if "compile" in variant else model
+    mode = "reduce-overhead" if "graphs" in variant else "default"
+    forward = torch.compile(model, mode=mode) if "compile" in variant else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    for parts in steps(config):
-        batches = [padded(examples, device) for examples in parts]
-        started = time.perf_counter()
+
+    def train(batches: list[dict[str, torch.Tensor]]) -> None:
         for batch in batches:
             with torch.autocast(device.type, torch.bfloat16, enabled="autocast" in variant):
                 loss = forward(**batch).loss / len(batches)
             loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        norm.clone().item()  # waits for the device
-        rate = sum(len(examples.input_ids) for examples in parts) / (time.perf_counter() - started)
-        print(json.dumps({"perf/tokens_per_second": rate, "perf/memory_gb": hardware.peak_memory(device) / 1e9}))
+
+    warm_up, timed = config.all_phases().values()
+    for parts in steps(warm_up, [config.seed, 0]):
+        train([padded(examples, device) for examples in parts])
+    hardware.synchronize(device)
+    torch.cuda.empty_cache()
+    print(flush=True)
+    sys.stdin.readline()
+
+    remaining = steps(timed, [config.seed, 1])
+    while stretch := list(itertools.islice(remaining, 10 if device.type == "cuda" else 1)):
+        ready = [[padded(examples, device) for examples in parts] for parts in stretch]
+        hardware.synchronize(device)
+        started = time.perf_counter()
+        for batches in ready:
+            train(batches)
+        hardware.synchronize(device)
+        seconds = time.perf_counter() - started
+        tokens = sum(len(examples.input_ids) for parts in stretch for examples in parts)
+        row = {"perf/tokens_per_second": tokens / seconds, "perf/memory_gb": hardware.peak_memory(device) / 1e9}
+        print(*[json.dumps(row)] * len(stretch), sep="\n")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from bertscale.errors import UserError
 
 __all__ = [
     "UserError",
+    "check",
     "dashboard",
     "demo",
     "evaluate",
@@ -77,10 +78,18 @@ def inspect(*overrides: str, **settings: Any) -> Any:
     return _run("inspect", "corpus:InspectConfig", "data.inspection:inspect_shards", overrides, settings)
 
 
+def check(*overrides: str, **settings: Any) -> Any:
+    """Test that a machine or cluster computes rightly, and time a job on it. Launch it as you would the job.
+
+    bertscale check model=base train.batch_size=256
+    """
+    return _run("check", "plan:CheckConfig", "train.check.command:check", overrides, settings)
+
+
 def plan(*overrides: str, **settings: Any) -> Any:
     """Estimate the memory and the hours that a run needs, before it is queued.
 
-    bertscale plan model=large data=shards gpu=h100 num_gpus=8
+    bertscale plan model=large max_length=128 gpu=h100 num_gpus=8
     """
     from bertscale.config.compose import as_typed
 

@@ -24,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         result = _dispatch(words)
         if result is not None and os.environ.get("RANK", "0") == "0":
             print(json.dumps(result, indent=2, ensure_ascii=False) if isinstance(result, dict) else result, flush=True)
+        if status := getattr(result, "exit_status", 0):
+            sys.exit(status)
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -6,10 +6,10 @@ train:
   precision: auto  # fp32, bf16, fp16, or auto: bf16 where the hardware is quick at it
   tf32: false  # on CUDA, let fp32 matmuls round their inputs to TF32
   activation_checkpointing: false  # recompute each layer in the backward pass: far less memory, a third more work
-  compile: false  # torch.compile each layer, and the pretraining loss; meant for CUDA
+  compile: auto  # torch.compile the layers and the loss: true, false, or auto, for a CUDA run long enough to repay it
   deterministic: false  # on CUDA, only kernels that repeat bit for bit; a CPU always does
   log_every: 10
-deepspeed: {}  # more DeepSpeed keys, such as deepspeed.zero_optimization.overlap_comm=true
+deepspeed: {}  # more DeepSpeed keys, such as deepspeed.wall_clock_breakdown=true
 checkpoint:
   every: 10000  # steps
   minutes: 30  # or this long after the last one, if that is sooner; null for never

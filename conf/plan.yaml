@@ -1,9 +1,11 @@
 defaults:
   - train
+  - _draft
   - _self_
 
-gpu: null  # such as a100 or h100; this machine's own device, unless set
+gpu: null  # such as a100 or h100; that of measured=, or else this machine's own device, unless set
 num_gpus: 1  # over all nodes
 gpus_per_node: 8
-utilization: 0.35  # the share of the peak rate to assume; a short run reports the real one as perf/mfu
+measured: null  # a file that holds the output of `bertscale check format=json`, whose rates replace the assumed ones
+utilization: null  # in place of the model of a step, a share of the peak rate, such as perf/mfu of a short run
 output: run  # used only in the printed command

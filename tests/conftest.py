@@ -9,11 +9,9 @@ from tests.ranks import Ranks
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "AWS_EC2_METADATA_DISABLED": "true"}
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
-
-def pytest_configure(config):
-    """Only `pytest -m gpu` sees a GPU: the other tests start more ranks than a machine may have devices."""
-    if config.option.markexpr != "gpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Only the ranks of tests/gpu see a GPU: the other tests start more ranks than a machine may have devices.
+os.environ.setdefault("BERTSCALE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

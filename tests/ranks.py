@@ -77,10 +77,11 @@ class Command:
 class Ranks:
     """They stay up between tests."""
 
-    def __init__(self, size):
+    def __init__(self, size, context=CONTEXT, **environment):
         port = free_port()
         self.pools = [
-            ProcessPoolExecutor(1, CONTEXT, _become_rank, (rank_environment(rank, size, port),)) for rank in range(size)
+            ProcessPoolExecutor(1, context, _become_rank, (rank_environment(rank, size, port) | environment,))
+            for rank in range(size)
         ]
         self.pids = [pool.submit(os.getpid) for pool in self.pools]
         self.in_step = True
@@ -88,7 +89,7 @@ class Ranks:
     def each(self, function, *arguments, **keywords):
         """Call a function on all ranks at once. Returns their results, or raises the first rank's error."""
         futures = [pool.submit(function, *arguments, **keywords) for pool in self.pools]
-        if wait(futures, timeout=180).not_done:
+        if wait(futures, timeout=300).not_done:
             self.close()
             errors = [future.exception() for future in futures if future.done()]
             raise TimeoutError(f"Some ranks hang. The others ended with: {errors}")

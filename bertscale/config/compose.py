@@ -43,6 +43,9 @@ def compose(
                 if kind is None:
                     raise UserError(f"'{key}' is not a setting of `bertscale {command}`.{_nearest(key, known)}")
                 OmegaConf.update(config, key, _read(value, kind), merge=False)
+        for key in OmegaConf.missing_keys(config):  # a recipe may ask for shards, which `plan` can do without
+            if type(None) in _alternatives(_type_of(schema, key)):
+                OmegaConf.update(config, key, None)
         if missing := sorted(OmegaConf.missing_keys(config)):
             wanted = " and ".join(f"{key}=" for key in missing)
             raise UserError(f"`bertscale {command}` needs {wanted}. See `bertscale {command} --help`.")

@@ -64,7 +64,7 @@ class StepConfig:
     precision: Precision
     tf32: bool
     activation_checkpointing: bool
-    compile: bool
+    compile: bool | Literal["auto"]
     deterministic: bool
 
 

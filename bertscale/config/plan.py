@@ -1,17 +1,50 @@
-"""Settings of `bertscale plan`: those of the run, and the cluster that it is meant for."""
+"""Settings of `bertscale plan` and `bertscale check`: those of a run whose shards need not exist yet."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
-from annotated_types import Gt, Le
+from annotated_types import Ge, Gt, Le
 
-from bertscale.config.train import TrainConfig
+from bertscale.config.train import PhaseConfig, TrainConfig
 from bertscale.config.types import Count, Text
+from bertscale.errors import UserError
 
 
 @dataclass(frozen=True)
-class PlanConfig(TrainConfig):
+class DraftPhaseConfig(PhaseConfig):
+    data: Text | None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class DraftConfig(TrainConfig):
+    data: Text | None  # type: ignore[assignment]
+    phases: dict[str, DraftPhaseConfig]  # type: ignore[assignment]
+    max_length: Annotated[int, Ge(8), Le(65535)] | None
+    vocab_size: Annotated[int, Ge(8), Le(1_000_000)] | None
+    format: Literal["text", "json"]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data and self.max_length:
+            raise UserError("The shards in data= have their own length. Set data= or max_length=, not both.")
+        if self.vocab_size and (self.data or self.init):
+            raise UserError("data= and init= bring their own vocabulary. Leave out vocab_size=.")
+
+
+@dataclass(frozen=True)
+class CheckConfig(DraftConfig):
+    output: Text | None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class PlanConfig(DraftConfig):
     gpu: Text | None
     num_gpus: Count
     gpus_per_node: Count
-    utilization: Annotated[float, Gt(0), Le(1)]
+    measured: Text | None
+    utilization: Annotated[float, Gt(0), Le(1)] | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.measured and self.utilization:
+            raise UserError("Set measured= or utilization=, not both.")

@@ -21,7 +21,7 @@ def attend(
 
     With a `window`, a token sees that many to either side. Distance goes by row, so every token must then be a query.
     """
-    if not query.is_cpu and query.dtype != torch.float32 and _has_flash(query.device, query.shape[-1]):
+    if has_flash(query.device, query.dtype, query.shape[-1]):
         # The kernel behind `varlen_attn`, which does not pass a dropout rate on to it.
         return torch.ops.aten._flash_attention_forward(
             query, key, value, queries.cu_seqlens, keys.cu_seqlens, queries.max_length, keys.max_length, dropout,
@@ -38,9 +38,14 @@ def attend(
         visible = visible & ((position[:, None] - position).abs() <= window)
     # Not minus infinity, which would give NaN for an empty slot whose whole window is empty.
     bias = (~visible).to(query.dtype) * (torch.finfo(query.dtype).min / 2)
-    if ops.on_cpu(query) and (dropout or (query.dtype == torch.bfloat16 and keys.max_length <= _SHORT)):
+    if ops.has_own_dropout(query) and (dropout or (query.dtype == torch.bfloat16 and keys.max_length <= _SHORT)):
         return query_grid.unpad(_CpuAttention.apply(*padded, bias, dropout))
     return query_grid.unpad(F.scaled_dot_product_attention(*padded, attn_mask=bias, dropout_p=dropout))
+
+
+def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Return whether attention goes to the flash kernel."""
+    return dtype != torch.float32 and _has_flash(device, head_size)
 
 
 @torch.compiler.assume_constant_result

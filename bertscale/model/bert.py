@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bertscale.model.attention import attend
 from bertscale.model.config import BertConfig, Shape
-from bertscale.model.ops import Embedding, LayerNorm, dropout
+from bertscale.model.ops import Embedding, LayerNorm, dropout, fused_linear
 from bertscale.model.packing import Packed, Spans
 from bertscale.model.stack import LayerStack
 
@@ -21,6 +21,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Embeddings(nn.Module):
+    is_compilable = True
+
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.word = Embedding(config.vocab_size, config.hidden_size)
@@ -29,13 +31,15 @@ class Embeddings(nn.Module):
         self.norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.dropout = config.hidden_dropout_prob
 
-    def forward(self, tokens: Packed) -> Tensor:
-        segments = tokens.token_type_ids.clamp(max=self.segment.num_embeddings - 1)  # some BERTs have only one
-        x = self.word(tokens.input_ids) + self.segment(segments) + self.position(tokens.position_ids)
+    def forward(self, input_ids: Tensor, token_type_ids: Tensor, position_ids: Tensor) -> Tensor:
+        segments = token_type_ids.clamp(max=self.segment.num_embeddings - 1)  # some BERTs have only one
+        x = self.word(input_ids) + self.segment(segments) + self.position(position_ids)
         return dropout(self.norm(x), self.dropout * self.training)
 
 
 class Layer(nn.Module):
+    is_compilable = True
+
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.query = nn.Linear(config.hidden_size, config.hidden_size)
@@ -51,13 +55,17 @@ class Layer(nn.Module):
         self.dropout = config.hidden_dropout_prob
         self.attention_dropout = config.attention_probs_dropout_prob
 
-    def forward(self, x: Tensor, context: Tensor, spans: Spans, context_spans: Spans) -> Tensor:
-        """The next hidden state of the rows `x`, which attend to `context`: every token of their own example."""
-        query, key, value = (
-            projected.unflatten(-1, (self.num_heads, -1))
-            for projected in (self.query(x), self.key(context), self.value(context))
-        )
-        attended = attend(query, key, value, spans, context_spans, self.attention_dropout * self.training)
+    def forward(self, x: Tensor, spans: Spans, read: Tensor | None, read_spans: Spans) -> Tensor:
+        """The next hidden state of the rows in `read`, or of all."""
+        if read is None:
+            projections = fused_linear(x, [self.query, self.key, self.value])
+            read_spans = spans
+        else:
+            narrowed = x.index_select(0, read)
+            projections = [self.query(narrowed), *fused_linear(x, [self.key, self.value])]
+            x = narrowed
+        query, key, value = (rows.unflatten(-1, (self.num_heads, -1)) for rows in projections)
+        attended = attend(query, key, value, read_spans, spans, self.attention_dropout * self.training)
         rate = self.dropout * self.training
         x = self.attention_norm(x + dropout(self.attention_output(attended.flatten(1)), rate))
         return self.output_norm(x + dropout(self.down(self.activation(self.up(x))), rate))
@@ -72,12 +80,12 @@ class Encoder(LayerStack):
 
     def forward(self, tokens: Packed) -> Tensor:
         """The last hidden state of the tokens in `tokens.read`: [outputs, hidden size]."""
-        x = self.embeddings(tokens)
+        x = self.embeddings(tokens.input_ids, tokens.token_type_ids, tokens.position_ids)
         *layers, last = self.layers
         for layer in layers:
-            x = self.run_layer(layer, x, x, tokens.spans, tokens.spans)
+            x = self.run_layer(layer, x, tokens.spans, None, tokens.spans)
         # Nothing attends to the last layer's output, so it is computed only where it is read.
-        return self.run_layer(last, x if tokens.read is None else x[tokens.read], x, tokens.read_spans, tokens.spans)
+        return self.run_layer(last, x, tokens.spans, tokens.read, tokens.read_spans)
 
 
 class Pooler(nn.Module):
@@ -87,7 +95,7 @@ class Pooler(nn.Module):
 
     def forward(self, hidden: Tensor, tokens: Packed) -> Tensor:
         """One vector an example, from its first output, which must be [CLS]."""
-        return self.dense(hidden[tokens.read_spans.cu_seqlens[:-1]]).tanh()
+        return self.dense(hidden.index_select(0, tokens.read_spans.cu_seqlens[:-1])).tanh()
 
 
 def initialize(model: nn.Module, config: Shape) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from bertscale.model.attention import attend
 from bertscale.model.config import ModernBertConfig
-from bertscale.model.ops import Embedding, LayerNorm, dropout
+from bertscale.model.ops import Embedding, LayerNorm, dropout, linear_in_halves
 from bertscale.model.packing import Packed, Spans
 from bertscale.model.stack import LayerStack
 
@@ -36,6 +36,8 @@ class Embeddings(nn.Module):
 
 
 class Layer(nn.Module):
+    is_compilable = True
+
     def __init__(self, config: ModernBertConfig, number: int) -> None:
         super().__init__()
         hidden = config.hidden_size
@@ -60,11 +62,13 @@ class Layer(nn.Module):
         if read is None:
             attended = attend(query, key, value, spans, spans, rate, self.window)
         elif self.window is None:
-            x, attended = x[read], attend(query[read], key, value, read_spans, spans, rate)
+            attended = attend(query.index_select(0, read), key, value, read_spans, spans, rate)
         else:  # a window goes by row, so here the rows can only be narrowed after the attention
-            x, attended = x[read], attend(query, key, value, spans, spans, rate, self.window)[read]
+            attended = attend(query, key, value, spans, spans, rate, self.window).index_select(0, read)
+        if read is not None:
+            x = x.index_select(0, read)
         x = x + dropout(self.attention_output(attended.flatten(1)), rate)
-        signal, gate = self.up(self.feed_forward_norm(x)).chunk(2, -1)
+        signal, gate = linear_in_halves(self.feed_forward_norm(x), self.up)
         return x + self.down(dropout(F.gelu(signal.contiguous()) * gate, self.dropout * self.training))
 
 

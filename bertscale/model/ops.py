@@ -4,6 +4,8 @@ Each function computes what its namesake in `torch.nn.functional` does, and call
 """
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,43 @@ from torch import Tensor, nn
 
 _LEVELS = 2**16
 CACHED_ELEMENTS = 2**18  # a chunk of this size stays in a core's cache between passes over it
+_own_dropout = True
 
 
 def on_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def has_own_dropout(x: Tensor) -> bool:
+    """Return whether dropout on `x` draws our masks, not torch's."""
+    return _own_dropout and on_cpu(x)
+
+
+@contextmanager
+def torch_dropout() -> Iterator[None]:
+    """Draw the masks that compiled code draws, on a CPU too, so that the two can be compared."""
+    global _own_dropout
+    _own_dropout = False
+    try:
+        yield
+    finally:
+        _own_dropout = True
+
+
+def fused_linear(x: Tensor, linears: Sequence[nn.Linear]) -> Sequence[Tensor]:
+    """Apply linear layers of one size to `x`. On a GPU that is one matmul; a CPU would only pay for the copies."""
+    if on_cpu(x):
+        return [linear(x) for linear in linears]
+    weight = torch.cat([linear.weight for linear in linears])
+    bias = torch.cat([linear.bias for linear in linears])
+    return F.linear(x, weight, bias).chunk(len(linears), -1)
+
+
+def linear_in_halves(x: Tensor, linear: nn.Linear) -> Sequence[Tensor]:
+    """Return the two halves of a linear layer's output. Compiled, joining their gradients costs a tenth of a step."""
+    if torch.compiler.is_compiling():
+        return [F.linear(x, half) for half in linear.weight.chunk(2)]
+    return linear(x).chunk(2, -1)
 
 
 class Embedding(nn.Embedding):
@@ -40,7 +75,7 @@ class LayerNorm(nn.LayerNorm):
 def dropout(x: Tensor, rate: float) -> Tensor:
     if rate == 0:
         return x
-    return _Dropout.apply(x, rate, _next_seed()) if on_cpu(x) else F.dropout(x, rate)
+    return _Dropout.apply(x, rate, _next_seed()) if has_own_dropout(x) else F.dropout(x, rate)
 
 
 def keep_mask(like: Tensor, rate: float, seed: int | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """A micro-batch as one flat run of tokens with offsets. Built on the host, so the model never waits for a size."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ class Packed(NamedTuple):
     spans: Spans
     read: Tensor | None  # [outputs]: the tokens whose last hidden state is wanted, ascending; None for all
     read_spans: Spans  # where each example lies among the outputs
+    fillers: int = 0  # the examples at the end that only make the sizes round
 
 
 def pack(input_ids: np.ndarray, offsets: np.ndarray, first_length: np.ndarray, read: np.ndarray | None) -> Packed:
@@ -39,6 +41,43 @@ def pack(input_ids: np.ndarray, offsets: np.ndarray, first_length: np.ndarray, r
         read=None if read is None else as_long(read),
         read_spans=_spans(offsets if read is None else np.searchsorted(read, offsets)),
     )
+
+
+def pad_to_round_sizes(tokens: Packed, max_length: int) -> Packed:
+    """Add filler examples, so that the counts of tokens and of outputs take few values. It costs about 1% more tokens.
+
+    Each filler has at least one token and one output, and no other example attends to it.
+    """
+    assert tokens.read is not None
+    offsets = tokens.spans.cu_seqlens.numpy()
+    read = tokens.read.numpy()
+    multiple = max(16, 2 ** int(math.log2((len(offsets) - 1) * max_length)) // 128)
+    fillers = math.ceil(2 * multiple / (max_length - 1))
+    extra_outputs = fillers + -(len(read) + fillers) % multiple
+    extra_tokens = extra_outputs + -(offsets[-1] + extra_outputs) % multiple
+
+    lengths = _split_evenly(extra_tokens, fillers)
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    is_read = positions < np.repeat(_split_evenly(extra_outputs, fillers), lengths)
+    read = np.concatenate([read, offsets[-1] + np.flatnonzero(is_read)])
+    offsets = np.concatenate([offsets, offsets[-1] + lengths.cumsum()])
+    return Packed(
+        input_ids=extended(tokens.input_ids, np.zeros(extra_tokens)),
+        token_type_ids=extended(tokens.token_type_ids, np.zeros(extra_tokens)),
+        position_ids=extended(tokens.position_ids, positions),
+        spans=_spans(offsets)._replace(max_length=max_length),
+        read=as_long(read),
+        read_spans=_spans(np.searchsorted(read, offsets))._replace(max_length=max_length),
+        fillers=fillers,
+    )
+
+
+def _split_evenly(total: int, parts: int) -> np.ndarray:
+    return total // parts + (np.arange(parts) < total % parts)
+
+
+def extended(values: Tensor, more: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.concatenate([values.numpy(), more.astype(np.int64)]))
 
 
 def as_long(values: np.ndarray) -> Tensor:

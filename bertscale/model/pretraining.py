@@ -1,16 +1,20 @@
 """An encoder with the two pretraining heads: masked tokens and next sentence."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bertscale.model import bert, modernbert
+from bertscale.model import bert, modernbert, ops
 from bertscale.model.config import BertConfig, Shape
 from bertscale.model.ops import LayerNorm, cross_entropy
-from bertscale.model.packing import Packed
+from bertscale.model.packing import Packed, extended, pad_to_round_sizes
 from bertscale.model.score import Score
+
+IGNORED = -100  # the label of a filler, which torch's cross-entropy passes over
+_NEVER = -1e4  # a logit whose probability is zero, and which every precision can hold
 
 
 class PretrainingBatch(NamedTuple):
@@ -24,7 +28,23 @@ class PretrainingBatch(NamedTuple):
         return {"mlm": self.masked_labels} | ({} if pairs is None else {"nsp": pairs})
 
     def num_targets(self) -> dict[str, int]:
-        return {name: len(labels) for name, labels in self.labels().items()}
+        return {name: int(np.count_nonzero(labels.numpy() != IGNORED)) for name, labels in self.labels().items()}
+
+    def padded(self, max_length: int) -> "PretrainingBatch":
+        """Return a batch of round sizes with the same losses and gradients."""
+        tokens = pad_to_round_sizes(self.tokens, max_length)
+        assert tokens.read is not None
+        examples = len(self.tokens.spans.cu_seqlens) - 1
+        extra_targets = len(tokens.read) - examples - len(self.masked)
+        pair_labels = self.next_sentence_label
+        return PretrainingBatch(
+            tokens=tokens,
+            masked=extended(self.masked, np.arange(extra_targets)),
+            masked_labels=extended(self.masked_labels, np.full(extra_targets, IGNORED)),
+            next_sentence_label=None
+            if pair_labels is None
+            else extended(pair_labels, np.full(tokens.fillers, IGNORED)),
+        )
 
 
 class Decoder(nn.Module):
@@ -36,12 +56,22 @@ class Decoder(nn.Module):
         self.bias = nn.Parameter(torch.zeros(len(weight)))
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu:
+        """Return logits. On a GPU they are padded to a multiple of 64, for the tensor cores, with impossible ids."""
+        if ops.on_cpu(x):
             return F.linear(x, self.weight, self.bias)
-        # Tensor cores want rows in multiples of 64. The stored weight keeps its true size.
-        size = len(self.bias)
-        spare = -size % 64
-        return F.linear(x, F.pad(self.weight, (0, 0, 0, spare)), F.pad(self.bias, (0, spare)))[:, :size]
+        spare = -len(self.bias) % 64
+        return F.linear(x, F.pad(self.weight, (0, 0, 0, spare)), F.pad(self.bias, (0, spare), value=_NEVER))
+
+
+class VocabularyLoss(nn.Module):
+    """The masked-token loss. Compiled, it makes no fp32 copy of the logits."""
+
+    is_compilable = True
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Score:
+        if torch.compiler.is_compiling():  # with a symbolic width, the kernel would load two bytes at a time
+            torch._dynamo.mark_static(logits, 1)
+        return _score(logits, labels)
 
 
 class Transform(nn.Module):
@@ -68,7 +98,7 @@ class PretrainingModel(nn.Module):
         self.transform = Transform(config)
         self.decoder = Decoder(self.encoder.embeddings.word.weight)
         self.next_sentence = next_sentence
-        self._score = _score
+        self.mlm_loss = VocabularyLoss()
         if next_sentence:
             self.pooler = bert.Pooler(config)
             self.nsp = nn.Linear(config.hidden_size, 2)
@@ -76,15 +106,15 @@ class PretrainingModel(nn.Module):
     def logits(self, batch: PretrainingBatch) -> dict[str, Tensor]:
         """[targets, vocabulary] and [examples, 2]."""
         hidden = self.encoder(batch.tokens)
-        logits = {"mlm": self.decoder(self.transform(hidden[batch.masked]))}
+        logits = {"mlm": self.decoder(self.transform(hidden.index_select(0, batch.masked)))}
         return logits | ({"nsp": self.nsp(self.pooler(hidden, batch.tokens))} if self.next_sentence else {})
 
     def forward(self, batch: PretrainingBatch) -> dict[str, Score]:
-        return {name: self._score(logits, batch.labels()[name]) for name, logits in self.logits(batch).items()}
-
-    def compile_loss(self, **options: Any) -> None:
-        """Uncompiled, it makes several fp32 copies of the logits."""
-        self._score = torch.compile(_score, dynamic=True, **options)
+        logits = self.logits(batch)
+        scores = {"mlm": self.mlm_loss(logits["mlm"], batch.masked_labels)}
+        if self.next_sentence:
+            scores["nsp"] = _score(logits["nsp"], batch.labels()["nsp"])
+        return scores
 
 
 def architecture(config: Shape, next_sentence: bool) -> str:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -15,13 +14,6 @@ class LayerStack(nn.Module):
     config: Shape
     layers: nn.ModuleList
     activation_checkpointing = False
-
-    def compile_layers(self, **options: Any) -> None:
-        """With the sizes left symbolic, so that micro-batches of every token count share a few graphs."""
-        # ModernBERT's kinds of layer, in training and in evaluation, use up the default of 8.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
-        for layer in self.layers:
-            layer.forward = torch.compile(layer.forward, dynamic=True, **options)
 
     def run_layer(self, layer: nn.Module, *inputs: Any) -> Tensor:
         if self.activation_checkpointing and self.training:

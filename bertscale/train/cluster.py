@@ -38,18 +38,41 @@ class Cluster:
             dist.all_reduce(tensor)
         return tensor
 
-    def table(self, named: Mapping[str, torch.Tensor | float], **more: torch.Tensor | float) -> dict[str, np.ndarray]:
+    def partition(self, flat: torch.Tensor) -> torch.Tensor:
+        """Return a view of this rank's part of a tensor that divides evenly among the ranks."""
+        return flat.view(self.size, -1)[self.rank]
+
+    def reduce_scatter(self, flat: torch.Tensor) -> None:
+        """Add up `flat` over the ranks, in place. Only this rank's partition is sure to hold the sum."""
+        if dist.get_backend() == "gloo":  # its own reduce-scatter is an all-reduce of a copy
+            self.sum_in_place(flat)
+        else:
+            dist.reduce_scatter_tensor(self.partition(flat), flat)
+
+    def all_gather(self, flat: torch.Tensor) -> None:
+        """Fill the other ranks' partitions of `flat` with their values, in place."""
+        if self.size > 1:
+            dist.all_gather_into_tensor(flat, self.partition(flat))
+
+    def all_to_all(self, sent: torch.Tensor, send_sizes: list[int], receive_sizes: list[int]) -> torch.Tensor:
+        """Send a stretch of `sent` to each rank, and return the stretches that the ranks sent here."""
+        if self.size == 1:
+            return sent
+        received = sent.new_empty(sum(receive_sizes))
+        dist.all_to_all_single(received, sent, receive_sizes, send_sizes)
+        return received
+
+    def table(self, named: Mapping[str, torch.Tensor | float]) -> dict[str, np.ndarray]:
         """Each scalar's value on each rank, by one collective and one wait for the device.
 
         A name must be a tensor on all ranks or on none.
         """
-        named = {**named, **more}
         on_device = {key: value for key, value in named.items() if isinstance(value, torch.Tensor)}
         on_host = {key: value for key, value in named.items() if not isinstance(value, torch.Tensor)}
         columns = [value.to(self.device, torch.float64).view(1) for value in on_device.values()]
-        table = torch.zeros(len(named), self.size, dtype=torch.float64, device=self.device)
-        table[:, self.rank] = torch.cat([*columns, self._upload(list(on_host.values()))])
-        return dict(zip([*on_device, *on_host], self.sum_in_place(table).cpu().numpy(), strict=True))
+        table = torch.zeros(self.size, len(named), dtype=torch.float64, device=self.device)
+        torch.cat([*columns, self._upload(list(on_host.values()))], out=table[self.rank])
+        return dict(zip([*on_device, *on_host], self.sum_in_place(table).cpu().numpy().T, strict=True))
 
     def _upload(self, values: Sequence[float]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.float64).to(self.device, non_blocking=True)

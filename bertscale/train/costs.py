@@ -21,10 +21,11 @@ class Workload:
 
     @staticmethod
     def of(batch: Batch) -> "Workload":
-        lengths, outputs = (
-            np.diff(s.cu_seqlens.numpy()).astype(float) for s in (batch.tokens.spans, batch.tokens.read_spans)
-        )
-        return Workload(lengths, outputs, batch.num_targets().get("mlm", 0))
+        tokens = batch.tokens
+        examples = len(tokens.spans.cu_seqlens) - 1 - tokens.fillers
+        lengths = np.diff(tokens.spans.cu_seqlens.numpy())[:examples]
+        outputs = np.diff(tokens.read_spans.cu_seqlens.numpy())[:examples]
+        return Workload(lengths.astype(float), outputs.astype(float), batch.num_targets().get("mlm", 0))
 
     @property
     def examples(self) -> int:
@@ -36,10 +37,10 @@ class Workload:
 
 
 @functools.cache
-def num_parameters(shape: Shape) -> int:
-    """With both pretraining heads."""
+def num_parameters(shape: Shape, next_sentence: bool = True) -> int:
+    """Count the encoder with its pretraining heads."""
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in PretrainingModel(shape, next_sentence=True).parameters())
+        return sum(parameter.numel() for parameter in PretrainingModel(shape, next_sentence).parameters())
 
 
 def training_flops(shape: Shape, work: Workload) -> float:
@@ -49,10 +50,14 @@ def training_flops(shape: Shape, work: Workload) -> float:
     queries = narrowed if is_bert else work.tokens * layers
     projections = hidden * hidden * (queries + 2 * work.tokens * layers + narrowed)
     feed_forward = (2 if is_bert else 3) * hidden * shape.intermediate_size * narrowed
-    attention = 2 * hidden * sum(_attended_pairs(shape, work, layer) for layer in range(layers))
     heads = work.masked * hidden * (hidden + shape.vocab_size) + work.examples * hidden * hidden
     # A multiply and an add, once forward and twice back.
-    return 6 * (projections + feed_forward + attention + heads)
+    return 6 * (projections + feed_forward + heads) + attention_flops(shape, work)
+
+
+def attention_flops(shape: Shape, work: Workload) -> float:
+    """The part of `training_flops` that goes into attention scores and their products with the values."""
+    return 12 * shape.hidden_size * sum(_attended_pairs(shape, work, layer) for layer in range(shape.num_hidden_layers))
 
 
 def _attended_pairs(shape: Shape, work: Workload, layer: int) -> float:

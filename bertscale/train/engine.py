@@ -8,9 +8,10 @@ import logging
 import math
 import sys
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import pydantic
 import torch
 from torch import Tensor, nn
@@ -19,11 +20,14 @@ from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError, did_you_mean
 from bertscale.model.names import stored_parameters
 from bertscale.model.score import Score
+from bertscale.model.stack import encoder_of
 from bertscale.train import partitions
 from bertscale.train.cluster import Cluster
+from bertscale.train.flat_step import FlatStep, flatten_groups
 from bertscale.train.hardware import DTYPES
 from bertscale.train.job import Batch
-from bertscale.train.optimizers import Optimizer, Piece, assemble
+from bertscale.train.optimizers import Optimizer
+from bertscale.train.pieces import Piece, assemble
 from bertscale.train.zero_config import LOSS_SCALING, zero_config
 
 with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed chats on standard output, where our results go
@@ -31,7 +35,12 @@ with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed chats on standard o
     from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
 
-ReadNorm = Callable[[Tensor | float], float]  # brings the gradient's norm, before clipping, from the device
+class Update(NamedTuple):
+    """What every rank knows after an optimizer step."""
+
+    applied: bool  # False if the gradient was not finite, and the step was skipped
+    grad_norm: float  # before clipping
+    scalars: dict[str, np.ndarray]  # each one's value on each rank
 
 
 class Engine:
@@ -42,16 +51,21 @@ class Engine:
     ) -> None:
         parameters = stored_parameters(model)
         weights = {name: parameter.detach() for name, parameter in parameters.items()}
-        self.cluster, stage = cluster, config.zero.stage
+        stage = config.zero.stage
+        self.model = model
+        self.cluster = cluster
         self._optimizer = Optimizer(model, config.optimizer, precision)
         if stage == 0 and precision != "fp32":
             # Here DeepSpeed would add up 16-bit gradients in 16 bits, so the weights stay in fp32.
             model.forward = torch.autocast(cluster.device.type, DTYPES[precision])(model.forward)
+        if stage == 3:  # a layer may read its submodules' weights without calling them, so it is gathered whole
+            deepspeed.utils.set_z3_leaf_modules(model, [type(encoder_of(model).layers[0])])
         settings = zero_config(config, precision, sum(map(torch.numel, weights.values())), micro_batch, passes)
-        self._engine = _initialize(model, self._optimizer, settings, config.deepspeed)
-        scaling = LOSS_SCALING | config.deepspeed.get("fp16", {}) if precision == "fp16" else None
-        self._plain = Unpartitioned(self._optimizer, config.optimizer.clip, scaling) if stage == 0 else None
-        self._zero = self._plain or self._engine.optimizer
+        # DeepSpeed's bf16 buffers would keep autograd's nodes alive, on a stream that a CUDA graph may not touch.
+        with torch.set_grad_enabled(not (stage == 1 and precision == "bf16")):
+            self._engine = _initialize(model, self._optimizer, settings, config.deepspeed)
+        self.flat_step = self._install_flat_step(config, precision)
+        self._zero = self._engine.optimizer
         self.scaler = self._zero.loss_scaler if precision == "fp16" else None
         if self.scaler:
             self.scaler.raise_error_at_min_scale = False  # the loop decides when to give up
@@ -68,6 +82,18 @@ class Engine:
         self.shapes = {key: self._parts[key][0].shape for key in sorted(self._parts)}
         if stage:
             cluster.on_each(lambda: self._take_exact(weights, DTYPES[precision]))
+
+    def _install_flat_step(self, config: LoopConfig, precision: str) -> FlatStep | None:
+        """Return None where DeepSpeed's own step is kept."""
+        zero = self._engine.optimizer
+        groups = partitions.bf16_groups(zero) if config.zero.stage else flatten_groups(self._optimizer)
+        if groups is None:
+            return None
+        scaler = _loss_scaler(LOSS_SCALING | config.deepspeed.get("fp16", {})) if precision == "fp16" else None
+        communication_dtype = self._engine.communication_data_type
+        flat_step = FlatStep(groups, self._optimizer, self.cluster, config.optimizer.clip, communication_dtype, scaler)
+        partitions.install(self._engine, flat_step)
+        return flat_step
 
     def _take_exact(self, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
         """DeepSpeed made its master copy from rounded weights. Finding those proves that we read its layout right."""
@@ -86,22 +112,33 @@ class Engine:
             self._engine.train(training)
         return self._engine(batch)
 
-    def backward(self, loss: Tensor) -> None:
-        """Add to the step's gradient, which is the sum over all ranks and passes."""
-        scale = self._plain.loss_scale if self._plain else 1.0
-        scale *= self.cluster.size  # DeepSpeed takes the ranks' mean
-        self._engine.backward(loss * scale, scale_wrt_gas=False)
+    @property
+    def loss_factor(self) -> float:
+        """What a loss must be multiplied by before its backward pass. DeepSpeed's own step takes the ranks' mean."""
+        return self.flat_step.loss_scale if self.flat_step else self.cluster.size
 
-    def step(self, lr: float, read_norm: ReadNorm) -> bool:
-        """False if the gradient was not finite, and the step was skipped. Calls `read_norm` once, on every rank."""
+    def backward(self, loss: Tensor) -> None:
+        """Add to the step's gradient, which is the sum over all ranks and micro-batches."""
+        self._engine.backward(loss, scale_wrt_gas=False)
+        if self.flat_step:
+            self.flat_step.accumulate()
+
+    def step(self, lr: float, scalars: Mapping[str, Tensor | float]) -> Update:
+        """Update the weights. The ranks exchange `scalars` along with the gradient's norm, so the host waits once."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        if self._plain:
-            self._plain.read_norm = read_norm
-        self._engine.step()
-        if not self._plain:
-            read_norm(math.nan if self._zero.overflow else self._engine.get_global_grad_norm())
-        return not self._zero.overflow
+        if self.flat_step:
+            gathered = self.cluster.table({**scalars, "grad_square": self.flat_step.reduce()})
+            norm = math.sqrt(gathered["grad_square"].sum())
+            self.flat_step.clip(norm)
+            self._engine.step()
+        else:
+            self._engine.step()
+            norm = math.nan if self._zero.overflow else self._engine.get_global_grad_norm()
+            gathered = self.cluster.table({**scalars, "grad_norm": norm})
+            norm = gathered["grad_norm"][0]
+        applied = not self._zero.overflow
+        return Update(applied, float(norm) if applied else math.nan, gathered)
 
     def gather(self, key: str) -> Tensor:
         """One of the tensors in `shapes`, whole. Every rank must call this, in the same order."""
@@ -121,35 +158,10 @@ class Engine:
         self._engine.destroy()
 
 
-class Unpartitioned:
-    """What ZeRO does before an update, for stage 0, where DeepSpeed reports no norm and applies a NaN step."""
-
-    read_norm: ReadNorm
-
-    def __init__(self, optimizer: torch.optim.Optimizer, clip: float, scaling: dict[str, Any] | None) -> None:
-        self.overflow, self._clip = False, clip or math.inf
-        self.loss_scaler = None
-        if scaling:
-            initial, window = 2 ** scaling["initial_scale_power"], scaling["loss_scale_window"]
-            self.loss_scaler = DynamicLossScaler(
-                initial, window, min_scale=1, delayed_shift=1, consecutive_hysteresis=False
-            )
-        optimizer.register_step_pre_hook(self._prepare)
-
-    @property
-    def loss_scale(self) -> float:
-        return self.loss_scaler.cur_scale if self.loss_scaler else 1.0
-
-    def _prepare(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        norm = self.read_norm(torch.nn.utils.get_total_norm(grads).double() / self.loss_scale)
-        self.overflow = not math.isfinite(norm)
-        if self.overflow:
-            optimizer.zero_grad()  # an optimizer passes over a parameter with no gradient
-        elif (factor := min(1.0, self._clip / (norm + 1e-6)) / self.loss_scale) != 1:
-            torch._foreach_mul_(grads, factor)
-        if self.loss_scaler:
-            self.loss_scaler.update_scale(self.overflow)
+def _loss_scaler(scaling: dict[str, Any]) -> DynamicLossScaler:
+    initial_scale = 2 ** scaling["initial_scale_power"]
+    window = scaling["loss_scale_window"]
+    return DynamicLossScaler(initial_scale, window, min_scale=1, delayed_shift=1, consecutive_hysteresis=False)
 
 
 def _initialize(
@@ -159,6 +171,7 @@ def _initialize(
     for key in extra.keys() - known:  # DeepSpeed checks the keys inside a section, but not the sections
         raise UserError(f"deepspeed.{key} is not a key of DeepSpeed's config.{did_you_mean(key, known)}")
     partitions.prepare_for_cpu(deepspeed)
+    partitions.share_process_group(deepspeed)
     warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated")  # DeepSpeed's calls, not the user's
     logger = logging.getLogger("DeepSpeed")
     logger.handlers = [logging.StreamHandler(sys.stderr)]
@@ -170,5 +183,9 @@ def _initialize(
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"DeepSpeed refuses its key {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+    except (AssertionError, ValueError) as error:
+        if not extra:
+            raise
+        raise UserError(f"DeepSpeed refuses the deepspeed.* keys at this zero.stage and precision: {error}") from error
     finally:
         gc.unfreeze()

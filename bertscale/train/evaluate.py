@@ -13,7 +13,7 @@ from bertscale.model.config import Shape
 from bertscale.model.fill_mask import load_masked_model
 from bertscale.model.folder import open_model
 from bertscale.model.pretraining import PretrainingBatch
-from bertscale.model.score import Score
+from bertscale.model.score import Score, sums_of
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.train import hardware, metrics
 from bertscale.train.batches import collate
@@ -81,7 +81,7 @@ def validation(
 
 def _keep(batch: PretrainingBatch, scores: dict[str, Score]) -> tuple[dict[str, float], list[int]]:
     sums: dict[str, float] = {f"{name}/targets": count for name, count in batch.num_targets().items()}
-    sums |= {key: float(value) for name, score in scores.items() for key, value in score.sums(name).items()}
+    sums |= {key: float(value) for key, value in sums_of(scores).items()}
     return sums, scores["mlm"].outputs.tolist()
 
 

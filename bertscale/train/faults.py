@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,8 +13,10 @@ import psutil
 import torch
 
 from bertscale.errors import UserError
+from bertscale.train.cluster import Cluster
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_SECONDS_TO_OUTLIVE_A_RANK = 10
 _RESUME = "Run the same command again to resume from the last checkpoint."
 
 
@@ -67,24 +70,42 @@ def catching_signals(request: StopRequest) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-@contextmanager
-def watchdog(timeout: float, rank: int) -> Iterator[Callable[[], None]]:
-    """Ends this process unless the function that it yields is called every `timeout` seconds.
+def ranks_on_this_node(cluster: Cluster) -> dict[int, psutil.Process]:
+    """Return the processes of the other ranks that this one can see. Every rank must call this."""
+    this = psutil.Process()
+    found = {}
+    for rank, (host, pid, started) in enumerate(cluster.gather((socket.gethostname(), this.pid, this.create_time()))):
+        with suppress(psutil.Error):  # in another container, the number may name no process or another one
+            if rank != cluster.rank and host == socket.gethostname() and psutil.Process(pid).create_time() == started:
+                found[rank] = psutil.Process(pid)
+    return found
 
-    A rank that waits for a hung one sits in a collective, where no exception can reach it, and ZeRO's own process
-    groups ignore the timeout given to torch.
+
+@contextmanager
+def watchdog(timeout: float, rank: int, neighbours: dict[int, psutil.Process]) -> Iterator[Callable[[], None]]:
+    """End this process unless the function that this yields is called every `timeout` seconds.
+
+    A rank that waits for a hung one sits in a collective, where no exception can reach it. Under NCCL so does one that
+    waits for a dead one, so it gives up early if one of `neighbours`, the ranks on its node, has died.
     """
-    progress, finished = threading.Event(), threading.Event()
+    progress = threading.Event()
+    finished = threading.Event()
+
+    def give_up(cause: str) -> None:
+        print(f"bertscale: {cause} {_RESUME}", file=sys.__stderr__, flush=True)
+        os._exit(1)
 
     def watch() -> None:
+        tick = min(1.0, timeout / 4)
         idle = 0.0  # counted in ticks, not read off a clock, so that a suspended job does not wake up hung
-        while not finished.wait(tick := min(1.0, timeout / 4)):
+        while not finished.wait(tick):
             idle = 0.0 if progress.is_set() else idle + tick
             progress.clear()
             if idle >= timeout:
-                cause = f"rank {rank} made no progress for {timeout:g} s (faults.timeout): it or another rank hangs"
-                print(f"bertscale: {cause}. {_RESUME}", file=sys.__stderr__, flush=True)
-                os._exit(1)
+                give_up(f"rank {rank} made no progress for {timeout:g} s (faults.timeout): it or another rank hangs.")
+            for other, process in neighbours.items():
+                if idle >= _SECONDS_TO_OUTLIVE_A_RANK and not _is_alive(process):
+                    give_up(f"Another rank has died: rank {other}, which rank {rank} was waiting for.")
 
     threading.Thread(target=watch, name="watchdog", daemon=True).start()
     try:
@@ -105,6 +126,11 @@ def explaining_faults() -> Iterator[None]:
                 f"Out of memory ({first_line.partition('. ')[0]}). Lower train.micro_batch_size, which does not change "
                 "the result; or set train.activation_checkpointing=true, a higher zero.stage, or "
                 "zero.offload_optimizer=true. `bertscale plan` estimates what fits."
+            ) from error
+        if "NCCL" in str(error):  # its first line is the same for every cause
+            raise UserError(
+                f"NCCL failed. Set NCCL_DEBUG=INFO to see why, and try `bertscale check` on the same nodes. {_RESUME}\n"
+                + str(error).strip()
             ) from error
         if isinstance(error, torch.distributed.DistError) or "gloo/transport" in first_line:
             raise UserError(f"Another rank has died or cannot be reached. {_RESUME} ({first_line})") from error

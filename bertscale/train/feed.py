@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,7 +43,9 @@ def share(phase: Phase, index: int, cluster: Cluster, micro_batch_size: int) -> 
     return deal(index * phase.batch_size, (index + 1) * phase.batch_size, cluster, micro_batch_size)
 
 
-def load_ahead(groups: Iterable[tuple[Load, list[Pass]]], cluster: Cluster) -> Iterator[list[tuple[Batch, bool]]]:
+def load_ahead(
+    groups: Iterable[tuple[Load, list[Pass]]], cluster: Cluster
+) -> Generator[list[tuple[Batch, bool]], None, None]:
     """Each group's batches, and whether each counts. The next groups load while the caller works on this one."""
 
     def fetch(load: Load, part: Pass) -> tuple[Batch, bool]:

@@ -1,7 +1,9 @@
-"""NVIDIA's published memory and dense peak rates."""
+"""NVIDIA's published memory, bandwidth and dense peak rates."""
 
 import re
 from dataclasses import dataclass
+
+_PCIE = 15  # GB/s in a collective
 
 
 @dataclass(frozen=True)
@@ -10,6 +12,8 @@ class Gpu:
     memory_gib: float
     half_tflops: float  # tensor cores, 16-bit inputs, fp32 sums, no sparsity
     single_tflops: float
+    memory_gb_per_second: float
+    link_gb_per_second: float = _PCIE  # what a collective may reach inside a node: about 80% of NVLink, one way
     has_bf16: bool = True  # and with it flash attention
 
     def peak_flops(self, precision: str) -> float:
@@ -17,19 +21,20 @@ class Gpu:
 
 
 GPUS = {
-    "t4": Gpu(r"\bT4\b", 15, 65, 8.1, has_bf16=False),
-    "v100": Gpu(r"V100-SXM2", 16, 125, 15.7, has_bf16=False),
-    "a10": Gpu(r"\bA10\b", 22, 125, 31.2),
-    "l4": Gpu(r"\bL4\b", 22, 121, 30.3),
-    "l40s": Gpu(r"\bL40S\b", 45, 362, 91.6),
-    "rtx3090": Gpu(r"RTX 3090$", 24, 71, 35.6),
-    "rtx4090": Gpu(r"RTX 4090$", 24, 165, 82.6),
-    "a100-40gb": Gpu(r"\bA100.*40GB$", 40, 312, 19.5),
-    "a100": Gpu(r"\bA100.*80GB( PCIe)?$", 80, 312, 19.5),
-    "h100-pcie": Gpu(r"\bH100 PCIe$", 80, 756, 51),
-    "h100": Gpu(r"\bH100 80GB HBM3$", 80, 989, 67),
-    "h200": Gpu(r"\bH200$", 140, 989, 67),
-    "b200": Gpu(r"\bB200$", 179, 2250, 75),
+    "t4": Gpu(r"\bT4\b", 15, 65, 8.1, 320, has_bf16=False),
+    "v100": Gpu(r"V100-SXM2", 16, 125, 15.7, 900, 120, has_bf16=False),
+    "a10": Gpu(r"\bA10\b", 22, 125, 31.2, 600),
+    "l4": Gpu(r"\bL4\b", 22, 121, 30.3, 300),
+    "l40s": Gpu(r"\bL40S\b", 45, 362, 91.6, 864),
+    "rtx3090": Gpu(r"RTX 3090$", 24, 71, 35.6, 936),
+    "rtx4090": Gpu(r"RTX 4090$", 24, 165, 82.6, 1008),
+    "a100-40gb": Gpu(r"\bA100.*40GB$", 40, 312, 19.5, 1555, 240),
+    "a100": Gpu(r"\bA100.*80GB( PCIe)?$", 80, 312, 19.5, 2039, 240),
+    "h100-pcie": Gpu(r"\bH100 PCIe$", 80, 756, 51, 2000),
+    "h100-nvl": Gpu(r"\bH100 NVL$", 93, 835, 60, 3900),
+    "h100": Gpu(r"\bH100 80GB HBM3$", 80, 989, 67, 3350, 360),
+    "h200": Gpu(r"\bH200$", 140, 989, 67, 4800, 360),
+    "b200": Gpu(r"\bB200$", 179, 2250, 75, 8000, 720),
 }
 
 

@@ -1,7 +1,6 @@
 """What differs between a CPU and a CUDA device, outside the model."""
 
 import ctypes
-import functools
 import gc
 import logging
 import os
@@ -9,7 +8,6 @@ import platform
 import resource
 import sys
 import time
-import timeit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,18 +27,21 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 def local_device() -> torch.device:
     """This rank's device, made ready for work."""
+    if "OMP_NUM_THREADS" not in os.environ and ranks_on_node() > 1:
+        torch.set_num_threads(max(1, _cores() // ranks_on_node()))
     if not torch.cuda.is_available():
         _check_no_gpu_idles()
         keep_freed_memory()
         # oneDNN keeps a kernel for each matmul shape, and every micro-batch has new ones: 1.5 GB at its default.
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache, "64")
-        if "OMP_NUM_THREADS" not in os.environ and ranks_on_node() > 1:
-            torch.set_num_threads(max(1, _cores() // ranks_on_node()))
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
         raise UserError(f"This node has {torch.cuda.device_count()} GPUs, and was given more ranks than that.")
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Every micro-batch has other sizes, which would leave blocks of fixed size in fragments.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -88,6 +89,13 @@ def set_numerics(settings: StepConfig) -> None:
     torch.use_deterministic_algorithms(settings.deterministic)
 
 
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seed the CPU and this device. `torch.manual_seed` would record a stack trace for each kind that is absent."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
 def pin(batch: T, device: torch.device) -> T:
     """In page-locked memory, from which `to_device` does not block."""
     if device.type == "cpu":
@@ -98,6 +106,13 @@ def pin(batch: T, device: torch.device) -> T:
 
 def to_device(batch: T, device: torch.device) -> T:
     return batch if device.type == "cpu" else _map_tensors(batch, lambda x: x.to(device, non_blocking=True))
+
+
+def tensors_of(batch: Any) -> list[torch.Tensor]:
+    """List the tensors in nested tuples."""
+    if isinstance(batch, tuple):
+        return [tensor for item in batch for tensor in tensors_of(item)]
+    return [batch] if isinstance(batch, torch.Tensor) else []
 
 
 def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -127,15 +142,47 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-@functools.cache
-def peak_flops(device: torch.device, precision: str) -> float | None:
-    """A GPU's published peak, if we know it; on a CPU, the best rate of a large matmul."""
+def reset_peak_memory(device: torch.device) -> None:
     if device.type == "cuda":
-        gpu = find_gpu(device_name(device))
-        return gpu.peak_flops(precision) if gpu else None
-    size = 1024 if precision in ("fp32", choose_precision("auto", device)) else 256  # emulated types are very slow
-    matrix = torch.ones(size, size, dtype=DTYPES[precision])
-    return 2 * size**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=12))
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_flops(device: torch.device, precision: str) -> float | None:
+    """Return a GPU's published peak, if we know it. A CPU has no figure that is steady enough to divide by."""
+    gpu = find_gpu(device_name(device))
+    return gpu.peak_flops(precision) if gpu else None
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def best_seconds(action: Callable[[], object], device: torch.device, repeats: int = 12) -> float:
+    """Return the shortest time that the device took for `action`."""
+    times = []
+    for _ in range(repeats):
+        synchronize(device)
+        started = time.perf_counter()
+        action()
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def measure_matmul_flops(device: torch.device, precision: str) -> float:
+    """Return the rate of a large matmul. Random numbers draw more power than zeros do, and so run slower."""
+    is_emulated = precision not in ("fp32", choose_precision("auto", device))
+    size = 8192 if device.type == "cuda" else 256 if is_emulated else 1024
+    matrix = torch.randn(size, size, device=device, generator=torch.Generator(device)).to(DTYPES[precision])
+    return 2 * size**3 / best_seconds(lambda: matrix @ matrix, device)
+
+
+def measure_memory_bytes(device: torch.device) -> float:
+    """Return the bytes per second that a large copy reads and writes."""
+    source = torch.ones(2**28 if device.type == "cuda" else 2**24, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / best_seconds(lambda: target.copy_(source), device, repeats=4)
 
 
 class Stopwatch:

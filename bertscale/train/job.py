@@ -59,6 +59,8 @@ class Phase:
     identity: dict[str, Any]
     length_setting: str
     mask_rate: float = 0.0  # the share of the tokens that reach the vocabulary
+    epoch_size: int | None = None  # the examples in the shards, in pretraining
+    tokens_per_example: float | None = None  # their mean
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Job:
     init: str | None
     facts: dict[str, Any] = field(default_factory=dict)  # for W&B and the report
     hours: float | None = None  # if set, it decides the steps of the one phase
+    pad: Callable[[Any, int], Batch] | None = None  # gives a batch round sizes, given its phase's `max_length`
 
     @property
     def steps(self) -> int:

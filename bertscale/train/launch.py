@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from bertscale.monitor.run import Monitor
 from bertscale.train import budget, checkpoint, faults, hardware, run_folder
 from bertscale.train.checkpoint import Progress
 from bertscale.train.cluster import Cluster, join_cluster
-from bertscale.train.feed import load_ahead, share
 from bertscale.train.job import Job
+from bertscale.train.sizing import batch_warnings, epoch_warnings
 from bertscale.train.zero_config import check_extra_keys
 
 logger = logging.getLogger(__name__)
@@ -52,8 +52,16 @@ class Launch:
             resumed = cluster.on_first(lambda: run_folder.resume_point(run, job, config))
             if job.hours is not None:  # only now: a command that is refused was timed with the wrong settings
                 cluster.on_first(lambda: budget.store_pace(run, pace))
+            if job.kind == "pretrain":
+                self._warn_of_waste(job)
             progress = self._train(job, config, run, resumed or fresh, resumed is not None)
         return Outcome(run / "model", progress.step, progress.evaluation)
+
+    def _warn_of_waste(self, job: Job) -> None:
+        on_gpu = self.cluster.device.type == "cuda"
+        for phase in job.phases:
+            for warning in batch_warnings(phase, self.cluster.size, on_gpu) + epoch_warnings(phase, phase.steps):
+                logger.warning(warning)
 
     # DeepSpeed takes seconds to import, so these methods load it only after all that can be refused has been.
 
@@ -68,7 +76,7 @@ class Launch:
             monitor = None
             if cluster.is_first:
                 monitor = stack.enter_context(_monitor(job, config, run, job.facts | setup.facts(), progress.step))
-            with faults.watchdog(config.faults.timeout, cluster.rank) as alive:
+            with faults.watchdog(config.faults.timeout, cluster.rank, faults.ranks_on_this_node(cluster)) as alive:
                 Loop(job, config, run, setup, progress, monitor, self.stop, alive).train()
             last = checkpoint.checkpoint_folder(run, progress.step)
             cluster.on_first(lambda: checkpoint.copy_model(last, run / "model"))
@@ -78,28 +86,23 @@ class Launch:
 
     def _trial(self, job: Job, config: LoopConfig, progress: Progress) -> Iterator[float]:
         from bertscale.train.setup import prepared
-        from bertscale.train.step import Stepper
 
-        [phase], cluster = job.phases, self.cluster
-        with prepared(job, config, cluster, progress, None) as setup:
-            stepper = Stepper(setup.engine, job.shape, hardware.Stopwatch(cluster.device), lambda: None, dict)
-            shares = (
-                (phase.load, share(phase, index, cluster, setup.micro_batch_sizes[0])) for index in itertools.count()
-            )
-            feed = load_ahead(shares, cluster)
+        with prepared(job, config, self.cluster, progress, None) as setup:
+            stepper = setup.stepper(alive=lambda: None, wishes=dict)
+            feed = setup.feed((0, index) for index in itertools.count())
             while True:
                 yield stepper.step(feed, lr=0.0).seconds
 
 
 @contextmanager
-def launched(config: LoopConfig) -> Iterator[Launch]:
+def launched(config: LoopConfig, catch_signals: bool = True) -> Iterator[Launch]:
     """Build a job inside this, with `cluster.on_each`, so that a refusal on one rank ends them all with its message."""
     check_extra_keys(config.deepspeed)
     hardware.set_numerics(config.train)
     stop = faults.StopRequest()
     with faults.explaining_faults():
         cluster = join_cluster(config.faults.timeout)  # a job that still waits for its nodes must stay easy to end
-        with faults.catching_signals(stop):
+        with faults.catching_signals(stop) if catch_signals else nullcontext():
             try:
                 yield Launch(cluster, stop)
             except BaseException:

@@ -3,12 +3,11 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import Stopped, UserError
@@ -18,12 +17,11 @@ from bertscale.train import checkpoint, metrics, run_folder, saving, schedule
 from bertscale.train.checkpoint import Progress
 from bertscale.train.engine import Engine
 from bertscale.train.faults import StopRequest
-from bertscale.train.feed import Pass, evaluator, load_ahead, share
-from bertscale.train.hardware import Stopwatch
-from bertscale.train.job import Batch, Evaluation, Job, Load, Phase
+from bertscale.train.feed import evaluator
+from bertscale.train.hardware import seed_generators
+from bertscale.train.job import Batch, Evaluation, Job, Phase
 from bertscale.train.metrics import StepResult
 from bertscale.train.setup import Setup
-from bertscale.train.step import Stepper
 
 logger = logging.getLogger(__name__)
 
@@ -49,16 +47,15 @@ class Loop:
     def train(self) -> None:
         """Go on from `progress` to the job's last step, which is evaluated and saved."""
         job, config, progress, cluster = self.job, self.config, self.progress, self.engine.cluster
-        stepper = Stepper(self.engine, job.shape, Stopwatch(cluster.device), self.alive, self._wishes)
+        stepper = self.setup.stepper(self.alive, self._wishes)
         steps = range(progress.step + 1, job.steps + 1)
-        feed = load_ahead(self._shares(steps), cluster)
+        feed = self.setup.feed(map(job.locate, steps))
         for step in steps:
             number, index = job.locate(step)
             phase = job.phases[number]
             # Seeding each step afresh leaves no generator state to save.
-            torch.manual_seed(
-                int(np.random.SeedSequence([config.seed, step, cluster.rank]).generate_state(1, np.uint64)[0])
-            )
+            seed = np.random.SeedSequence([config.seed, step, cluster.rank]).generate_state(1, np.uint64)[0]
+            seed_generators(int(seed), cluster.device)
             if index == 0:
                 progress.warmup_steps, progress.before_decay = round(phase.warmup * phase.steps), None
             timing = phase.steps, progress.warmup_steps, config.train
@@ -81,11 +78,6 @@ class Loop:
         if job.steps == 0:
             self._log({}, self._evaluate(0))
             self._save()
-
-    def _shares(self, steps: range) -> Iterator[tuple[Load, list[Pass]]]:
-        for number, index in map(self.job.locate, steps):
-            phase = self.job.phases[number]
-            yield phase.load, share(phase, index, self.engine.cluster, self.setup.micro_batch_sizes[number])
 
     def _wishes(self) -> dict[str, bool]:
         minutes = self.config.checkpoint.minutes or math.inf
@@ -161,6 +153,6 @@ class Loop:
             self.monitor.sync()
         folder = checkpoint.checkpoint_folder(self.run, progress.step)
         saving.save(folder, self.engine, progress, self.job.describe_model, self.alive)
-        if self.engine.cluster.is_first:
-            checkpoint.prune(self.run, self.config.checkpoint.keep, spare=progress.before_decay)
+        keep = self.config.checkpoint.keep
+        self.engine.cluster.on_first(lambda: checkpoint.prune(self.run, keep, spare=progress.before_decay))
         self._saved_at = time.monotonic()

@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass
 
 from bertscale.config.loop import LoopConfig, ZeroConfig
+from bertscale.model.attention import has_flash
 from bertscale.model.config import BertConfig, Shape
 from bertscale.train.cluster import Cluster
 from bertscale.train.costs import num_parameters
-from bertscale.train.hardware import device_name, usable_memory
+from bertscale.train.hardware import DTYPES, device_name, usable_memory
 from bertscale.train.job import Job, Phase
 from bertscale.train.zero_config import bucket_elements
 
 HEADROOM = 0.8  # the share of memory that `auto` plans to fill: the rest is for fragmentation and for our error
-CPU_TOKENS = 4096  # a CPU is no faster on a larger micro-batch
+MAX_TOKENS = {"cuda": 65536, "cpu": 4096}  # a larger micro-batch is no faster
 RUNTIME_BYTES = {"cuda": 1.5e9, "cpu": 0.6e9}  # the libraries, and on CUDA the context
 
 
@@ -28,6 +29,7 @@ class Footprint:
     activation_checkpointing: bool
     length: int  # of an example
     mask_rate: float
+    has_flash: bool  # without it, attention may hold a number for each pair of tokens
 
     @property
     def _width(self) -> int:
@@ -50,8 +52,10 @@ class Footprint:
         """For one example."""
         shape, hidden, is_bert = self.shape, self.shape.hidden_size, isinstance(self.shape, BertConfig)
         layer = 10 * hidden + (2 if is_bert else 5) * shape.intermediate_size
-        if self.device_type == "cpu":
+        if not self.has_flash:
             layer += shape.num_attention_heads * self.length
+        if self.zero.stage == 0 and self._width == 2:  # under autocast the norms work in fp32, and are cast after
+            layer += 3 * hidden
         if self.activation_checkpointing:
             encoder: float = shape.num_hidden_layers * hidden + layer
         else:  # in pretraining the last layer is narrowed
@@ -70,7 +74,7 @@ class Footprint:
     def best_micro_batch(self, memory: float) -> int:
         """What `auto` picks."""
         fits = self.largest_micro_batch(memory)
-        return max(1, min(fits, CPU_TOKENS // self.length) if self.device_type == "cpu" else fits)
+        return max(1, min(fits, MAX_TOKENS[self.device_type] // self.length))
 
 
 def choose_micro_batch_sizes(
@@ -78,11 +82,13 @@ def choose_micro_batch_sizes(
 ) -> list[int]:
     """One for each phase. What `auto` picks is noted in `chosen`, and kept on the same ranks: dropout depends on it."""
     device, zero, recompute = cluster.device, config.zero, config.train.activation_checkpointing
+    flash = has_flash(device, DTYPES[precision], job.shape.hidden_size // job.shape.num_attention_heads)
 
     def choose(phase: Phase) -> int:
         size, length = phase.micro_batch_size, phase.max_length
         if size == "auto":
-            needs = Footprint(job.shape, zero, precision, cluster.size, device.type, recompute, length, phase.mask_rate)
+            where = precision, cluster.size, device.type, recompute
+            needs = Footprint(job.shape, zero, *where, length, phase.mask_rate, flash)
             setting = (length, cluster.size, device_name(device), precision, *vars(zero).values(), recompute)
             mine = " ".join(map(str, setting)), needs.best_micro_batch(usable_memory(device))
             keys, sizes = zip(*cluster.gather(mine), strict=True)

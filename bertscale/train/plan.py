@@ -1,32 +1,25 @@
-"""`bertscale plan`: what a run will need, from its settings and a sample of its shards. Nothing is trained."""
+"""`bertscale plan`: what a run will need, from its settings and a sample of its examples. Nothing is trained."""
 
 import dataclasses
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from bertscale.config.loop import ZeroConfig
 from bertscale.config.plan import PlanConfig
 from bertscale.config.train import TrainConfig
-from bertscale.data.manifest import read_manifest
 from bertscale.errors import UserError
-from bertscale.train import hardware
 from bertscale.train.costs import Workload, num_parameters, training_flops
-from bertscale.train.gpus import GPUS
-from bertscale.train.job import Phase
+from bertscale.train.draft import draft_job
+from bertscale.train.execution import choose_execution, gpu_step_model
+from bertscale.train.job import Job, Phase
 from bertscale.train.memory import Footprint
-from bertscale.train.pretrain import pretraining_job
+from bertscale.train.plan_device import Device, count_nodes, find_device, known_gpu
+from bertscale.train.sizing import batch_warnings, epoch_warnings
+from bertscale.train.step_time import Execution, StepModel, StepTime
 
 SAMPLE_EXAMPLES = 1024
-
-
-@dataclass(frozen=True)
-class Device:
-    name: str
-    type: str
-    precision: str
-    memory: float  # bytes for one rank
-    peak_flops: float | None
 
 
 @dataclass(frozen=True)
@@ -42,9 +35,12 @@ class PhasePlan:
     max_length: int
     micro_batch_size: int
     tokens: float
-    epochs: float  # over the shards, which hold `dupe_factor` passes over the text
+    epochs: float | None  # over the shards, which hold `dupe_factor` passes over the text; None without shards
     flops: float
     stages: list[StagePlan]
+    step_seconds: float | None
+    step_parts: StepTime | None  # None under `utilization=`
+    utilization: float | None
 
 
 @dataclass(frozen=True)
@@ -52,94 +48,172 @@ class Plan:
     config: PlanConfig
     device: Device
     parameters: int
+    execution: Execution
     phases: list[PhasePlan]
     hours: float | None
+    step_seconds: float | None  # in the first phase
+    warnings: list[str]
     command: str
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
-        config, device = self.config, self.device
-        yield f"model     {self.parameters:,} parameters"
-        yield f"cluster   {config.num_gpus} x {device.name}, {device.memory / 1e9:.0f} GB each, in {device.precision}"
+        device = self.device
+        ranks = self.config.num_gpus
+        yield f"model     {self.parameters:,} parameters, {self.execution}"
+        yield f"cluster   {ranks} x {device.name}, {device.memory / 1e9:.0f} GB each, in {device.precision}"
         for number, phase in enumerate(self.phases, start=1):
             yield f"\nphase {number}   {phase.steps:,} steps of {phase.batch_size:,} at length {phase.max_length}"
-            yield f"data      ~{phase.tokens:.3g} tokens, {phase.epochs:.3g} epochs over the shards"
-            yield f"work      ~{phase.flops:.3g} FLOPs"
-            yield f"memory    ZeRO stage   GB a device at micro-batch {phase.micro_batch_size:<6} largest micro-batch"
-            for stage, plan in enumerate(phase.stages):
-                note = "  (chosen)" if stage == config.zero.stage else ""
-                note += "  does not fit" if plan.memory > device.memory else ""
-                yield f"          {stage:<12} ~{plan.memory / 1e9:<32.2f} ~{plan.largest_micro_batch:,}{note}"
+            yield from self._phase_lines(phase)
         if self.hours is None:
-            yield f"\ntime      unknown, as is the peak rate of {device.name}. Name a similar one with gpu=."
+            yield f"\ntime      unknown, as are the rates of {device.name}. Set measured=, or a similar gpu=."
         else:
-            hours = f"~{self.hours:,.2f} hours, ~{self.hours * config.num_gpus:,.2f} device-hours"
-            yield f"\ntime      {hours}, assuming {config.utilization:.0%} of the peak rate (utilization=)"
+            yield f"\ntime      ~{self.hours:,.2f} hours, ~{self.hours * ranks:,.2f} device-hours, {self._basis()}"
         yield f"launch    {self.command}"
-        yield "\n~ marks an estimate. The memory model has been checked on a CPU only."
+        for warning in self.warnings:
+            yield f"warning   {warning}"
+        yield "\n~ marks an estimate. No estimate for several GPUs has been compared with a real run."
+
+    def _phase_lines(self, phase: PhasePlan) -> Iterator[str]:
+        epochs = "if every example has the full length" if phase.epochs is None else f"{phase.epochs:.3g} epochs"
+        yield f"data      ~{phase.tokens:.3g} tokens, {epochs}"
+        yield f"work      ~{phase.flops:.3g} FLOPs"
+        if phase.step_seconds is not None:
+            share = f", ~{phase.utilization:.0%} of the peak rate" if phase.utilization else ""
+            yield f"step      ~{1000 * phase.step_seconds:,.1f} ms{share}"
+        if parts := phase.step_parts:
+            yield (
+                f"          arithmetic ~{1000 * parts.arithmetic:,.1f} + memory traffic "
+                f"~{1000 * parts.memory_traffic:,.1f}, or the host's ~{1000 * parts.host:,.1f} if that is more; "
+                f"+ communication ~{1000 * parts.communication:,.1f}"
+            )
+        yield f"memory    ZeRO stage   GB per device at micro-batch {phase.micro_batch_size:<4} largest micro-batch"
+        for stage, needs in enumerate(phase.stages):
+            note = "  (chosen)" if stage == self.config.zero.stage else ""
+            if needs.memory > self.device.memory:
+                note += "  does not fit"
+            yield f"          {stage:<12} ~{needs.memory / 1e9:<32.2f} ~{needs.largest_micro_batch:,}{note}"
+
+    def _basis(self) -> str:
+        if self.config.utilization:
+            return f"assuming {self.config.utilization:.0%} of the peak rate (utilization=)"
+        if self.config.measured:
+            return f"by the rates in {self.config.measured}"
+        return "by assumed rates; `bertscale check` measures yours, for measured="
 
 
-def plan(config: PlanConfig, given: Sequence[str]) -> Plan:
+def plan(config: PlanConfig, given: Sequence[str]) -> Plan | dict[str, Any]:
     """`given` is the settings as the user typed them."""
-    device, job = _device(config), pretraining_job(config)
-    rate = device.peak_flops and device.peak_flops * config.num_gpus * config.utilization
+    device, rates = find_device(config)
+    command = _command(config, device, given)
+    with draft_job(config) as job:
+        sizes = [_micro_batch_size(config, device, job, phase) for phase in job.phases]
+        on_gpu = device.type == "cuda"
+        assumed = gpu_step_model(job, config, known_gpu(device), device.precision, config.num_gpus) if on_gpu else None
+        execution = choose_execution(job, config, sizes, assumed)
+        step_model = StepModel(job.shape, config, device.precision, config.num_gpus, rates) if rates else None
+        phases = [
+            _plan_phase(config, device, job, phase, size, step_model, execution)
+            for phase, size in zip(job.phases, sizes, strict=True)
+        ]
+        has_pair_head = "nsp" in job.phases[0].load(0, 1).num_targets()
 
-    def plan_phase(phase: Phase, data: str) -> PhasePlan:
-        rows = sum(file.rows for file in read_manifest(data).train)
-        sample = Workload.of(phase.load(0, min(rows, SAMPLE_EXAMPLES)))
-        flops_an_example = training_flops(job.shape, sample) / sample.examples
-        steps = (
-            int(job.hours * 3600 * rate / flops_an_example / phase.batch_size) if job.hours and rate else phase.steps
-        )
-        where = device.precision, config.num_gpus, device.type, config.train.activation_checkpointing
-        needs = [Footprint(job.shape, zero, *where, phase.max_length, phase.mask_rate) for zero in _stages(config.zero)]
-        micro = phase.micro_batch_size
-        if micro == "auto":
-            micro = needs[config.zero.stage].best_micro_batch(device.memory)
-        micro, examples = min(micro, -(-phase.batch_size // config.num_gpus)), steps * phase.batch_size
-        return PhasePlan(
-            steps=steps,
-            batch_size=phase.batch_size,
-            max_length=phase.max_length,
-            micro_batch_size=micro,
-            tokens=examples * sample.tokens / sample.examples,
-            epochs=examples / rows,
-            flops=examples * flops_an_example,
-            stages=[StagePlan(stage.total(micro), stage.largest_micro_batch(device.memory)) for stage in needs],
-        )
-
-    phases = list(map(plan_phase, job.phases, (phase.data for phase in config.all_phases().values())))
-    hours = sum(phase.flops for phase in phases) / rate / 3600 if rate else None
-    return Plan(config, device, num_parameters(job.shape), phases, hours, _command(config, device, given))
+    warnings = []
+    for phase, planned in zip(job.phases, phases, strict=True):
+        warnings += batch_warnings(phase, config.num_gpus, on_gpu)
+        warnings += epoch_warnings(phase, planned.steps)
+    step_seconds = phases[0].step_seconds
+    hours = step_seconds and sum(phase.steps * (phase.step_seconds or 0) for phase in phases) / 3600
+    parameters = num_parameters(job.shape, has_pair_head)
+    result = Plan(config, device, parameters, execution, phases, hours, step_seconds, warnings, command)
+    if config.format == "json":
+        return {key: value for key, value in dataclasses.asdict(result).items() if key != "config"}
+    return result
 
 
-def _device(config: PlanConfig) -> Device:
-    if config.gpu is None:
-        local = hardware.local_device()
-        precision = hardware.choose_precision(config.train.precision, local)
-        sharing = config.num_gpus if local.type == "cpu" else 1  # ranks on a CPU divide it among them
-        peak, memory = hardware.peak_flops(local, precision), hardware.usable_memory(local) / sharing
-        return Device(hardware.device_name(local), local.type, precision, memory, peak and peak / sharing)
-    if (gpu := GPUS.get(config.gpu.lower())) is None:
-        raise UserError(f"gpu={config.gpu} is not known. Choose the nearest of: {', '.join(GPUS)}.")
-    precision = config.train.precision.replace("auto", "bf16" if gpu.has_bf16 else "fp16")
-    return Device(config.gpu, "cuda", precision, gpu.memory_gib * 2**30, gpu.peak_flops(precision))
+def _plan_phase(
+    config: PlanConfig,
+    device: Device,
+    job: Job,
+    phase: Phase,
+    micro_batch_size: int,
+    step_model: StepModel | None,
+    execution: Execution,
+) -> PhasePlan:
+    sample = Workload.of(phase.load(0, min(phase.epoch_size or 64, SAMPLE_EXAMPLES)))
+    step_flops = phase.batch_size * training_flops(job.shape, sample) / sample.examples
+    seconds_at_peak = device.peak_flops and step_flops / (config.num_gpus * device.peak_flops)
+    if config.utilization:
+        parts = None
+        step_seconds = seconds_at_peak and seconds_at_peak / config.utilization
+    else:
+        parts = step_model.estimate(sample, phase.batch_size, micro_batch_size, execution) if step_model else None
+        step_seconds = parts.seconds if parts else None
+
+    steps = max(1, int(job.hours * 3600 / step_seconds)) if job.hours and step_seconds else phase.steps
+    examples = steps * phase.batch_size
+    footprints = [_footprint(config, device, job, phase, zero) for zero in _stages(config.zero)]
+    return PhasePlan(
+        steps=steps,
+        batch_size=phase.batch_size,
+        max_length=phase.max_length,
+        micro_batch_size=micro_batch_size,
+        tokens=examples * sample.tokens / sample.examples,
+        epochs=phase.epoch_size and examples / phase.epoch_size,
+        flops=steps * step_flops,
+        stages=[StagePlan(one.total(micro_batch_size), one.largest_micro_batch(device.memory)) for one in footprints],
+        step_seconds=step_seconds,
+        step_parts=parts,
+        utilization=seconds_at_peak and step_seconds and seconds_at_peak / step_seconds,
+    )
+
+
+def _micro_batch_size(config: PlanConfig, device: Device, job: Job, phase: Phase) -> int:
+    size = phase.micro_batch_size
+    if size == "auto":
+        size = _footprint(config, device, job, phase, config.zero).best_micro_batch(device.memory)
+    return min(size, -(-phase.batch_size // config.num_gpus))
+
+
+def _footprint(config: PlanConfig, device: Device, job: Job, phase: Phase, zero: ZeroConfig) -> Footprint:
+    gpu = known_gpu(device)
+    return Footprint(
+        shape=job.shape,
+        zero=zero,
+        precision=device.precision,
+        ranks=config.num_gpus,
+        device_type=device.type,
+        activation_checkpointing=config.train.activation_checkpointing,
+        length=phase.max_length,
+        mask_rate=phase.mask_rate,
+        has_flash=device.type == "cuda" and device.precision != "fp32" and (gpu is None or gpu.has_bf16),
+    )
 
 
 def _stages(zero: ZeroConfig) -> list[ZeroConfig]:
-    """With as much of the chosen offloading as each allows."""
+    """Return each stage, with as much of the chosen offloading as it allows."""
     return [ZeroConfig(n, zero.offload_optimizer and n > 0, zero.offload_parameters and n == 3) for n in range(4)]
 
 
 def _command(config: PlanConfig, device: Device, given: Sequence[str]) -> str:
-    own = {field.name for field in {*dataclasses.fields(PlanConfig)} - {*dataclasses.fields(TrainConfig)}}
-    settings = [word for word in given if word.partition("=")[0].lstrip("+") not in own | {"output"}]
-    nodes = -(-config.num_gpus // config.gpus_per_node) if device.type == "cuda" else 1
+    plan_keys = {field.name for field in dataclasses.fields(PlanConfig)}
+    train_keys = {field.name for field in dataclasses.fields(TrainConfig)}
+    left_out = (plan_keys - train_keys) | {"output"}
+    settings = [word for word in given if word.partition("=")[0].lstrip("+") not in left_out]
+    if not config.data:
+        settings.append("data=SHARDS")
+    settings += [f"phases.{name}.data=SHARDS-{name}" for name, phase in config.phases.items() if not phase.data]
+    return shlex.join([*_launcher(config, device), "bertscale", "train", *settings, f"output={config.output}"])
+
+
+def _launcher(config: PlanConfig, device: Device) -> list[str]:
+    if config.num_gpus == 1:
+        return []
+    if device.type == "cpu":
+        return ["deepspeed", "--num_accelerators", str(config.num_gpus), "--module"]
+    nodes = count_nodes(config)
     if config.num_gpus % nodes:
         raise UserError(f"num_gpus={config.num_gpus} cannot be shared evenly among {nodes} nodes. Set gpus_per_node=.")
-    launcher = ["deepspeed", *(["--hostfile", "hostfile", "--num_nodes", str(nodes)] if nodes > 1 else [])]
-    launcher += ["--num_gpus" if device.type == "cuda" else "--num_accelerators", str(config.num_gpus // nodes)]
-    start = [*launcher, "launch/train.py"] if config.num_gpus > 1 else ["bertscale", "train"]
-    return shlex.join([*start, *settings, f"output={config.output}"])
+    hosts = ["--hostfile", "hostfile", "--num_nodes", str(nodes)] if nodes > 1 else []
+    return ["deepspeed", *hosts, "--num_gpus", str(config.num_gpus // nodes), "--module"]

@@ -11,7 +11,7 @@ from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
 from bertscale.model.config import BertConfig, Shape, new_shape
 from bertscale.model.folder import ModelFolder, describe_model, open_model
-from bertscale.model.pretraining import PretrainingModel, architecture
+from bertscale.model.pretraining import PretrainingBatch, PretrainingModel, architecture
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.train import initial
 from bertscale.train.batches import PAPER_MASK_RATE, training_loader
@@ -39,7 +39,7 @@ def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
     shape = saved.with_dropout(config.model.dropout) if saved else _shape(config, init, tokenizer)
     next_sentence = config.objective.pairs and all(map(has_pairs, manifests))
     if config.train.tokens is not None:
-        per_example = sum(file.tokens for file in manifests[0].train) / max(1, manifests[0].summary()["train"]["rows"])
+        per_example = _tokens_per_example(manifests[0])
         steps = math.ceil(config.train.tokens / (config.train.batch_size * per_example))
         sections["train"] = dataclasses.replace(sections["train"], steps=steps)
         if later := sum(phase.steps for phase in config.phases.values()):
@@ -49,7 +49,7 @@ def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
     for number, ((section, settings), manifest) in enumerate(zip(sections.items(), manifests, strict=True)):
         if manifest.tokenizer_fingerprint != tokenizer.fingerprint:
             raise UserError(f"The shards in {settings.data} and in {config.data} were made with different tokenizers.")
-        if not any(file.rows for file in manifest.train):
+        if not _count_examples(manifest):
             raise UserError(f"{settings.data} has no training examples.")
         check_length(settings.data, manifest, shape, config.init)
         streams.append(ExampleStream(settings.data, manifest.train, seed=[config.seed, number]))
@@ -65,6 +65,8 @@ def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
             evaluate=validation(settings.data, manifest, tokenizer, config.train.eval_examples, next_sentence),
             identity=_identity(section, settings, manifest) | {f"phase {number + 1}": section},
             mask_rate=mask_rate,
+            epoch_size=_count_examples(manifest),
+            tokens_per_example=_tokens_per_example(manifest),
             length_setting=f"{section}.steps",
         )
         phases.append(phase)
@@ -97,6 +99,7 @@ def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
             _key(section, "data"): manifest.summary() for section, manifest in zip(sections, manifests, strict=True)
         },
         hours=config.train.hours,
+        pad=PretrainingBatch.padded,
     )
 
 
@@ -114,8 +117,16 @@ def _shape(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer) 
     return dataclasses.replace(init.with_dropout(config.model.dropout), vocab_size=vocab_size)
 
 
+def _count_examples(manifest: Manifest) -> int:
+    return sum(file.rows for file in manifest.train)
+
+
+def _tokens_per_example(manifest: Manifest) -> float:
+    return max(1, sum(file.tokens for file in manifest.train)) / max(1, _count_examples(manifest))
+
+
 def _identity(section: str, settings: PhaseConfig, manifest: Manifest) -> dict[str, object]:
-    shards = f"shards {manifest.fingerprint} of {sum(file.rows for file in manifest.train):,} examples"
+    shards = f"shards {manifest.fingerprint} of {_count_examples(manifest):,} examples"
     values = dataclasses.asdict(settings) | {"data": shards}
     return {_key(section, name): values[name] for name in ("data", "steps", "batch_size", "warmup", "lr")}
 

@@ -30,6 +30,11 @@ _SECONDS_TO_APPEAR = 70  # NFS may remember for a minute that a file is absent
 logger = logging.getLogger(__name__)
 
 
+def require_file_system(output: str) -> None:
+    if "://" in output:
+        raise UserError(f"output={output}: a run folder must be on a file system that every node has mounted.")
+
+
 @contextmanager
 def claim(output: str, cluster: Cluster, patience: float) -> Iterator[Path]:
     """The run folder as rank 0 sees it, locked for as long as this job lives, and known to be shared by all ranks."""
@@ -43,8 +48,7 @@ def claim(output: str, cluster: Cluster, patience: float) -> Iterator[Path]:
 
 @contextmanager
 def _locked(output: str) -> Iterator[tuple[Path, str]]:
-    if "://" in output:
-        raise UserError(f"output={output}: a run folder must be on a file system that every node has mounted.")
+    require_file_system(output)
     run = Path(output).resolve()
     if not (run / LOCK).exists() and _stored_config(run) is None:
         files.require_empty(run)

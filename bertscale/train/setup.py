@@ -1,7 +1,7 @@
 """Making a job's model and engine on this cluster, new or from a checkpoint."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,28 +11,51 @@ import torch
 from torch import nn
 
 from bertscale.config.loop import LoopConfig
-from bertscale.model.pretraining import PretrainingModel
 from bertscale.model.stack import encoder_of
 from bertscale.train import hardware, saving
 from bertscale.train.checkpoint import Progress
 from bertscale.train.cluster import Cluster
+from bertscale.train.compilation import Compiled, compiled
 from bertscale.train.engine import Engine
-from bertscale.train.feed import num_passes
-from bertscale.train.job import Job
+from bertscale.train.execution import choose_execution, gpu_step_model
+from bertscale.train.feed import load_ahead, num_passes, share
+from bertscale.train.gpus import find_gpu
+from bertscale.train.job import Batch, Job, Load, Phase
 from bertscale.train.memory import choose_micro_batch_sizes
+from bertscale.train.step import Stepper
+from bertscale.train.step_time import Execution
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Setup:
+    job: Job
     engine: Engine
+    compiled: Compiled
     num_parameters: int
     precision: str
     stage: int
     micro_batch_sizes: list[int]  # by phase
-    passes: list[int]  # a step, by phase
-    peak_flops: float | None  # of the whole cluster
+
+    @property
+    def peak_flops(self) -> float | None:
+        """That of the whole cluster, if it is known."""
+        cluster = self.engine.cluster
+        peak = hardware.peak_flops(cluster.device, self.precision)
+        return peak and peak * cluster.size
+
+    def stepper(self, alive: Callable[[], None], wishes: Callable[[], dict[str, bool]]) -> Stepper:
+        stopwatch = hardware.Stopwatch(self.engine.cluster.device)
+        return Stepper(self.engine, self.compiled.graphs, self.job.shape, stopwatch, alive, wishes)
+
+    def feed(self, steps: Iterable[tuple[int, int]]) -> Generator[list[tuple[Batch, bool]], None, None]:
+        """Yield this rank's micro-batches for each step, which is given as its phase's number and its index there."""
+        cluster = self.engine.cluster
+        phases = self.job.phases
+        loads = [_loader(self.job, phase, self.compiled.execution) for phase in phases]
+        sizes = self.micro_batch_sizes
+        return load_ahead(((loads[n], share(phases[n], index, cluster, sizes[n])) for n, index in steps), cluster)
 
     def facts(self) -> dict[str, Any]:
         cluster = self.engine.cluster
@@ -41,13 +64,15 @@ class Setup:
             "ranks": cluster.size,
             "device": hardware.device_name(cluster.device),
             "precision": self.precision,
+            "execution": self.compiled.execution,
             "micro_batch_sizes": self.micro_batch_sizes,
         }
 
     def __str__(self) -> str:
-        where = "{parameters:,} parameters on {ranks} x {device} in {precision}".format(**self.facts())
-        share = f"{self.passes[0]} x up to {self.micro_batch_sizes[0]} examples a rank a step"
-        return f"{where}, ZeRO stage {self.stage}; {share}."
+        size = self.micro_batch_sizes[0]
+        micro_batches = num_passes(self.job.phases[0].batch_size, self.engine.cluster.size, size)
+        where = "{parameters:,} parameters on {ranks} x {device} in {precision}, {execution}".format(**self.facts())
+        return f"{where}, ZeRO stage {self.stage}; {micro_batches} x up to {size} examples per rank per step."
 
 
 @contextmanager
@@ -58,13 +83,39 @@ def prepared(
     precision = cluster.on_first(lambda: hardware.choose_precision(config.train.precision, cluster.device))
     sizes = choose_micro_batch_sizes(job, config, cluster, precision, progress.micro_batch_sizes)
     passes = [num_passes(phase.batch_size, cluster.size, size) for phase, size in zip(job.phases, sizes, strict=True)]
-    peak = hardware.peak_flops(cluster.device, precision)
+    execution = cluster.on_first(lambda: planned_execution(job, config, cluster, precision, sizes))
+    probes = cluster.on_each(lambda: _probes(job, execution, sizes))
     model = cluster.on_each(lambda: _build(job, config, source))
     num_parameters = sum(parameter.numel() for parameter in model.parameters())
     with closing(Engine(model, config, cluster, precision, max(sizes), max(passes))) as engine:
         if source:
             saving.restore_optimizer(source, engine, progress)
-        yield Setup(engine, num_parameters, precision, config.zero.stage, sizes, passes, peak and peak * cluster.size)
+        with compiled(engine, execution, probes, precision) as outcome:
+            yield Setup(job, engine, outcome, num_parameters, precision, config.zero.stage, sizes)
+
+
+def planned_execution(job: Job, config: LoopConfig, cluster: Cluster, precision: str, sizes: list[int]) -> Execution:
+    if config.train.compile is True and config.zero.stage == 3:
+        logger.warning("train.compile=true is not used at zero.stage=3, whose weights come and go inside a pass.")
+    step_model = None
+    if cluster.device.type == "cuda":
+        gpu = find_gpu(hardware.device_name(cluster.device))
+        step_model = gpu_step_model(job, config, gpu, precision, cluster.size)
+    return choose_execution(job, config, sizes, step_model)
+
+
+def _probes(job: Job, execution: Execution, sizes: list[int]) -> list[Batch]:
+    """Load a micro-batch of each phase. They are the same at every start, since kernels are tuned to their sizes."""
+    if execution == "uncompiled":
+        return []
+    return [_loader(job, phase, execution)(0, size) for phase, size in zip(job.phases, sizes, strict=True)]
+
+
+def _loader(job: Job, phase: Phase, execution: Execution) -> Load:
+    pad = job.pad
+    if execution != "CUDA graphs" or pad is None:
+        return phase.load
+    return lambda start, stop: pad(phase.load(start, stop), phase.max_length)
 
 
 def _build(job: Job, config: LoopConfig, source: Path | None) -> nn.Module:
@@ -73,10 +124,4 @@ def _build(job: Job, config: LoopConfig, source: Path | None) -> nn.Module:
     if source:
         saving.restore_weights(source, model)
     encoder_of(model).activation_checkpointing = config.train.activation_checkpointing
-    if config.train.compile:
-        if config.zero.stage == 3:
-            logger.warning("zero.stage=3 breaks compiled layers into pieces, so train.compile will gain little.")
-        encoder_of(model).compile_layers()
-        if isinstance(model, PretrainingModel):
-            model.compile_loss()
     return model

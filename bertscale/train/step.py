@@ -1,17 +1,15 @@
 """One optimizer step on all ranks. Our code makes the host wait for the device once, for the gradient's norm."""
 
-import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from bertscale.model.config import Shape
+from bertscale.model.score import sums_of, weighted_loss
 from bertscale.train.costs import Workload, training_flops
+from bertscale.train.cuda_graphs import CudaGraphs
 from bertscale.train.engine import Engine
 from bertscale.train.hardware import Stopwatch, peak_memory, to_device
 from bertscale.train.job import Batch
@@ -21,57 +19,64 @@ from bertscale.train.metrics import StepResult
 @dataclass(frozen=True)
 class Stepper:
     engine: Engine
+    graphs: CudaGraphs | None
     shape: Shape
     stopwatch: Stopwatch
     alive: Callable[[], None]  # called after each pass
     wishes: Callable[[], dict[str, bool]]  # what this rank wants all ranks to do after the step
 
     def step(self, feed: Iterator[list[tuple[Batch, bool]]], lr: float) -> StepResult:
-        cluster, started = self.engine.cluster, time.perf_counter()
+        started = time.perf_counter()
         batches = next(feed)
         data_wait = time.perf_counter() - started
         objectives = self._accumulate(batches)
+
         work = [Workload.of(batch) for batch, counts in batches if counts]
-        tokens, flops = sum(part.tokens for part in work), sum(training_flops(self.shape, part) for part in work)
-        wishes: dict[str, bool] = {}
-        ranks: dict[str, np.ndarray] = {}
-
-        def read_norm(norm: Tensor | float) -> float:
-            """All else that the ranks tell each other comes with it."""
-            wishes.update(self.wishes())
-            costs = {"tokens": tokens, "flops": flops, "memory": peak_memory(cluster.device)}
-            times = {"data_wait": data_wait, "busy": data_wait + self.stopwatch.take()}
-            ranks.update(cluster.table({**objectives, **wishes, **costs, **times}, grad_norm=norm))
-            return float(ranks["grad_norm"][0])
-
-        applied = self.engine.step(lr, read_norm)
+        wishes = self.wishes()
+        costs = {
+            "tokens": sum(part.tokens for part in work),
+            "flops": sum(training_flops(self.shape, part) for part in work),
+            "memory": peak_memory(self.engine.cluster.device),
+            "data_wait": data_wait,
+            "busy": data_wait + self.stopwatch.take(),
+        }
+        update = self.engine.step(lr, {**objectives, **wishes, **costs})
+        by_rank = update.scalars
         return StepResult(
-            applied=applied,
+            applied=update.applied,
             lr=lr,
-            grad_norm=float(ranks["grad_norm"][0]) if applied else math.nan,
-            objectives={key: float(ranks[key].sum()) for key in objectives},
-            wishes={wish for wish in wishes if ranks[wish].any()},
-            tokens=int(ranks["tokens"].sum()),
-            flops=float(ranks["flops"].sum()),
+            grad_norm=update.grad_norm,
+            objectives={key: float(by_rank[key].sum()) for key in objectives},
+            wishes={wish for wish in wishes if by_rank[wish].any()},
+            tokens=int(by_rank["tokens"].sum()),
+            flops=float(by_rank["flops"].sum()),
             seconds=time.perf_counter() - started,
-            data_wait=float(ranks["data_wait"].max()),
-            busy=ranks["busy"],
-            memory=float(ranks["memory"].max()),
+            data_wait=float(by_rank["data_wait"].max()),
+            busy=by_rank["busy"],
+            memory=float(by_rank["memory"].max()),
         )
 
-    def _accumulate(self, batches: list[tuple[Batch, bool]]) -> Mapping[str, Tensor | float]:
+    def _accumulate(self, batches: list[tuple[Batch, bool]]) -> dict[str, Tensor | float]:
         """Add up the gradient of the step's mean losses, and return this rank's sums."""
-        cluster, names = self.engine.cluster, batches[0][0].num_targets()
+        cluster = self.engine.cluster
+        names = list(batches[0][0].num_targets())
         targets = {name: sum(batch.num_targets()[name] for batch, counts in batches if counts) for name in names}
         # Dividing by the whole step's count makes the gradient the same however the step is cut up.
-        totals = dict(zip(names, cluster.sum(list(targets.values())).clamp(min=1).float(), strict=True))
-        sums: dict[str, Tensor | float] = defaultdict(float, {f"{name}/targets": n for name, n in targets.items()})
+        totals = cluster.sum(list(targets.values())).clamp(min=1)
+        weights = (self.engine.loss_factor / totals).float()
+        sums: dict[str, Tensor | float] = {f"{name}/targets": count for name, count in targets.items()}
         for batch, counts in batches:
-            with self.stopwatch.running():
-                scores = self.engine.forward(to_device(batch, cluster.device), training=True)
-            self.engine.backward(counts * torch.stack([scores[name].loss / totals[name] for name in names]).sum())
-            for name, score in scores.items():
-                for key, value in score.sums(name).items():
-                    sums[key] += counts * value
+            for key, value in self._run(batch, weights if counts else 0 * weights).items():
+                value = value if counts else 0 * value
+                sums[key] = sums[key] + value if key in sums else value
             self.alive()
         return sums
+
+    def _run(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:
+        """Run a micro-batch forward and backward. The stopwatch leaves out a pass that may wait for other ranks."""
+        with self.stopwatch.running():
+            if self.graphs:
+                return self.graphs.run(batch, weights)
+            scores = self.engine.forward(to_device(batch, self.engine.cluster.device), training=True)
+        self.engine.backward(weighted_loss(scores, weights))
+        return sums_of(scores)

@@ -43,7 +43,7 @@ def zero_config(
         "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_accumulation_steps": passes,
         "managed_gradient_accumulation": False,  # a step ends when the loop says so: phases differ in their passes
-        "gradient_clipping": config.optimizer.clip if zero.stage else 0.0,  # stage 0: see `Unpartitioned`
+        "gradient_clipping": config.optimizer.clip if zero.stage else 0.0,  # stage 0: `FlatStep` clips
         "communication_data_type": "fp32",
         "timers": {"throughput": {"enabled": False}},  # it waits for the device before every micro-batch
         "zero_allow_untested_optimizer": True,

@@ -7,13 +7,15 @@ import os
 import resource
 import shutil
 import signal
+import threading
 
 import psutil
 import pytest
+import torch
 
 from bertscale import api
 from bertscale.errors import UserError
-from bertscale.train import checkpoint
+from bertscale.train import checkpoint, faults
 from tests import tiny
 from tests.ranks import Command
 from tests.s3 import s3_bucket, upload  # noqa: F401
@@ -60,6 +62,45 @@ def test_a_dead_or_hung_rank_ends_the_job_with_a_message(start_job, tmp_path, nu
         os.kill(job.ranks[1].pid, number)
         assert job.statuses(1) == [1]
     assert message in said(job)
+
+
+def wait_as_nccl_does():
+    """A collective with a dead rank neither returns nor raises, and a signal does not reach Python inside it."""
+    reduce = torch.distributed.all_reduce
+
+    def stuck(*arguments, **keywords):
+        try:
+            return reduce(*arguments, **keywords)
+        except RuntimeError:
+            threading.Event().wait()
+
+    torch.distributed.all_reduce = stuck
+
+
+def test_a_rank_that_is_stuck_in_a_collective_leaves_soon_after_a_rank_on_its_node_dies(start_job, tmp_path):
+    with start_job("zero.stage=0", "faults.timeout=600", prepare=wait_as_nccl_does) as job:
+        job.wait_until(lambda: tiny.last_step(tmp_path / "run") >= 2)
+        os.kill(job.ranks[1].pid, signal.SIGKILL)
+        assert job.statuses(1) == [1]
+    assert "Another rank has died: rank 1" in said(job)
+
+
+def count_process_groups(*words):
+    api.train(*words)
+    return torch.distributed.get_pg_count()
+
+
+def test_deepspeed_makes_no_process_group_with_a_time_limit_of_its_own(ranks, shards, tmp_path):
+    words = [*tiny.SETTINGS, "train.steps=1", "zero.stage=3", f"data={shards}", f"output={tmp_path}"]
+    assert ranks(2).each(count_process_groups, *words) == [1, 1]
+
+
+def test_an_error_of_nccl_is_shown_whole():
+    text = "NCCL error in: NCCLUtils.cpp:77, unhandled system error\nncclSystemError\nLast error:\nNo socket interface"
+    with pytest.raises(UserError, match=r"(?s)NCCL_DEBUG=INFO.*Last error:\nNo socket interface") as raised:  # noqa: SIM117
+        with faults.explaining_faults():
+            raise torch.distributed.DistBackendError(text)
+    assert "has died" not in str(raised.value)
 
 
 def test_a_second_job_is_kept_out_until_the_first_is_dead(start_job, tmp_path):

@@ -135,6 +135,27 @@ def test_half_precision_follows_fp32(ranks, shards, start, tmp_path, settings, p
     assert tiny.column(tmp_path, "train/grad_norm")[:3] == pytest.approx(norms[:3], rel=0.1)
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "muon"])
+def test_partitioned_flat_buffers_take_the_step_that_deepspeed_takes(ranks, shards, start, tmp_path, optimizer):
+    """In bf16, stage 1 goes through our flat step and stage 2 through DeepSpeed's, from the same gradients."""
+    words = ["train.precision=bf16", "train.micro_batch_size=2", f"optimizer={optimizer}", "train.steps=1"]
+    for stage in (1, 2):
+        train(ranks(3), shards, start, tmp_path / str(stage), *words, f"zero.stage={stage}")
+    norms = [tiny.column(tmp_path / stage, "train/grad_norm") for stage in "12"]
+    assert norms[0] == pytest.approx(norms[1], rel=2e-3) and norms[0][0] > 1
+    before = tiny.read_weights(start)
+    flat, theirs = (tiny.read_weights(tmp_path / stage / "model") for stage in "12")
+    for name in flat.keys() - {name for name in flat if "key.bias" in name}:
+        assert (flat[name] - theirs[name]).norm() <= 0.1 * (theirs[name] - before[name]).norm(), name
+
+
+def test_gradients_can_be_sent_in_16_bits(ranks, shards, start, tmp_path):
+    train(ranks(2), shards, start, tmp_path, "zero.stage=0", "deepspeed.communication_data_type=bf16")
+    wanted = expected(shards, start, "adamw")[1][0]
+    found = tiny.column(tmp_path, "train/grad_norm")[0]
+    assert found == pytest.approx(wanted, rel=5e-3) and found != pytest.approx(wanted, rel=5e-6)
+
+
 @pytest.mark.parametrize(("rows", "stage"), [((1,), 3), ((2,), 0), ((5, 70), 2)])
 def test_each_validation_example_counts_once(ranks, start, tmp_path, rows, stage):
     data = tiny.make_shards(tmp_path / "data", validation=rows)

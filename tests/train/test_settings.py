@@ -1,6 +1,7 @@
 """What the settings of a pretraining run do, and what is refused before its first step."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -14,10 +15,10 @@ from bertscale.data.manifest import read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
 from bertscale.text.tokenizer import load_tokenizer, wordpiece
-from bertscale.train import schedule
+from bertscale.train import hardware, schedule
 from bertscale.train.batches import training_loader
 from tests import oracle, tiny
-from tests.helpers import BERT_TINY, MODERNBERT
+from tests.helpers import BERT_TINY, MODERNBERT, bertscale
 from tests.ranks import Command
 
 
@@ -57,6 +58,21 @@ def test_a_misspelt_deepspeed_key_does_not_pass_in_silence(train, key, message):
     with pytest.raises(UserError, match=message):
         train(f"deepspeed.{key}=true")
     assert train().steps == 2, "and the folder can still be used"
+
+
+def test_a_deepspeed_key_that_does_not_suit_the_stage_is_refused_with_the_reason(train):
+    with pytest.raises(UserError, match="overlap_comm only with ZeRO stage 2"):
+        train("deepspeed.zero_optimization.overlap_comm=true")
+    assert train("deepspeed.zero_optimization.overlap_comm=true", "zero.stage=2").steps == 2
+
+
+@pytest.mark.parametrize("settings", ["zero.stage=0", "train.precision=bf16", "zero.stage=2"])
+def test_the_deepspeed_key_that_the_help_shows_works(shards, tmp_path, settings):
+    key = re.search(r"such as (deepspeed\S+)", bertscale("train", "--help").stdout)[1]
+    words = [*tiny.SETTINGS, "train.steps=2", key, settings, f"data={shards}", f"output={tmp_path / 'run'}"]
+    with Command(1, tmp_path / "log", "train", *words) as job:
+        assert job.statuses() == [0]
+    assert re.search(r"bwd_microstep: \d", job.log.read_text()), "DeepSpeed's timers are printed"
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "config.yaml"])
@@ -170,6 +186,23 @@ def test_a_deepspeed_key_that_would_scramble_the_checkpoints_is_refused(ranks, s
     words = ["zero.stage=2", "deepspeed.zero_optimization.round_robin_gradients=true", f"train.precision={precision}"]
     with pytest.raises(UserError, match="checkpoints would be wrong"):
         ranks(2).each(api.train, *tiny.SETTINGS, *words, "train.steps=1", data=shards, output=tmp_path)
+
+
+def test_ranks_on_gpus_share_the_cores_of_their_node(monkeypatch):
+    threads = []
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96))
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    for name, value in {"is_available": True, "device_count": 8, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    assert hardware.local_device().type == "cuda" and threads == [12]
+
+
+def test_a_cpu_run_reports_no_utilisation(train, tmp_path):
+    train()
+    assert tiny.column(tmp_path / "run", "perf/tokens_per_second") and not tiny.column(tmp_path / "run", "perf/mfu")
 
 
 def test_a_job_that_was_given_gpus_does_not_fall_back_to_the_cpu(monkeypatch, shards, tmp_path):

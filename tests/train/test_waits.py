@@ -1,75 +1,89 @@
-"""What would make a host wait for its GPU, or a rank for another. The calls are the same on a CPU, and seen there."""
+"""What would make a host wait for its GPU, or a GPU for its host. A CPU makes the same calls, and counts them."""
 
 import inspect
-import itertools
-from pathlib import Path
 from unittest import mock
 
 import pytest
-from torch.overrides import TorchFunctionMode
+import torch
 
 from bertscale import api
-from bertscale.train import optimizers
+from bertscale.train.flat_step import _row_norms
 from tests import tiny
-
-READS = {"cpu", "item", "tolist", "equal", "nonzero", "__bool__", "__float__", "__int__", "__index__"}
-
-
-class Reads(TorchFunctionMode):
-    """Those that the trainer makes, not DeepSpeed. The model's are tested on meta tensors."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        caller = inspect.currentframe().f_back.f_code
-        if function.__name__ in READS and Path(caller.co_filename).parent.match("bertscale/train"):
-            self.found.append(caller.co_name)
-        return function(*args, **kwargs or {})
+from tests.cuda_branches import on_cuda_branches
+from tests.step_counts import THIN_BASE, counts_per_step
 
 
-def reads_by_step(*words):
+@pytest.fixture
+def count(ranks, shards):
+    def per_step(size, *settings):
+        return ranks(size).each(on_cuda_branches, counts_per_step, *THIN_BASE, f"data={shards}", *settings)
+
+    return per_step
+
+
+def test_a_step_of_base_stays_lean_and_one_rank_reduces_nothing(count):
+    [adamw], [lamb], [muon] = (
+        count(1, "train.batch_size=2", f"optimizer={name}") for name in ("adamw", "lamb", "muon")
+    )
+    assert 400 < adamw["launches"] <= 600
+    assert lamb["launches"] - adamw["launches"] <= 100 and muon["launches"] - adamw["launches"] <= 100
+    assert [(found["waits"], found["collectives"]) for found in (adamw, lamb, muon)] == [(1, 0)] * 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "collectives"),
+    [
+        # The count of targets and the metrics; each parameter group's gradient, and its weights; the optimizer's own.
+        ("zero.stage=0 optimizer=muon", 2 + 3),
+        ("zero.stage=1 optimizer=adamw", 2 + 2 * 2),
+        ("zero.stage=1 optimizer=lamb", 2 + 2 * 2 + 1),
+        ("zero.stage=1 optimizer=muon", 2 + 2 * 3 + 2),
+    ],
+)
+def test_a_step_of_several_micro_batches_waits_once_and_makes_few_collectives(count, settings, collectives):
+    words = ["model.num_hidden_layers=3", "train.batch_size=7", "train.micro_batch_size=1", *settings.split()]
+    assert [(found["waits"], found["collectives"]) for found in count(3, *words)] == [(1, collectives)] * 3
+
+
+def waits_of_ours(*words):
+    """DeepSpeed's own step has waits that it needs, but its timer's are not among them."""
     from deepspeed import get_accelerator
 
-    from bertscale.train.step import Stepper
-
-    step, steps = Stepper.step, []
-
-    def watched(*arguments):
-        with Reads() as reads:
-            steps.append(reads.found)
-            return step(*arguments)
-
     def synchronize(*_):
-        if "timer" in inspect.currentframe().f_back.f_code.co_filename:  # the others are ZeRO's, which it needs
-            steps[-1].append("DeepSpeed's timer")
+        assert "timer" not in inspect.currentframe().f_back.f_code.co_filename
 
-    with mock.patch.object(Stepper, "step", watched), mock.patch.object(get_accelerator(), "synchronize", synchronize):
+    with mock.patch.object(get_accelerator(), "synchronize", synchronize):
+        return counts_per_step(*words, readers=["bertscale"])["waits"]
+
+
+@pytest.mark.parametrize("settings", ["zero.stage=2 optimizer=muon", "zero.stage=3 optimizer=lamb"])
+def test_where_deepspeed_takes_the_step_we_add_one_wait(ranks, shards, settings):
+    words = [*THIN_BASE, "model.num_hidden_layers=2", "train.batch_size=4", "train.micro_batch_size=1"]
+    assert ranks(2).each(on_cuda_branches, waits_of_ours, *words, f"data={shards}", *settings.split()) == [1, 1]
+
+
+def keeps_autograd_nodes(*words):
+    from bertscale.train.engine import Engine
+
+    step, kept = Engine.step, []
+
+    def watched(engine, *arguments):
+        for parameter in engine.model.parameters():
+            parameter.view(-1).grad_fn.next_functions[0][0].metadata["seen"] = True
+            kept.append("seen" in parameter.view(-1).grad_fn.next_functions[0][0].metadata)
+        return step(engine, *arguments)
+
+    with mock.patch.object(Engine, "step", watched):
         api.train(*words)
-    return steps
+    return set(kept)
 
 
-@pytest.mark.parametrize(("stage", "optimizer"), [(0, "adamw"), (0, "muon"), (1, "lamb"), (2, "muon"), (3, "adamw")])
-def test_a_step_of_several_passes_reads_from_the_device_once(ranks, shards, tmp_path, stage, optimizer):
-    words = [f"data={shards}", f"output={tmp_path}", "train.steps=4", "train.micro_batch_size=2"]
-    found = ranks(2).each(reads_by_step, *tiny.SETTINGS, *words, f"zero.stage={stage}", f"optimizer={optimizer}")
-    assert found == [[["table"]] * 4] * 2
+@pytest.mark.parametrize("stage", [0, 1])
+def test_no_autograd_node_outlives_a_pass_since_a_cuda_graph_could_not_use_it(ranks, shards, tmp_path, stage):
+    words = [*tiny.SETTINGS, "train.precision=bf16", "train.steps=1", f"zero.stage={stage}"]
+    assert ranks(1).each(keeps_autograd_nodes, *words, f"data={shards}", f"output={tmp_path}") == [{False}]
 
 
-def muon_calls(*words):
-    calls = []
-
-    def noted(name):
-        function = getattr(optimizers, name)
-        return mock.patch.object(optimizers, name, lambda *arguments: calls.append(name) or function(*arguments))
-
-    with noted("assemble"), noted("_orthogonalize"):
-        api.train(*words)
-    return calls
-
-
-def test_under_muon_no_rank_waits_for_the_work_of_another(ranks, shards, tmp_path):
-    words = [f"data={shards}", f"output={tmp_path}", "train.steps=1", "optimizer=muon", "zero.stage=1"]
-    for calls in ranks(3).each(muon_calls, *tiny.SETTINGS, *words):
-        assert [name for name, _ in itertools.groupby(calls)] == ["assemble", "_orthogonalize"]
+def test_the_norm_of_a_long_buffer_is_exact_on_a_cpu():
+    flat = torch.randn(30_000_001, generator=torch.Generator().manual_seed(0))
+    assert float(torch.cat(_row_norms(flat)).double().norm()) == pytest.approx(float(flat.double().norm()), rel=1e-6)

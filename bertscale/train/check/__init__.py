@@ -1,0 +1,1 @@
+"""`bertscale check`: does this cluster compute rightly, and how fast?"""

@@ -1,0 +1,41 @@
+"""Warnings about a batch or a length of run that would waste a cluster. `plan` and `train` both give them."""
+
+import math
+
+from bertscale.train.job import Phase
+
+MIN_TOKENS_PER_GPU = 16_000  # in a step. Below this, the update and the collectives outweigh the passes
+_SLACK = 0.85  # 128 examples that were cut at 128 tokens hold a little less, and will do
+MAX_EPOCHS = 100  # over the shards. BERT made 40 over its text
+
+
+def batch_warnings(phase: Phase, ranks: int, on_gpu: bool) -> list[str]:
+    setting = phase.length_setting.rpartition(".")[0] + ".batch_size"
+    tokens_per_example = phase.tokens_per_example or phase.max_length
+    examples_per_gpu = 2 ** math.ceil(math.log2(max(1, _SLACK * MIN_TOKENS_PER_GPU / tokens_per_example)))
+    enough = ranks * examples_per_gpu if on_gpu else ranks
+    remedy = f"{setting}={enough} would do, with fewer steps and a learning rate to match."
+    if ranks > 1:
+        remedy += " Or use fewer ranks."
+
+    tokens_per_rank = phase.batch_size * tokens_per_example / ranks
+    if ranks > phase.batch_size:
+        idle = ranks - phase.batch_size
+        return [f"{setting}={phase.batch_size} leaves {idle:,} of {ranks:,} ranks with no example. {remedy}"]
+    if on_gpu and tokens_per_rank < _SLACK * MIN_TOKENS_PER_GPU:
+        return [
+            f"{setting}={phase.batch_size} gives each GPU about {tokens_per_rank:,.0f} tokens per step, "
+            f"and it needs about {MIN_TOKENS_PER_GPU:,} to be used well. {remedy}"
+        ]
+    return []
+
+
+def epoch_warnings(phase: Phase, steps: int) -> list[str]:
+    if not phase.epoch_size or steps * phase.batch_size <= MAX_EPOCHS * phase.epoch_size:
+        return []
+    epochs = steps * phase.batch_size / phase.epoch_size
+    enough = max(1, MAX_EPOCHS * phase.epoch_size // phase.batch_size)
+    return [
+        f"{steps:,} steps of {phase.batch_size:,} make {epochs:,.0f} epochs over {phase.epoch_size:,} examples, "
+        f"which the model will learn by heart. Add text, or train for at most {phase.length_setting}={enough}."
+    ]

@@ -1,0 +1,149 @@
+"""The whole trainer on a GPU, beside the same run on a CPU."""
+
+import json
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+from bertscale import api
+from tests import planted, tiny
+from tests.beside_cpu import SETTINGS, assert_follows_a_cpu
+
+pytestmark = pytest.mark.gpu
+FP16 = "train.precision=fp16 deepspeed.fp16.initial_scale_power=8"
+CASES = {
+    "": "uncompiled",
+    "train.compile=true": "CUDA graphs",
+    "train.compile=true recipe=fast": "CUDA graphs",
+    f"train.compile=true zero.stage=0 {FP16}": "CUDA graphs",
+    "train.compile=true zero.stage=2 train.activation_checkpointing=true": "compiled",
+    "zero.stage=0 optimizer=muon": "uncompiled",
+    "zero.stage=2 optimizer=lamb train.precision=fp32": "uncompiled",
+    f"zero.stage=2 zero.offload_optimizer=true optimizer=muon {FP16}": "uncompiled",
+    "zero.stage=3 optimizer=lamb zero.offload_optimizer=true zero.offload_parameters=true": "uncompiled",
+}
+
+
+def execution(run):
+    return json.loads((run / "events.jsonl").read_text().splitlines()[0])["facts"]["execution"]
+
+
+@pytest.mark.parametrize("settings", CASES)
+def test_a_gpu_follows_a_cpu(gpu, ranks, shards, tmp_path, settings):
+    words = [*SETTINGS, f"data={shards}", *settings.split(), "model.dropout=0"]
+    gpu.each(api.train, *words, output=tmp_path / "run")
+    assert execution(tmp_path / "run") == CASES[settings]
+    assert_follows_a_cpu(tmp_path / "run", ranks(1), words, tolerance=1e-4 if "fp32" in settings else 0.04)
+
+
+@pytest.mark.parametrize("settings", ["train.compile=true optimizer=muon", "zero.stage=0 optimizer=lamb"])
+def test_two_ranks_follow_a_cpu(two_gpus, ranks, shards, tmp_path, settings):
+    words = [*SETTINGS, f"data={shards}", *settings.split(), "model.dropout=0"]
+    two_gpus.each(api.train, *words, output=tmp_path / "run")
+    assert execution(tmp_path / "run") == ("CUDA graphs" if "compile" in settings else "uncompiled")
+    assert_follows_a_cpu(tmp_path / "run", ranks(1), words)
+
+
+@pytest.mark.parametrize("settings", ["", "train.compile=true", "zero.stage=3 recipe=fast", f"zero.stage=2 {FP16}"])
+def test_in_deterministic_mode_a_gpu_resumes_bit_for_bit_with_dropout(gpu, shards, tmp_path, settings):
+    words = [*SETTINGS, f"data={shards}", *settings.split(), "model.dropout=0.1", "train.deterministic=true"]
+    gpu.each(api.train, *words, output=tmp_path / "unbroken")
+    gpu.each(api.train, *words, output=tiny.rewind(tmp_path / "unbroken", 3, tmp_path / "run"))
+    assert execution(tmp_path / "run") == CASES.get(settings, "uncompiled")
+    tiny.assert_identical(tmp_path / "run", tmp_path / "unbroken")
+
+
+def train_with_failing_capture(fault, *words):
+    """The fault strikes inside the first capture, or inside the second, when the run has begun."""
+    from bertscale.train.flat_step import FlatStep
+
+    accumulate, captures = FlatStep.accumulate, []
+
+    def faulty(self):
+        if torch.cuda.is_current_stream_capturing():
+            captures.append(None)
+            if fault == "out of memory" and len(captures) == 2:
+                raise torch.OutOfMemoryError
+            if fault == "forbidden call":
+                torch.cuda.synchronize()
+        accumulate(self)
+
+    with mock.patch.object(FlatStep, "accumulate", faulty):
+        api.train(*words)
+    return len(captures)
+
+
+@pytest.mark.parametrize(
+    ("fault", "captures", "used"), [("out of memory", 2, "CUDA graphs"), ("forbidden call", 1, "uncompiled")]
+)
+def test_a_failed_capture_costs_only_speed(gpu, ranks, shards, tmp_path, fault, captures, used):
+    words = [*SETTINGS, f"data={shards}", "train.compile=true", "model.dropout=0", f"output={tmp_path / 'run'}"]
+    assert gpu.each(train_with_failing_capture, fault, *words) == [captures]
+    assert execution(tmp_path / "run") == used
+    assert_follows_a_cpu(tmp_path / "run", ranks(1), words)
+    assert gpu.each(api.train, *SETTINGS, data=shards, output=tmp_path / "dropout"), "random numbers can still be drawn"
+
+
+def count_waits(*words):
+    from bertscale.train.step import Stepper
+
+    step, waits = Stepper.step, []
+
+    def watched(*arguments):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            result = step(*arguments)
+            torch.cuda.set_sync_debug_mode("default")
+        waits.append(sum("synchronizing CUDA operation" in str(warning.message) for warning in caught))
+        return result
+
+    with mock.patch.object(Stepper, "step", watched):
+        api.train(*words)
+    return waits
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "muon"])
+def test_the_host_waits_once_in_a_step(gpu, shards, tmp_path, optimizer):
+    words = [*SETTINGS, f"data={shards}", f"output={tmp_path}", f"optimizer={optimizer}"]
+    assert gpu.each(count_waits, *words) == [[1] * 6]
+
+
+@pytest.mark.parametrize(
+    ("fault", "failed"),
+    [(planted.zero_attention, "attention"), (planted.wrong_window, "attention"), (planted.scaled_matmul, "matmul")],
+)
+def test_check_names_a_planted_fault(gpu, fault, failed):
+    [report] = gpu.each(planted.with_fault, fault, api.check, "model=tiny", "train.batch_size=8", "train.compile=false")
+    assert failed in [finding.name for finding in report.checks if not finding.passed]
+
+
+@pytest.mark.parametrize(
+    "settings", ["zero.stage=0", "recipe=fast", "train.precision=fp32", "train.precision=fp16 zero.stage=2"]
+)
+def test_check_passes_and_a_step_needs_no_more_memory_than_planned(gpu, settings):
+    words = ["model=mini", "train.batch_size=128", "train.compile=false", *settings.split()]
+    [report] = gpu.each(api.check, *words)
+    assert report.passed, str(report)
+    [plan] = gpu.each(api.plan, *words)
+    planned = plan.phases[0].stages[plan.config.zero.stage].memory - 1.5e9  # the context is not torch's to count
+    assert 0.5 * planned < 1e9 * report.peak_memory_gb < 1.1 * planned
+
+
+def test_a_model_fine_tunes_and_predicts_as_on_a_cpu(gpu, ranks, shards, tmp_path):
+    [pretrained] = gpu.each(api.train, *SETTINGS, data=shards, output=tmp_path / "run")
+    rows = [{"text": f"w{n % 2} w{2 + n % 50} w{n % 2}", "label": "ab"[n % 2]} for n in range(400)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    words = ["task=classify", "optimizer.lr=3e-3", "train.epochs=4", "max_length=16", "wandb.mode=disabled"]
+    [results] = gpu.each(
+        api.finetune, *words, init=pretrained.model, data=tmp_path / "rows.jsonl", output=tmp_path / "ft"
+    )
+    assert results["accuracy"] > 95
+    for init, text in ((tmp_path / "ft/model", "w1 w9 w1"), (pretrained.model, "w1 [MASK] w3")):
+        on_gpu, on_cpu = (where.each(api.predict, init=init, text=text, precision="fp32") for where in (gpu, ranks(1)))
+        assert on_gpu == approximately(on_cpu)
+
+
+def approximately(result):
+    return json.loads(json.dumps(result), parse_float=lambda text: pytest.approx(float(text), abs=1e-4))

@@ -1,0 +1,68 @@
+"""Faults of a device, a kernel or a network, planted so that tests can show that they are noticed."""
+
+import os
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from bertscale.model import attention, bert, modernbert
+
+_attend, _linear, _all_reduce = attention.attend, F.linear, torch.distributed.all_reduce
+
+
+@contextmanager
+def _attention(replacement):
+    with ExitStack() as patches:
+        for module in (attention, bert, modernbert):
+            patches.enter_context(mock.patch.object(module, "attend", replacement))
+        yield
+
+
+def zero_attention():
+    return _attention(lambda *arguments: 0 * _attend(*arguments))
+
+
+def wrong_window():
+    def attend(query, key, value, queries, keys, dropout, window=None):
+        return _attend(query, key, value, queries, keys, dropout, window and window + 1)
+
+    return _attention(attend)
+
+
+def no_attention_dropout():
+    return _attention(lambda *arguments: _attend(*arguments[:5], 0.0, *arguments[6:]))
+
+
+def scaled_matmul(factor=1.02):
+    return mock.patch.object(F, "linear", lambda *arguments: factor * _linear(*arguments))
+
+
+def much_scaled_matmul():
+    return scaled_matmul(1.1)
+
+
+def rank_1_differs():
+    return much_scaled_matmul() if os.environ["RANK"] == "1" else ExitStack()
+
+
+def all_reduce_doubles_gradients():
+    def all_reduce(tensor, *arguments, **keywords):
+        if tensor.dtype == torch.float32 and tensor.numel() > 1000:
+            tensor.mul_(2)
+        return _all_reduce(tensor, *arguments, **keywords)
+
+    return mock.patch.object(torch.distributed, "all_reduce", all_reduce)
+
+
+def moments_are_not_restored():
+    from bertscale.train import saving
+
+    return mock.patch.object(saving, "restore_optimizer", lambda *_: None)
+
+
+def with_fault(fault, function, *arguments, **keywords):
+    """For `ranks.each`."""
+    with fault():
+        return function(*arguments, **keywords)

@@ -1,0 +1,93 @@
+"""`bertscale check` passes on a sound cluster, and names each planted fault."""
+
+import json
+
+import pytest
+
+from bertscale import api
+from bertscale.errors import UserError
+from tests import planted
+from tests.cuda_branches import on_cuda_branches
+from tests.ranks import Command
+
+SMALL = "model=tiny model.hidden_size=32 model.intermediate_size=32 train.batch_size=4 max_length=16 vocab_size=100"
+CHECKS = ["versions", "collectives", "matmul", "attention", "dropout", "gradients", "training step", "save, resume"]
+
+
+def failures(report):
+    assert all(finding.advice for finding in report.checks if not finding.passed)
+    return {finding.name: finding.detail for finding in report.checks if not finding.passed}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "train.precision=fp32 zero.stage=3 optimizer=lamb",
+        "train.precision=bf16 recipe=fast",
+        "train.precision=fp16 zero.stage=0 recipe=two_phase",
+    ],
+)
+def test_a_sound_cluster_passes_and_nothing_is_left_behind(ranks, tmp_path, settings):
+    reports = ranks(2).each(api.check, *SMALL.split(), *settings.split(), output=tmp_path / "runs/first")
+    assert [failures(report) for report in reports] == [{}, {}]
+    assert [finding.name for finding in reports[0].checks] == [*CHECKS, "timed steps"]
+    assert reports[0].tokens_per_second == pytest.approx(4 * 16 / reports[0].step_seconds)
+    assert "2 x cpu" in str(reports[0]) and "deepspeed 0." in str(reports[0])
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_branches_of_a_gpu_pass(ranks):
+    [report] = ranks(1).each(on_cuda_branches, api.check, *SMALL.split(), "train.precision=bf16")
+    assert failures(report) == {}
+
+
+@pytest.mark.parametrize(
+    ("fault", "failed", "detail"),
+    [
+        (planted.zero_attention, "attention", "off by at most 1.0e+00"),
+        (planted.wrong_window, "attention", "in a window"),
+        (planted.no_attention_dropout, "dropout", "drops 0.0% in attention"),
+        (planted.scaled_matmul, "matmul", "off by 2.0e-02"),
+        (planted.rank_1_differs, "gradients", "on rank 1 ("),
+        (planted.all_reduce_doubles_gradients, "collectives", "wrong values from all-reduce"),
+        (planted.all_reduce_doubles_gradients, "training step", "a CPU gets"),
+        (planted.moments_are_not_restored, "save, resume", "the weights are off"),
+    ],
+)
+def test_a_planted_fault_is_named(ranks, fault, failed, detail):
+    for report in ranks(2).each(planted.with_fault, fault, api.check, *SMALL.split(), "train.precision=bf16"):
+        assert not report.passed and detail in failures(report)[failed]
+        assert f"FAIL  {failed}" in str(report)
+
+
+def plant_a_scaled_matmul():
+    planted.scaled_matmul().start()
+
+
+@pytest.mark.parametrize(("prepare", "status"), [(tuple, 0), (plant_a_scaled_matmul, 1)])
+def test_the_command_prints_json_and_its_status_tells_the_result(tmp_path, prepare, status):
+    with Command(2, tmp_path / "log", "check", *SMALL.split(), "format=json", prepare=prepare) as job:
+        assert job.statuses() == [status, status]
+    printed = json.loads(job.log.read_text()[job.log.read_text().index("{\n") :])
+    assert printed["passed"] is (status == 0) and printed["tokens_per_second"] > 0
+
+
+def test_with_shards_it_times_those(ranks, shards):
+    [report] = ranks(1).each(api.check, *SMALL.split()[:-2], data=shards)
+    assert report.passed and "examples of up to 24 tokens" in report.checks[-1].detail
+
+
+def test_a_model_that_does_not_fit_fails_with_the_settings_to_change(ranks):
+    [report] = ranks(1).each(api.check, *SMALL.split(), "model.intermediate_size=1e14")
+    assert list(failures(report)) == ["timed steps"] and "train.micro_batch_size" in str(report)
+
+
+def test_a_plan_from_the_measured_rates_gives_the_measured_step(ranks, tmp_path):
+    report = ranks(2).each(api.check, *SMALL.split(), "format=json", "train.precision=fp32")[0]
+    (tmp_path / "check.json").write_text(str(report))
+    words = [*SMALL.split(), "num_gpus=2", f"measured={tmp_path / 'check.json'}"]
+    assert api.plan(*words).step_seconds == pytest.approx(report.step_seconds, rel=0.02)
+    with pytest.raises(UserError, match="is of cpu, not of gpu=h100"):
+        api.plan(*words, "gpu=h100")
+    with pytest.raises(UserError, match="is in fp32"):
+        api.plan(*words, "train.precision=bf16")
