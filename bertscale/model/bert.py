@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bertscale.model.attention import attend
 from bertscale.model.config import BertConfig, Shape
-from bertscale.model.ops import Embedding, LayerNorm, dropout, fused_linear
+from bertscale.model.ops import Embedding, LayerNorm, dropout, project_to_heads
 from bertscale.model.packing import Packed, Spans
 from bertscale.model.stack import LayerStack
 
@@ -58,13 +58,12 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, spans: Spans, read: Tensor | None, read_spans: Spans) -> Tensor:
         """The next hidden state of the rows in `read`, or of all."""
         if read is None:
-            projections = fused_linear(x, [self.query, self.key, self.value])
+            query, key, value = project_to_heads(x, [self.query, self.key, self.value], self.num_heads)
             read_spans = spans
         else:
-            narrowed = x.index_select(0, read)
-            projections = [self.query(narrowed), *fused_linear(x, [self.key, self.value])]
-            x = narrowed
-        query, key, value = (rows.unflatten(-1, (self.num_heads, -1)) for rows in projections)
+            key, value = project_to_heads(x, [self.key, self.value], self.num_heads)
+            x = x.index_select(0, read)
+            query = self.query(x).unflatten(-1, (self.num_heads, -1))
         attended = attend(query, key, value, read_spans, spans, self.attention_dropout * self.training)
         rate = self.dropout * self.training
         x = self.attention_norm(x + dropout(self.attention_output(attended.flatten(1)), rate))

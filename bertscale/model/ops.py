@@ -38,13 +38,16 @@ def torch_dropout() -> Iterator[None]:
         _own_dropout = True
 
 
-def fused_linear(x: Tensor, linears: Sequence[nn.Linear]) -> Sequence[Tensor]:
-    """Apply linear layers of one size to `x`. On a GPU that is one matmul; a CPU would only pay for the copies."""
+def project_to_heads(x: Tensor, linears: Sequence[nn.Linear], num_heads: int) -> Sequence[Tensor]:
+    """Apply linear layers of one size to `x`, and return each output as [rows, heads, head size].
+
+    On a GPU that is one matmul. A CPU would only pay for the copies.
+    """
     if on_cpu(x):
-        return [linear(x) for linear in linears]
+        return [linear(x).unflatten(-1, (num_heads, -1)) for linear in linears]
     weight = torch.cat([linear.weight for linear in linears])
     bias = torch.cat([linear.bias for linear in linears])
-    return F.linear(x, weight, bias).chunk(len(linears), -1)
+    return F.linear(x, weight, bias).view(x.shape[0], len(linears), num_heads, -1).unbind(1)
 
 
 def linear_in_halves(x: Tensor, linear: nn.Linear) -> Sequence[Tensor]:
@@ -66,7 +69,7 @@ class Embedding(nn.Embedding):
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not on_cpu(input) or input.dtype == torch.float32:
-            return super().forward(input)
+            return torch.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         # The CPU kernel adds up the weight's and bias's gradients in bf16: 30% off at 4,000 tokens.
         normalized = F.layer_norm(input, self.normalized_shape, eps=self.eps)
         return normalized * self.weight if self.bias is None else torch.addcmul(self.bias, normalized, self.weight)
@@ -75,7 +78,7 @@ class LayerNorm(nn.LayerNorm):
 def dropout(x: Tensor, rate: float) -> Tensor:
     if rate == 0:
         return x
-    return _Dropout.apply(x, rate, _next_seed()) if has_own_dropout(x) else F.dropout(x, rate)
+    return _Dropout.apply(x, rate, _next_seed()) if has_own_dropout(x) else torch.dropout(x, rate, train=True)
 
 
 def keep_mask(like: Tensor, rate: float, seed: int | None = None) -> Tensor:

@@ -98,7 +98,7 @@ def _compile_on_all_ranks(engine: Engine, wanted: Execution, probes: list[Batch]
     for module in _compilable(engine.model):
         vars(module).pop("forward", None)
     if engine.flat_step:
-        engine.flat_step.discard()
+        engine.flat_step.is_empty = True
     return Compiled("uncompiled")
 
 
@@ -127,7 +127,7 @@ def _capture(engine: Engine, batch: Batch, expected: Gradients, precision: str) 
     losses = torch.stack([sums[f"{name}/loss"] for name in batch.num_targets()])
     gradients = {name: flat_step.gradient_of(weight) for name, weight in stored_parameters(engine.model).items()}
     difference = describe_difference(Gradients(float(losses @ weights), gradients), expected, precision)
-    flat_step.discard()
+    flat_step.is_empty = True
     if difference:
         raise _Mismatch(f"a CUDA graph gives another result: {difference}.")
     return graphs

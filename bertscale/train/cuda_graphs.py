@@ -51,7 +51,7 @@ class CudaGraphs:
                 self._run(batch, weights)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        self._flat_step.discard()
+        self._flat_step.is_empty = True
 
     def run(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:
         """Return the sums of the batch's scores. `weights` multiply its objectives' losses."""
@@ -72,8 +72,7 @@ class CudaGraphs:
 
     def _run(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:
         scores = self._model(batch)
-        weighted_loss(scores, weights).backward()
-        self._flat_step.accumulate()
+        self._flat_step.backward(weighted_loss(scores, weights))
         return sums_of(scores)
 
     def _try_capture(self, key: Hashable, batch: Batch, weights: Tensor) -> None:
@@ -84,7 +83,6 @@ class CudaGraphs:
             logger.warning("CUDA graphs ran out of memory. The run goes on without them, with the same results.")
             self._graphs.clear()
             self._max_graphs = 0
-            self._model.zero_grad()
         self._flat_step.is_empty = was_empty  # capturing runs nothing
 
     def _capture(self, batch: Batch, weights: Tensor) -> _Graph:

@@ -28,7 +28,7 @@ from bertscale.train.hardware import DTYPES
 from bertscale.train.job import Batch
 from bertscale.train.optimizers import Optimizer
 from bertscale.train.pieces import Piece, assemble
-from bertscale.train.zero_config import LOSS_SCALING, zero_config
+from bertscale.train.zero_config import LOSS_SCALING, has_plain_passes, zero_config
 
 with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed chats on standard output, where our results go
     import deepspeed
@@ -65,6 +65,7 @@ class Engine:
         with torch.set_grad_enabled(not (stage == 1 and precision == "bf16")):
             self._engine = _initialize(model, self._optimizer, settings, config.deepspeed)
         self.flat_step = self._install_flat_step(config, precision)
+        self._runs_own_passes = has_plain_passes(config, precision)
         self._zero = self._engine.optimizer
         self.scaler = self._zero.loss_scaler if precision == "fp16" else None
         if self.scaler:
@@ -110,7 +111,7 @@ class Engine:
     def forward(self, batch: Batch, training: bool) -> dict[str, Score]:
         if self._engine.module.training != training:
             self._engine.train(training)
-        return self._engine(batch)
+        return self.model(batch) if self._runs_own_passes else self._engine(batch)
 
     @property
     def loss_factor(self) -> float:
@@ -119,6 +120,9 @@ class Engine:
 
     def backward(self, loss: Tensor) -> None:
         """Add to the step's gradient, which is the sum over all ranks and micro-batches."""
+        if self.flat_step and self._runs_own_passes:
+            self.flat_step.backward(loss)
+            return
         self._engine.backward(loss, scale_wrt_gas=False)
         if self.flat_step:
             self.flat_step.accumulate()

@@ -5,6 +5,7 @@ from bertscale.train.costs import Workload
 from bertscale.train.gpus import GPUS, Gpu
 from bertscale.train.job import Job
 from bertscale.train.step_time import Execution, StepModel, assumed_rates
+from bertscale.train.zero_config import has_plain_passes
 
 COMPILE_SECONDS = 60
 _SAMPLE_EXAMPLES = 64
@@ -43,11 +44,5 @@ def choose_execution(job: Job, config: LoopConfig, micro_batch_sizes: list[int],
 
 
 def _can_use_graphs(job: Job, config: LoopConfig, precision: str) -> bool:
-    """A graph holds kernels only, so nothing else may have to run inside a pass.
-
-    ZeRO's hooks do, outside the flat step. So do DeepSpeed's timers and profiler, and recomputation's reseeding.
-    """
-    zero = config.zero
-    has_flat_step = zero.stage == 0 or (zero.stage == 1 and precision == "bf16" and not zero.offload_optimizer)
-    has_extra_keys = bool(config.deepspeed.keys() - {"communication_data_type", "fp16"})
-    return has_flat_step and not has_extra_keys and not config.train.activation_checkpointing and job.pad is not None
+    """A graph holds kernels only, so neither DeepSpeed nor recomputation's reseeding may run inside a pass."""
+    return has_plain_passes(config, precision) and not config.train.activation_checkpointing and job.pad is not None

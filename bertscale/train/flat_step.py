@@ -5,6 +5,7 @@ launches, and copies it in order to reduce it. Here each of those takes a few op
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +47,7 @@ def flatten_groups(optimizer: torch.optim.Optimizer) -> list[FlatGroup]:
 class FlatStep:
     """Takes the place of the optimizer in DeepSpeed's engine, which calls `step` and `zero_grad`.
 
-    Before that, call `accumulate` after each backward pass, and then `reduce` and `clip`.
+    Before that, call `backward` or `accumulate` for each micro-batch, and then `reduce` and `clip`.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class FlatStep:
         self._cluster = cluster
         self._max_norm = max_norm or math.inf
         self._communication_dtype = communication_dtype
+        self._parameters = [parameter for group in groups for parameter in group.parameters]
         self._gradient_views = [_views(group.gradient, group.parameters) for group in groups]
         self.is_empty = True  # the buffers then hold an earlier step's gradient
         for group in groups:
@@ -75,11 +77,22 @@ class FlatStep:
     def loss_scale(self) -> float:
         return self.loss_scaler.cur_scale if self.loss_scaler else 1.0
 
-    @torch.no_grad()
+    def backward(self, loss: Tensor) -> None:
+        """Run the backward pass and accumulate its gradient, without the detour through each parameter's `.grad`."""
+        self._add(torch.autograd.grad(loss, self._parameters, allow_unused=True))
+
     def accumulate(self) -> None:
-        """Move the gradient of the last backward pass into the fp32 buffers."""
+        """Accumulate the gradient of a backward pass that DeepSpeed ran."""
+        self._add([parameter.grad for parameter in self._parameters])
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def _add(self, all_grads: Sequence[Tensor | None]) -> None:
+        remaining = iter(all_grads)
         for group, views in zip(self.groups, self._gradient_views, strict=True):
-            grads = [_take_grad(parameter) for parameter in group.parameters]
+            pairs = zip(group.parameters, remaining, strict=False)
+            grads = [torch.zeros_like(parameter) if grad is None else grad for parameter, grad in pairs]
             if self.is_empty:  # overwriting spares a pass that would zero the buffer
                 torch._foreach_copy_(views, grads)
             elif grads[0].dtype == torch.float32:
@@ -96,13 +109,6 @@ class FlatStep:
                 if member is parameter:
                     return view
         raise KeyError("The optimizer does not hold this parameter.")
-
-    def discard(self) -> None:
-        """Forget the gradients of the passes so far."""
-        self.is_empty = True
-        for group in self.groups:
-            for parameter in group.parameters:
-                parameter.grad = None
 
     def reduce(self) -> Tensor:
         """Add up the ranks' gradients. Return this rank's term of the squared norm, which is a sum over the ranks."""
@@ -158,12 +164,6 @@ def _views(flat: Tensor, parameters: list[nn.Parameter]) -> list[Tensor]:
     sizes = [parameter.numel() for parameter in parameters]
     parts = flat[: sum(sizes)].split(sizes)
     return [part.view_as(parameter) for part, parameter in zip(parts, parameters, strict=True)]
-
-
-def _take_grad(parameter: nn.Parameter) -> Tensor:
-    grad = parameter.grad
-    parameter.grad = None
-    return torch.zeros_like(parameter) if grad is None else grad
 
 
 def _row_norms(flat: Tensor) -> list[Tensor]:

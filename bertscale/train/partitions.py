@@ -21,7 +21,7 @@ def bf16_groups(zero: Any) -> list[FlatGroup] | None:
 
 
 def install(engine: Any, flat_step: FlatStep) -> None:
-    """Leave the gradient to `flat_step`. The engine still runs both passes, the step, its timers and its monitors."""
+    """Leave the gradient to `flat_step`. The engine still calls the step, and runs its timers and its monitors."""
     engine.optimizer = flat_step
     engine.enable_backward_allreduce = False
 

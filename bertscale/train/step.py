@@ -59,8 +59,10 @@ class Stepper:
     def _accumulate(self, batches: list[tuple[Batch, bool]]) -> dict[str, Tensor | float]:
         """Add up the gradient of the step's mean losses, and return this rank's sums."""
         cluster = self.engine.cluster
-        names = list(batches[0][0].num_targets())
-        targets = {name: sum(batch.num_targets()[name] for batch, counts in batches if counts) for name in names}
+        targets: dict[str, int] = {}
+        for batch, counts in batches:
+            for name, count in batch.num_targets().items():
+                targets[name] = targets.get(name, 0) + (count if counts else 0)
         # Dividing by the whole step's count makes the gradient the same however the step is cut up.
         totals = cluster.sum(list(targets.values())).clamp(min=1)
         weights = (self.engine.loss_factor / totals).float()

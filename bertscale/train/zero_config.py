@@ -62,6 +62,16 @@ def zero_config(
     return _merge(derived, config.deepspeed)
 
 
+def has_plain_passes(config: LoopConfig, precision: str) -> bool:
+    """Return whether DeepSpeed has nothing to do inside a forward or backward pass.
+
+    It has unless the flat step takes the gradient, and unless no extra key asks for its timers or its profiler.
+    """
+    zero = config.zero
+    has_flat_step = zero.stage == 0 or (zero.stage == 1 and precision == "bf16" and not zero.offload_optimizer)
+    return has_flat_step and config.deepspeed.keys() <= {"communication_data_type", "fp16"}
+
+
 def check_extra_keys(extra: dict[str, Any]) -> None:
     for key in _paths(extra):
         if key in _DERIVED:

@@ -59,18 +59,18 @@ def train_with_failing_capture(fault, *words):
     """The fault strikes inside the first capture, or inside the second, when the run has begun."""
     from bertscale.train.flat_step import FlatStep
 
-    accumulate, captures = FlatStep.accumulate, []
+    backward, captures = FlatStep.backward, []
 
-    def faulty(self):
+    def faulty(self, loss):
         if torch.cuda.is_current_stream_capturing():
             captures.append(None)
             if fault == "out of memory" and len(captures) == 2:
                 raise torch.OutOfMemoryError
             if fault == "forbidden call":
                 torch.cuda.synchronize()
-        accumulate(self)
+        backward(self, loss)
 
-    with mock.patch.object(FlatStep, "accumulate", faulty):
+    with mock.patch.object(FlatStep, "backward", faulty):
         api.train(*words)
     return len(captures)
 

@@ -140,13 +140,21 @@ def test_partitioned_flat_buffers_take_the_step_that_deepspeed_takes(ranks, shar
     """In bf16, stage 1 goes through our flat step and stage 2 through DeepSpeed's, from the same gradients."""
     words = ["train.precision=bf16", "train.micro_batch_size=2", f"optimizer={optimizer}", "train.steps=1"]
     for stage in (1, 2):
-        train(ranks(3), shards, start, tmp_path / str(stage), *words, f"zero.stage={stage}")
+        train(ranks(2), shards, start, tmp_path / str(stage), *words, f"zero.stage={stage}")
     norms = [tiny.column(tmp_path / stage, "train/grad_norm") for stage in "12"]
-    assert norms[0] == pytest.approx(norms[1], rel=2e-3) and norms[0][0] > 1
+    assert norms[0] == pytest.approx(norms[1], rel=1e-5) and norms[0][0] > 1
     before = tiny.read_weights(start)
     flat, theirs = (tiny.read_weights(tmp_path / stage / "model") for stage in "12")
     for name in flat.keys() - {name for name in flat if "key.bias" in name}:
-        assert (flat[name] - theirs[name]).norm() <= 0.1 * (theirs[name] - before[name]).norm(), name
+        assert (flat[name] - theirs[name]).norm() <= 0.02 * (theirs[name] - before[name]).norm(), name
+
+
+@pytest.mark.parametrize("settings", ["zero.stage=0", "zero.stage=1 train.precision=bf16"])
+def test_the_flat_step_is_the_same_when_deepspeed_runs_the_passes(ranks, shards, start, tmp_path, settings):
+    words = ["train.micro_batch_size=2", *settings.split()]
+    train(ranks(2), shards, start, tmp_path / "ours", *words)
+    train(ranks(2), shards, start, tmp_path / "theirs", *words, "deepspeed.steps_per_print=100")
+    tiny.assert_identical(tmp_path / "ours", tmp_path / "theirs")
 
 
 def test_gradients_can_be_sent_in_16_bits(ranks, shards, start, tmp_path):

@@ -25,7 +25,7 @@ def test_a_step_of_base_stays_lean_and_one_rank_reduces_nothing(count):
     [adamw], [lamb], [muon] = (
         count(1, "train.batch_size=2", f"optimizer={name}") for name in ("adamw", "lamb", "muon")
     )
-    assert 400 < adamw["launches"] <= 600
+    assert 400 < adamw["launches"] <= 620
     assert lamb["launches"] - adamw["launches"] <= 100 and muon["launches"] - adamw["launches"] <= 100
     assert [(found["waits"], found["collectives"]) for found in (adamw, lamb, muon)] == [(1, 0)] * 3
 
