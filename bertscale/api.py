@@ -54,7 +54,7 @@ def vocab(*overrides: str, **settings: Any) -> Any:
 
     bertscale vocab input=corpus/ output=tokenizer size=30522
     """
-    return _run("vocab", "corpus:VocabConfig", "text.vocab:train_vocab", overrides, settings)
+    return _run("vocab", "corpus:VocabConfig", "vocab:train_vocab", overrides, settings)
 
 
 def shard(*overrides: str, **settings: Any) -> Any:

@@ -17,9 +17,9 @@ from bertscale.data.job import Job, Task, claim, clean_up, plan_job, scratch_fol
 from bertscale.data.manifest import read_manifest, save_shard_tokenizer
 from bertscale.pipelines.progress import show_progress
 from bertscale.pipelines.workers import start_workers
-from bertscale.text.corpus import text_bytes
-from bertscale.text.detect import detect
-from bertscale.text.inputs import find_inputs
+from bertscale.readers.corpus import text_bytes
+from bertscale.readers.detect import detect
+from bertscale.readers.inputs import find_inputs
 from bertscale.text.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from bertscale.data.shards import id_dtype
-from bertscale.text.corpus import Document
+from bertscale.readers.corpus import Document
 from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.ragged import offsets_of, ranges
 from bertscale.text.sentences import SENTENCE_END, split_sentences, with_spaces

@@ -20,9 +20,9 @@ from bertscale.config.corpus import ShardConfig
 from bertscale.data.manifest import JOB, MANIFEST, SPLITS
 from bertscale.errors import UserError, check_format_version
 from bertscale.files import PARTIAL
-from bertscale.text.corpus import Piece, split, text_bytes
-from bertscale.text.inputs import InputFile
-from bertscale.text.source import Source
+from bertscale.readers.corpus import Piece, split, text_bytes
+from bertscale.readers.inputs import InputFile
+from bertscale.readers.source import Source
 
 log = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from bertscale.data.pairs import Bucket, assemble, make_pairs
 from bertscale.data.shards import write_shard
 from bertscale.data.spill import BY_KEY, count, read_range, write_spills
 from bertscale.errors import UserError
-from bertscale.text.corpus import Document, Tally, read_documents
+from bertscale.readers.corpus import Document, Tally, read_documents
 from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.tokenizer import Tokenizer
 

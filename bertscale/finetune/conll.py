@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from bertscale.finetune.records import checked, fault, lines_of
 from bertscale.finetune.tags import is_tag
 from bertscale.finetune.task import Task
-from bertscale.text.source import Source
+from bertscale.readers.records import checked, fault, lines_of
+from bertscale.readers.source import Source
 
 Word = tuple[str, str, str]  # its place, its text and its tag
 _NOT_A_WORD = re.compile(r"-DOCSTART-|# ?[\w.]+( id)? ?= ?\S|# id \S+(\s|$)").match

@@ -9,12 +9,12 @@ import numpy as np
 
 from bertscale.finetune.conll import Word, is_conll, read_conll
 from bertscale.finetune.examples import Example, framer, softmax, tokenize, windows
-from bertscale.finetune.records import Record, checked, fault, read_records
 from bertscale.finetune.tags import Entity, entities_of, is_tag, tags_of
 from bertscale.finetune.task import Encoded, Item, Prediction, Task
 from bertscale.model.heads import Head
+from bertscale.readers.records import Record, checked, fault, read_records
+from bertscale.readers.source import Source
 from bertscale.text.ragged import offsets_of
-from bertscale.text.source import Source
 from bertscale.text.tokenizer import Tokenizer
 
 

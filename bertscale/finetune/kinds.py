@@ -7,11 +7,11 @@ from typing import Any
 from bertscale.errors import UserError
 from bertscale.finetune import answers, entities, sequences
 from bertscale.finetune.glue import GLUE
-from bertscale.finetune.records import open_source
 from bertscale.finetune.task import Item, Kind, Prediction, Task
 from bertscale.model.folder import ModelFolder
 from bertscale.model.heads import Head, HeadKind, make_head, stored_head
-from bertscale.text.inputs import InputFile
+from bertscale.readers.inputs import InputFile
+from bertscale.readers.records import open_source
 
 logger = logging.getLogger(__name__)
 

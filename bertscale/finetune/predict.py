@@ -19,14 +19,14 @@ from bertscale.finetune import sequences
 from bertscale.finetune.entities import Sentence
 from bertscale.finetune.examples import run_model
 from bertscale.finetune.kinds import KINDS, read_items, with_ids
-from bertscale.finetune.records import checked
 from bertscale.finetune.squad import Question
 from bertscale.finetune.task import STORED, Item, Prediction, Task, make_task, warn_of_losses
 from bertscale.model.fill_mask import MaskFiller
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head, load_task_model, stored_head
 from bertscale.monitor.console import SECONDS_BETWEEN_LINES
-from bertscale.text.inputs import find_inputs
+from bertscale.readers.inputs import find_inputs
+from bertscale.readers.records import checked
 from bertscale.text.tokenizer import load_tokenizer
 from bertscale.train import hardware
 from bertscale.train.cluster import Cluster

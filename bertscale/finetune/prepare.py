@@ -12,7 +12,7 @@ from bertscale.finetune.splits import find_splits, fingerprint, hold_out
 from bertscale.finetune.task import Encoded, Task, make_task, warn_of_losses
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head
-from bertscale.text.inputs import InputFile
+from bertscale.readers.inputs import InputFile
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)

@@ -14,10 +14,10 @@ import numpy as np
 from bertscale.errors import did_you_mean
 from bertscale.finetune.examples import Example, framer, softmax, tokenize
 from bertscale.finetune.glue import GLUE
-from bertscale.finetune.records import Column, Record, fault, read_records
 from bertscale.finetune.task import Encoded, Item, Prediction, Task
 from bertscale.model.heads import Head
-from bertscale.text.source import Source
+from bertscale.readers.records import Column, Record, fault, read_records
+from bertscale.readers.source import Source
 from bertscale.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

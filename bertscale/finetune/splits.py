@@ -10,7 +10,7 @@ from bertscale import storage
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
 from bertscale.finetune.task import Item
-from bertscale.text.inputs import InputFile, find_inputs
+from bertscale.readers.inputs import InputFile, find_inputs
 
 T = TypeVar("T", bound=Item)
 Sets = dict[str, list[InputFile]]

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from bertscale.finetune.records import Record, Row, fault, read_records
 from bertscale.finetune.task import Item, Prediction, Task
-from bertscale.text.source import Source
+from bertscale.readers.records import Record, Row, fault, read_records
+from bertscale.readers.source import Source
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from bertscale.config.finetune import TextConfig
 from bertscale.finetune.examples import Example
-from bertscale.finetune.records import Column
 from bertscale.model.heads import Head
-from bertscale.text.source import Source
+from bertscale.readers.records import Column
+from bertscale.readers.source import Source
 from bertscale.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

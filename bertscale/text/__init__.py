@@ -1,1 +1,1 @@
-"""Files to documents, sentences and token ids; vocabulary training. No torch."""
+"""Sentences, tokenizers and vocabularies. This package needs no torch."""

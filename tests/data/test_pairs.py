@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bertscale.data.documents import longest_sentence, tokenize_documents
 from bertscale.data.pairs import Bucket, assemble, make_pairs
 from bertscale.data.randomness import draw
-from bertscale.text.corpus import Document
+from bertscale.readers.corpus import Document
 from bertscale.text.encoding import CorpusEncoder
 from tests.text.corpora import TOKENIZER, sentence
 

@@ -14,7 +14,7 @@ from bertscale.config.finetune import FinetuneConfig
 from bertscale.finetune.kinds import KINDS, head_kind, read_items
 from bertscale.finetune.prepare import prepare
 from bertscale.finetune.task import Task
-from bertscale.text.inputs import find_inputs
+from bertscale.readers.inputs import find_inputs
 from bertscale.text.tokenizer import wordpiece
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

@@ -35,7 +35,7 @@ def test_each_stage_holds_as_much_for_ten_times_the_corpus(tmp_path, words, corp
     monkeypatch.setattr("bertscale.data.job._MAX_SPILL_TOKENS", 30_000)
     monkeypatch.setattr("bertscale.data.job._MIN_TASK_BYTES", 1 << 30)
     monkeypatch.setattr("bertscale.data.stages._BATCH_CHARS", 100_000)
-    monkeypatch.setattr("bertscale.text.source._BUFFER_BYTES", 1 << 16)
+    monkeypatch.setattr("bertscale.readers.source._BUFFER_BYTES", 1 << 16)
     peaks, held_by_arrow = [], []
 
     def noting_arrow(function):

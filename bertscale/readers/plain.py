@@ -8,9 +8,9 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from bertscale.errors import UserError
-from bertscale.text.inputs import InputFile
+from bertscale.readers.inputs import InputFile
+from bertscale.readers.source import Line, StartsRecord
 from bertscale.text.sentences import SENTENCE_END, split_sentences
-from bertscale.text.source import Line, StartsRecord
 
 _WIKITEXT_TITLE = re.compile(r"\s*= [^=].* =\s*$")
 _CHAPTER = re.compile(r"\s*(?i:chapter|chapitre|kapitel|cap[ií]tulo|capitolo|глава) (\d+|[IVXLC]+|[A-Z]\w+)\b.{0,70}$")

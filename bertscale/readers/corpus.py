@@ -12,10 +12,19 @@ import pyarrow as pa
 
 from bertscale.config.corpus import ReadConfig
 from bertscale.errors import UserError
-from bertscale.text import plain, tables, wiki
-from bertscale.text.detect import refusal
-from bertscale.text.json_records import json_items, parse_json
-from bertscale.text.source import BadFile, BadRecord, Source, StartsRecord, align, group_lines, lines_before, read_lines
+from bertscale.readers import plain, tables, wiki
+from bertscale.readers.detect import refusal
+from bertscale.readers.json_records import json_items, parse_json
+from bertscale.readers.source import (
+    BadFile,
+    BadRecord,
+    Source,
+    StartsRecord,
+    align,
+    group_lines,
+    lines_before,
+    read_lines,
+)
 
 # Workers share a file that has no places to start at by each scanning all of it and taking every n-th record.
 # Scanning costs about a twentieth of tokenizing, so this many is worth it.

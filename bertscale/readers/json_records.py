@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from bertscale.text.source import BadFile, BadRecord, Source, open_text
+from bertscale.readers.source import BadFile, BadRecord, Source, open_text
 
 MAX_DEPTH = 100
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"

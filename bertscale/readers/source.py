@@ -14,7 +14,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from bertscale import storage
-from bertscale.text.inputs import InputFile
+from bertscale.readers.inputs import InputFile
 
 Line = tuple[int, str]  # the number of a line, from 1, and its text with the line ending
 StartsRecord = Callable[[str, str], bool]  # given the line before and a line: does a record start at this line?

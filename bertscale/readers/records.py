@@ -16,10 +16,10 @@ from pyarrow import parquet
 
 from bertscale import storage
 from bertscale.errors import UserError, did_you_mean
-from bertscale.text import tables
-from bertscale.text.inputs import InputFile
-from bertscale.text.json_records import json_items, parse_json
-from bertscale.text.source import BadFile, BadRecord, Source, compression_of, faults_of, open_bytes, read_lines
+from bertscale.readers import tables
+from bertscale.readers.inputs import InputFile
+from bertscale.readers.json_records import json_items, parse_json
+from bertscale.readers.source import BadFile, BadRecord, Source, compression_of, faults_of, open_bytes, read_lines
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from pyarrow import parquet
 
 from bertscale.config.corpus import ReadConfig
 from bertscale.errors import UserError
-from bertscale.text import json_records
-from bertscale.text.corpus import Piece, Tally, read_documents, split
-from bertscale.text.detect import detect
-from bertscale.text.inputs import find_inputs
+from bertscale.readers import json_records
+from bertscale.readers.corpus import Piece, Tally, read_documents, split
+from bertscale.readers.detect import detect
+from bertscale.readers.inputs import find_inputs
 from tests.text import corpora
 from tests.text.corpora import COMPRESS, FORMATS, documents, jsonl, sentence, table, write
 

@@ -15,9 +15,9 @@ from bertscale import storage
 from bertscale.config.corpus import VocabConfig
 from bertscale.errors import UserError
 from bertscale.files import atomic, require_empty
-from bertscale.text.corpus import Document, Piece, Tally, read_documents
-from bertscale.text.detect import detect
-from bertscale.text.inputs import find_inputs
+from bertscale.readers.corpus import Document, Piece, Tally, read_documents
+from bertscale.readers.detect import detect
+from bertscale.readers.inputs import find_inputs
 from bertscale.text.tokenizer import SPECIAL_NAMES, Tokenizer, load_tokenizer, wordpiece
 
 log = logging.getLogger(__name__)

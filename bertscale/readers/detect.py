@@ -14,10 +14,10 @@ from typing import Any
 
 from bertscale.config.corpus import ReadConfig
 from bertscale.errors import UserError
-from bertscale.text import plain, tables
-from bertscale.text.inputs import InputFile
-from bertscale.text.json_records import json_items, parse_json
-from bertscale.text.source import BadFile, BadRecord, Source, compression_of, open_bytes, read_lines
+from bertscale.readers import plain, tables
+from bertscale.readers.inputs import InputFile
+from bertscale.readers.json_records import json_items, parse_json
+from bertscale.readers.source import BadFile, BadRecord, Source, compression_of, open_bytes, read_lines
 
 log = logging.getLogger(__name__)
 

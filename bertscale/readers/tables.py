@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from bertscale import storage
 from bertscale.errors import UserError, did_you_mean
-from bertscale.text.source import BadFile, BadRecord, Source, faults_of, open_bytes, read_lines
+from bertscale.readers.source import BadFile, BadRecord, Source, faults_of, open_bytes, read_lines
 
 _OTHER_NAMES = {"content", "contents", "body", "document", "article", "raw_content"}
 _DELIMITERS = ",\t;|"
