@@ -15,12 +15,11 @@ from bertscale import files, storage
 from bertscale.config.finetune import PredictConfig
 from bertscale.config.loop import Precision
 from bertscale.errors import UserError
-from bertscale.finetune import sequences
-from bertscale.finetune.entities import Sentence
 from bertscale.finetune.examples import run_model
-from bertscale.finetune.kinds import KINDS, read_items, with_ids
 from bertscale.finetune.squad import Question
 from bertscale.finetune.task import STORED, Item, Prediction, Task, make_task, warn_of_losses
+from bertscale.finetune.tasks import KINDS, classification, read_items, with_ids
+from bertscale.finetune.tasks.tagging import Sentence
 from bertscale.model.fill_mask import MaskFiller
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head, load_task_model, stored_head
@@ -96,7 +95,9 @@ def _typed(config: PredictConfig, head: Head | None, task: Task) -> Item:
     if kind == "span":
         return Question("text=", None, pair or "", text, [])
     return (
-        Sentence("text=", None, text, None, []) if kind == "token" else sequences.Text("text=", None, text, pair, None)
+        Sentence("text=", None, text, None, [])
+        if kind == "token"
+        else classification.Text("text=", None, text, pair, None)
     )
 
 

@@ -16,10 +16,10 @@ from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
 from bertscale.finetune.examples import run_model, shuffled
 from bertscale.finetune.glue import GLUE, submission
-from bertscale.finetune.kinds import KINDS, with_ids
 from bertscale.finetune.predict import inference
 from bertscale.finetune.prepare import Prepared, Split, label, prepare
 from bertscale.finetune.task import STORED, Prediction
+from bertscale.finetune.tasks import KINDS, with_ids
 from bertscale.model.folder import open_model
 from bertscale.model.heads import describe_task_model, load_task_model
 from bertscale.train.cluster import Cluster

@@ -11,9 +11,9 @@ import transformers
 
 from bertscale.config.compose import compose
 from bertscale.config.finetune import FinetuneConfig
-from bertscale.finetune.kinds import KINDS, head_kind, read_items
 from bertscale.finetune.prepare import prepare
 from bertscale.finetune.task import Task
+from bertscale.finetune.tasks import KINDS, head_kind, read_items
 from bertscale.readers.inputs import find_inputs
 from bertscale.text.tokenizer import wordpiece
 

@@ -10,15 +10,15 @@ import torch
 from seqeval import metrics as seqeval
 from torchmetrics import functional as torchmetrics
 
-from bertscale.finetune import entities, sequences
 from bertscale.finetune.glue import GLUE
 from bertscale.finetune.squad import Question, score_answers
+from bertscale.finetune.tasks import classification, tagging
 from tests.finetune.made_up import make_task, read, write_jsonl
 
 
 def score_texts(task, gold, key, found):
-    items = [sequences.Text("", None, "", None, label) for label in gold]
-    return sequences.score(items, [{key: value} for value in found], make_task(task))
+    items = [classification.Text("", None, "", None, label) for label in gold]
+    return classification.score(items, [{key: value} for value in found], make_task(task))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_entities_are_scored_as_seqeval_scores_them(tmp_path, prefixes):
     found = [[tag if rng.random() < 0.8 else rng.choice(tags) for tag in row] for row in gold]
     items = read(write_jsonl(tmp_path / "a.jsonl", [{"tokens": row, "tags": row} for row in gold]), "ner")
     expected = {name: 100 * getattr(seqeval, f"{name}_score")(gold, found) for name in ("f1", "precision", "recall")}
-    assert entities.score(items, [{"tags": row} for row in found], make_task("ner")) == pytest.approx(expected)
+    assert tagging.score(items, [{"tags": row} for row in found], make_task("ner")) == pytest.approx(expected)
 
 
 def phrase(rng):

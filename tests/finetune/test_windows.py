@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertscale.finetune import answers, entities
 from bertscale.finetune.examples import Example, shuffled, windows
-from bertscale.finetune.sequences import fit
 from bertscale.finetune.squad import Question
 from bertscale.finetune.tags import entities_of
+from bertscale.finetune.tasks import question_answering, tagging
+from bertscale.finetune.tasks.classification import fit
 from bertscale.model.heads import Head
 from bertscale.text.tokenizer import load_tokenizer, wordpiece
 from tests import tiny
@@ -29,7 +29,9 @@ def test_every_token_of_a_passage_is_in_some_window_though_the_stride_is_the_len
     words = [f"w{number}" for number in range(157)]
     tokenizer = wordpiece([*SPECIAL, "q", *words], {})
     item = Question("", 0, " ".join(words), "q " * 11, [])
-    examples = answers.encode([item], make_task("squad", max_length=128, stride=128), SPAN, tokenizer).examples
+    examples = question_answering.encode(
+        [item], make_task("squad", max_length=128, stride=128), SPAN, tokenizer
+    ).examples
     assert max(len(example.input_ids) for example in examples) == 128
     assert [tokenizer.tokens[i] for example in examples for i in example.input_ids[13:-1]] == words
 
@@ -54,7 +56,7 @@ def test_a_model_that_points_at_its_targets_returns_the_answer_as_written(tokeni
     place %= len(words)
     start, answer = sum(len(word + gap) for word in words[:place]), words[place]
     item = Question("", 0, gap.join(words), "where?", [(start, answer)])
-    encoded = answers.encode(
+    encoded = question_answering.encode(
         [item], make_task("squad2", max_length=24, stride=stride, null_threshold=0), SPAN, tokenizer
     )
     logits = [np.zeros((len(example.input_ids), 2), np.float32) for example in encoded.examples]
@@ -68,7 +70,7 @@ def test_a_model_that_points_at_its_targets_returns_the_answer_as_written(tokeni
 
 def test_an_answer_longer_than_a_window_is_counted(tokenizer):
     item = Question("", 0, "we " * 30, "we " * 20, [(0, "we " * 29)])
-    encoded = answers.encode([item], make_task("squad", max_length=16), SPAN, tokenizer)
+    encoded = question_answering.encode([item], make_task("squad", max_length=16), SPAN, tokenizer)
     assert +encoded.counts == {"answer_in_no_window": 1, "truncated_question": 1}
 
 
@@ -77,7 +79,7 @@ def test_an_answer_longer_than_a_window_is_counted(tokenizer):
 def test_the_best_span_is_the_best_of_all(seed, length, longest):
     logits = np.random.default_rng(seed).normal(size=(length, 2))
     spans = [(logits[a, 0] + logits[b, 1], a, b) for a in range(length) for b in range(a, min(a + longest, length))]
-    assert answers.best_span(logits, longest) == max(spans)
+    assert question_answering.best_span(logits, longest) == max(spans)
 
 
 @QUICK
@@ -88,8 +90,8 @@ def test_the_best_span_is_the_best_of_all(seed, length, longest):
 )
 def test_each_word_of_a_long_sentence_is_tagged_once_from_its_first_piece(tokenizer, tagged, length, stride):
     words, gold = [word for word, _ in tagged], entities_of([tag for _, tag in tagged])
-    item, head = entities.Sentence("", 0, "", words, gold), Head("token", ("I-X", "O", "B-X"))
-    encoded = entities.encode([item], make_task("ner", max_length=length, stride=stride), head, tokenizer)
+    item, head = tagging.Sentence("", 0, "", words, gold), Head("token", ("I-X", "O", "B-X"))
+    encoded = tagging.encode([item], make_task("ner", max_length=length, stride=stride), head, tokenizer)
     assert all(len(example.input_ids) <= length for example in encoded.examples)
     pieces = [
         tokenizer.backend.encode(" " * bool(i) + word, add_special_tokens=False).ids for i, word in enumerate(words)

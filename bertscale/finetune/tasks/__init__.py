@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bertscale.errors import UserError
-from bertscale.finetune import answers, entities, sequences
 from bertscale.finetune.glue import GLUE
 from bertscale.finetune.task import Item, Kind, Prediction, Task
+from bertscale.finetune.tasks import classification, question_answering, tagging
 from bertscale.model.folder import ModelFolder
 from bertscale.model.heads import Head, HeadKind, make_head, stored_head
 from bertscale.readers.inputs import InputFile
@@ -15,7 +15,7 @@ from bertscale.readers.records import open_source
 
 logger = logging.getLogger(__name__)
 
-KINDS: dict[HeadKind, Kind] = {"sequence": sequences, "token": entities, "span": answers}
+KINDS: dict[HeadKind, Kind] = {"sequence": classification, "token": tagging, "span": question_answering}
 
 
 def head_kind(task: str) -> HeadKind:
@@ -37,7 +37,7 @@ def read_items(kind: Kind, files: Sequence[InputFile], task: Task, encoding: str
 
 
 def has_pair(item: Item) -> bool:
-    return isinstance(item, sequences.Text) and item.pair is not None
+    return isinstance(item, classification.Text) and item.pair is not None
 
 
 def with_ids(items: Sequence[Item], predictions: Sequence[Prediction], first: int = 0) -> list[Prediction]:
@@ -49,7 +49,7 @@ def with_ids(items: Sequence[Item], predictions: Sequence[Prediction], first: in
 def choose_head(init: ModelFolder, task: Task, labels: tuple[str, ...], trains: bool) -> tuple[Head, bool]:
     """The head for a task whose data has `labels`, and whether it is the one that `init` came with."""
     kind, stored = head_kind(task.name), stored_head(init)
-    is_regression = task.name in sequences.REGRESSION
+    is_regression = task.name in classification.REGRESSION
     if stored and stored.kind == kind:
         names = _rename(stored.labels, labels, task) if stored.is_regression == is_regression else None
         if names is not None:
@@ -70,7 +70,7 @@ def _rename(stored: tuple[str, ...], wanted: tuple[str, ...], task: Task) -> tup
     """A head's labels, in its own order but in the data's spelling; None if it lacks some of the data's."""
     if set(wanted) <= set(stored):
         return stored
-    if task.name in sequences.REGRESSION:
+    if task.name in classification.REGRESSION:
         return wanted
     numbers = tuple(map(str, range(len(stored))))
     is_unnamed = tuple(label.removeprefix("LABEL_") for label in stored) == numbers
