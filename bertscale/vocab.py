@@ -15,7 +15,7 @@ from bertscale import storage
 from bertscale.config.corpus import VocabConfig
 from bertscale.errors import UserError
 from bertscale.files import atomic, require_empty
-from bertscale.readers.corpus import Document, Piece, Tally, read_documents
+from bertscale.readers.corpus import Document, FilePart, Tally, read_documents
 from bertscale.readers.detect import detect
 from bertscale.readers.inputs import find_inputs
 from bertscale.text.tokenizer import SPECIAL_NAMES, Tokenizer, load_tokenizer, wordpiece
@@ -60,7 +60,7 @@ def _read_words(location: str) -> list[str]:
 
 def _sample_corpus(config: VocabConfig) -> list[bytes]:
     tally = Tally()
-    pieces = [Piece(source) for source in detect(find_inputs(config.input or []), config)]
+    pieces = [FilePart(source) for source in detect(find_inputs(config.input or []), config)]
     sample = _sample(read_documents(pieces, config, tally), int(config.sample_mb * 1e6))
     for fault in tally.faults:
         log.warning("Skipped %s.", fault)

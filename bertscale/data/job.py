@@ -20,7 +20,7 @@ from bertscale.config.corpus import ShardConfig
 from bertscale.data.manifest import JOB, MANIFEST, SPLITS
 from bertscale.errors import UserError, check_format_version
 from bertscale.files import PARTIAL
-from bertscale.readers.corpus import Piece, split, text_bytes
+from bertscale.readers.corpus import FilePart, split, text_bytes
 from bertscale.readers.inputs import InputFile
 from bertscale.readers.source import Source
 
@@ -54,7 +54,7 @@ class Job:
 @dataclass(frozen=True)
 class Task:
     name: str
-    pieces: tuple[Piece, ...]
+    pieces: tuple[FilePart, ...]
 
 
 def digest(value: Any) -> str:
@@ -72,7 +72,7 @@ def plan_job(config: ShardConfig, sources: Sequence[Source], fingerprint: str) -
     total = 1 << sum(map(text_bytes, sources)).bit_length()
     task_bytes = min(max(total // 128, _MIN_TASK_BYTES), _MAX_TASK_BYTES)
     spill_tokens = min(max(task_bytes // 4, _MIN_SPILL_TOKENS), _MAX_SPILL_TOKENS)
-    batches: list[list[Piece]] = []
+    batches: list[list[FilePart]] = []
     size = task_bytes
     for piece in (piece for source in sources for piece in split(source, task_bytes, total // 8)):
         piece_bytes = text_bytes(piece.source) // piece.parts

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from bertscale.finetune.tags import is_tag
-from bertscale.finetune.task import Task
+from bertscale.finetune.task import TaskSettings
 from bertscale.readers.records import checked, fault, lines_of
 from bertscale.readers.source import Source
 
@@ -29,7 +29,7 @@ def is_conll(source: Source) -> bool:
     return is_tagged or bool(re.search(r"\.(conll\w*|iob2?|bio|bioes)(\.\w+)?$", source.file.location.lower()))
 
 
-def read_conll(source: Source, task: Task, labelled: bool) -> Iterator[list[Word]]:
+def read_conll(source: Source, task: TaskSettings, labelled: bool) -> Iterator[list[Word]]:
     """Words are in the first column that does not just number them, and tags in the last, unless the task says."""
     is_numbered = all(len(cells) > 1 + labelled and cells[0].isdecimal() for cells in _first_rows(source))
     remembered = task.also_text if (task.also_text or "").isdecimal() else None

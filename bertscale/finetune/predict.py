@@ -17,7 +17,7 @@ from bertscale.config.loop import Precision
 from bertscale.errors import UserError
 from bertscale.finetune.examples import run_model
 from bertscale.finetune.squad import Question
-from bertscale.finetune.task import STORED, Item, Prediction, Task, make_task, warn_of_losses
+from bertscale.finetune.task import STORED, Item, Prediction, TaskSettings, make_task, warn_of_losses
 from bertscale.finetune.tasks import KINDS, classification, read_items, with_ids
 from bertscale.finetune.tasks.tagging import Sentence
 from bertscale.model.fill_mask import MaskFiller
@@ -69,7 +69,7 @@ def predict(config: PredictConfig) -> dict[str, Any] | str:
     return prediction
 
 
-def _task(config: PredictConfig, folder: ModelFolder, head: Head | None) -> Task:
+def _task(config: PredictConfig, folder: ModelFolder, head: Head | None) -> TaskSettings:
     """What the user does not set is as it was in fine-tuning, where that was ours."""
     stored = folder.fields.get(STORED, {})
     inherited = ("null_threshold",) if config.max_length else ("null_threshold", "max_length", "stride")
@@ -83,7 +83,7 @@ def _task(config: PredictConfig, folder: ModelFolder, head: Head | None) -> Task
     )
 
 
-def _typed(config: PredictConfig, head: Head | None, task: Task) -> Item:
+def _typed(config: PredictConfig, head: Head | None, task: TaskSettings) -> Item:
     text, pair = checked(config.text or "", "text="), config.pair and checked(config.pair, "pair=")
     kind = head and head.kind
     takes_pair = True if kind == "span" else task.has_pairs if kind == "sequence" else False
@@ -121,7 +121,7 @@ def inference(folder: ModelFolder, head: Head, precision: Precision, cluster: Cl
     return evaluator(model, cluster, batch_size)
 
 
-def _task_predictor(config: PredictConfig, folder: ModelFolder, head: Head, task: Task) -> _Predictor:
+def _task_predictor(config: PredictConfig, folder: ModelFolder, head: Head, task: TaskSettings) -> _Predictor:
     if folder.fields.get("problem_type") == "multi_label_classification":
         raise UserError(f"init={config.init} gives several labels to a text, and bertscale predicts just one.")
     tokenizer = load_tokenizer(config.init)

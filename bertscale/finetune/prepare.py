@@ -8,7 +8,7 @@ from typing import Any
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
 from bertscale.finetune.splits import find_splits, fingerprint, hold_out
-from bertscale.finetune.task import Encoded, Task, make_task, warn_of_losses
+from bertscale.finetune.task import Encoded, TaskSettings, make_task, warn_of_losses
 from bertscale.finetune.tasks import KINDS, choose_head, has_pair, head_kind, read_items
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head
@@ -31,7 +31,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Prepared:
-    task: Task
+    task: TaskSettings
     init: ModelFolder
     tokenizer: Tokenizer
     head: Head

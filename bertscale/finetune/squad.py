@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bertscale.finetune.task import Item, Prediction, Task
+from bertscale.finetune.task import Item, Prediction, TaskSettings
 from bertscale.readers.records import Record, Row, fault, read_records
 from bertscale.readers.source import Source
 
@@ -24,7 +24,7 @@ class Question(Item):
     answers: list[tuple[int, str]]  # each one's offset and text; the first is trained on
 
 
-def read_questions(source: Source, task: Task, labelled: bool) -> Iterator[Question]:
+def read_questions(source: Source, task: TaskSettings, labelled: bool) -> Iterator[Question]:
     columns = {
         "question": task.column("text", ("question", "text")),
         "context": task.column("pair", ("context", "pair")),
@@ -55,7 +55,7 @@ def _unnest(row: Row) -> Iterator[Row]:
             yield inner, context | child | ({"answers": []} if child.get("is_impossible") is True else {})
 
 
-def _answers(record: Record, task: Task) -> list[tuple[int, str]]:
+def _answers(record: Record, task: TaskSettings) -> list[tuple[int, str]]:
     given: Any = record.cells["answers"]
     try:
         if isinstance(given, dict):
@@ -95,7 +95,7 @@ def _compare(answer: str, item: Question, may_be_none: bool) -> tuple[float, flo
     return 100.0 * (found in golds), 100 * max(overlaps)
 
 
-def score_answers(items: Sequence[Question], predictions: Sequence[Prediction], task: Task) -> dict[str, float]:
+def score_answers(items: Sequence[Question], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
     def compare(answers: list[str]) -> np.ndarray:  # [questions, 2]
         return np.array([_compare(a, item, task.name == "squad2") for a, item in zip(answers, items, strict=True)])
 

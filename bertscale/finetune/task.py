@@ -22,7 +22,7 @@ STORED = "bertscale_task"  # the key in a fine-tuned model's config.json that te
 
 
 @dataclass(frozen=True)
-class Task:
+class TaskSettings:
     name: str
     text_field: str | None
     pair_field: str | None
@@ -42,14 +42,14 @@ class Task:
         return Column(names, f"{role}_field", required or bool(named), bool(named))
 
 
-def make_task(name: str, config: TextConfig, positions: int, label_field: str | None = None) -> Task:
+def make_task(name: str, config: TextConfig, positions: int, label_field: str | None = None) -> TaskSettings:
     """For a model that takes `positions` tokens."""
     max_length = min(config.max_length or positions, positions)
     if max_length < (config.max_length or 0):
         logger.warning(f"max_length={config.max_length} is more than the model takes, so it is lowered to {positions}.")
     stride = config.stride or max_length // 3
     fields = config.text_field, config.pair_field, label_field
-    return Task(name, *fields, max_length, stride, config.max_answer_length, config.null_threshold)
+    return TaskSettings(name, *fields, max_length, stride, config.max_answer_length, config.null_threshold)
 
 
 @dataclass(frozen=True)
@@ -84,12 +84,12 @@ def warn_of_losses(counts: Counter[str], total: int, what: str) -> None:
 class Kind(Protocol):
     """sequences.py, entities.py and answers.py. Each has its own subclass of `Item`."""
 
-    def read(self, source: Source, task: Task, labelled: bool) -> Iterator[Any]: ...
+    def read(self, source: Source, task: TaskSettings, labelled: bool) -> Iterator[Any]: ...
 
-    def labels(self, items: Sequence[Any], task: Task) -> tuple[str, ...]:
+    def labels(self, items: Sequence[Any], task: TaskSettings) -> tuple[str, ...]:
         """Those of a new head."""
 
-    def encode(self, items: Sequence[Any], task: Task, head: Head, tokenizer: Tokenizer) -> Encoded: ...
+    def encode(self, items: Sequence[Any], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded: ...
 
-    def score(self, items: Sequence[Any], predictions: Sequence[Prediction], task: Task) -> dict[str, float]:
+    def score(self, items: Sequence[Any], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
         """On a scale of 100."""

@@ -39,7 +39,7 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Piece:
+class FilePart:
     """One of `parts` shares of a file's records."""
 
     source: Source
@@ -65,17 +65,17 @@ def text_bytes(source: Source) -> int:
     return source.file.size * (3 if source.compression else 2 if source.format == "parquet" else 1)
 
 
-def split(source: Source, piece_bytes: int, scan_bytes: int) -> list[Piece]:
+def split(source: Source, piece_bytes: int, scan_bytes: int) -> list[FilePart]:
     """Pieces of about `piece_bytes`, or of `scan_bytes` where each of them must scan the whole file."""
     parts = math.ceil(text_bytes(source) / piece_bytes)
     if source.format == "parquet":
         parts = min(parts, source.row_groups * _MAX_SCANS)
     elif not _is_seekable(source):
         parts = min(round(text_bytes(source) / max(piece_bytes, scan_bytes)), _MAX_SCANS)
-    return [Piece(source, part, max(parts, 1)) for part in range(max(parts, 1))]
+    return [FilePart(source, part, max(parts, 1)) for part in range(max(parts, 1))]
 
 
-def read_documents(pieces: Sequence[Piece], config: ReadConfig, tally: Tally) -> Iterator[Document]:
+def read_documents(pieces: Sequence[FilePart], config: ReadConfig, tally: Tally) -> Iterator[Document]:
     for piece in pieces:
         try:
             yield from _read_piece(piece, config, tally)
@@ -87,7 +87,7 @@ def read_documents(pieces: Sequence[Piece], config: ReadConfig, tally: Tally) ->
                 tally.note(f"{piece.source.file.location} {fault}")
 
 
-def _read_piece(piece: Piece, config: ReadConfig, tally: Tally) -> Iterator[Document]:
+def _read_piece(piece: FilePart, config: ReadConfig, tally: Tally) -> Iterator[Document]:
     source, span = piece.source, None
     if piece.parts > 1 and _is_seekable(source) and (starts_record := _starts_record(source)):
         start, end = (source.file.size * part // piece.parts for part in (piece.part, piece.part + 1))
@@ -132,7 +132,7 @@ def _is_seekable(source: Source) -> bool:
     return is_plain_utf8 and source.layout != "file" and _starts_record(source) is not None
 
 
-def _records(piece: Piece, span: tuple[int, int] | None, limit: int) -> Iterator[tuple[int, Any]]:
+def _records(piece: FilePart, span: tuple[int, int] | None, limit: int) -> Iterator[tuple[int, Any]]:
     """The piece's records with their lines or rows, as little parsed as can be."""
     source = piece.source
     records: Iterator[tuple[int, Any]]

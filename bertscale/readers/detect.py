@@ -43,7 +43,7 @@ def refusal(location: str, fault: object) -> UserError:
     return UserError(f"{location} {fault}. Replace or remove it, or set on_bad_record=skip to go on without it.")
 
 
-def _detect_or_skip(file: InputFile, config: ReadConfig) -> tuple[Source, plain.Shape | None]:
+def _detect_or_skip(file: InputFile, config: ReadConfig) -> tuple[Source, plain.LayoutClues | None]:
     try:
         return _detect(file, config)
     except BadFile as fault:
@@ -52,7 +52,7 @@ def _detect_or_skip(file: InputFile, config: ReadConfig) -> tuple[Source, plain.
         return Source(file, "unreadable", fault=str(fault)), None
 
 
-def _detect(file: InputFile, config: ReadConfig) -> tuple[Source, plain.Shape | None]:
+def _detect(file: InputFile, config: ReadConfig) -> tuple[Source, plain.LayoutClues | None]:
     source = Source(file, config.format, compression_of(file))
     with open_bytes(source) as stream:
         head = stream.read(_SAMPLE_BYTES)

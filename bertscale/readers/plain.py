@@ -50,7 +50,7 @@ def plain_text(record: str, layout: str | None) -> str:
 
 
 @dataclass(frozen=True)
-class Shape:
+class LayoutClues:
     """What the start of a plain text file looks like."""
 
     file: InputFile
@@ -62,7 +62,7 @@ class Shape:
     one_sentence: float  # the share of lines that hold just one
 
 
-def shape_of(file: InputFile, sample: str, is_whole: bool) -> Shape:
+def shape_of(file: InputFile, sample: str, is_whole: bool) -> LayoutClues:
     every = sample.split("\n")
     blocks = [block.split("\n") for block in re.split(r"\n\s*\n", sample.strip())]
     lines = [line for block in blocks for line in block]
@@ -74,7 +74,7 @@ def shape_of(file: InputFile, sample: str, is_whole: bool) -> Shape:
     layout = (
         "wikitext" if titles > 2 or _WIKITEXT_TITLE.match(lines[0]) else "book" if is_wrapped or has_chapters else None
     )
-    return Shape(file, layout, is_whole, len(lines), len(blocks), median(map(len, lines)), one_sentence)
+    return LayoutClues(file, layout, is_whole, len(lines), len(blocks), median(map(len, lines)), one_sentence)
 
 
 def _is_wrapped(inner_lines: list[str]) -> bool:
@@ -87,7 +87,7 @@ def _is_wrapped(inner_lines: list[str]) -> bool:
     return 20 <= width <= 130 and full > 0.6 and closed < 0.4
 
 
-def common_layout(shapes: Sequence[Shape]) -> str:
+def common_layout(shapes: Sequence[LayoutClues]) -> str:
     """One layout for all the files that do not show their own, judged by the typical one of them."""
 
     def typical(field: str) -> float:

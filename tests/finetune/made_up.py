@@ -12,7 +12,7 @@ import transformers
 from bertscale.config.compose import compose
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.finetune.prepare import prepare
-from bertscale.finetune.task import Task
+from bertscale.finetune.task import TaskSettings
 from bertscale.finetune.tasks import KINDS, head_kind, read_items
 from bertscale.readers.inputs import find_inputs
 from bertscale.text.tokenizer import wordpiece
@@ -155,7 +155,7 @@ def prepared(init, *overrides, **settings):
 
 
 def make_task(name, **changes):
-    return dataclasses.replace(Task(name, None, None, None, 128, 128, 30, None), **changes)
+    return dataclasses.replace(TaskSettings(name, None, None, None, 128, 128, 30, None), **changes)
 
 
 def read(path, name, labelled=True, encoding="auto", **changes):

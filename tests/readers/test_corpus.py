@@ -13,7 +13,7 @@ from pyarrow import parquet
 from bertscale.config.corpus import ReadConfig
 from bertscale.errors import UserError
 from bertscale.readers import json_records
-from bertscale.readers.corpus import Piece, Tally, read_documents, split
+from bertscale.readers.corpus import FilePart, Tally, read_documents, split
 from bertscale.readers.detect import detect
 from bertscale.readers.inputs import find_inputs
 from tests.text import corpora
@@ -27,7 +27,7 @@ DEFAULTS = {"format": "auto", "layout": "auto", "text_field": None, "encoding": 
 def read(*paths, parts=1, tally=None, **settings):
     config = ReadConfig(**{**DEFAULTS, "max_record_mb": 64, **settings})
     sources = detect(find_inputs([str(path) for path in paths]), config)
-    pieces = [Piece(source, part, parts) for source in sources for part in range(parts)]
+    pieces = [FilePart(source, part, parts) for source in sources for part in range(parts)]
     return [document.text for document in read_documents(pieces, config, tally or Tally())]
 
 

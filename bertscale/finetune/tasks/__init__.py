@@ -6,7 +6,7 @@ from typing import Any
 
 from bertscale.errors import UserError
 from bertscale.finetune.glue import GLUE
-from bertscale.finetune.task import Item, Kind, Prediction, Task
+from bertscale.finetune.task import Item, Kind, Prediction, TaskSettings
 from bertscale.finetune.tasks import classification, question_answering, tagging
 from bertscale.model.folder import ModelFolder
 from bertscale.model.heads import Head, HeadKind, make_head, stored_head
@@ -22,7 +22,9 @@ def head_kind(task: str) -> HeadKind:
     return "span" if task in ("squad", "squad2") else "token" if task == "ner" else "sequence"
 
 
-def read_items(kind: Kind, files: Sequence[InputFile], task: Task, encoding: str, labelled: bool) -> Iterator[Any]:
+def read_items(
+    kind: Kind, files: Sequence[InputFile], task: TaskSettings, encoding: str, labelled: bool
+) -> Iterator[Any]:
     first = None
     for file in files:
         item = None
@@ -46,7 +48,7 @@ def with_ids(items: Sequence[Item], predictions: Sequence[Prediction], first: in
     return [{"id": number if item.id is None else item.id} | row for number, (item, row) in numbered]
 
 
-def choose_head(init: ModelFolder, task: Task, labels: tuple[str, ...], trains: bool) -> tuple[Head, bool]:
+def choose_head(init: ModelFolder, task: TaskSettings, labels: tuple[str, ...], trains: bool) -> tuple[Head, bool]:
     """The head for a task whose data has `labels`, and whether it is the one that `init` came with."""
     kind, stored = head_kind(task.name), stored_head(init)
     is_regression = task.name in classification.REGRESSION
@@ -66,7 +68,7 @@ def choose_head(init: ModelFolder, task: Task, labels: tuple[str, ...], trains: 
     return make_head(init.config, kind, labels), False
 
 
-def _rename(stored: tuple[str, ...], wanted: tuple[str, ...], task: Task) -> tuple[str, ...] | None:
+def _rename(stored: tuple[str, ...], wanted: tuple[str, ...], task: TaskSettings) -> tuple[str, ...] | None:
     """A head's labels, in its own order but in the data's spelling; None if it lacks some of the data's."""
     if set(wanted) <= set(stored):
         return stored

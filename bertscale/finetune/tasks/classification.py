@@ -14,7 +14,7 @@ import numpy as np
 from bertscale.errors import did_you_mean
 from bertscale.finetune.examples import Example, framer, softmax, tokenize
 from bertscale.finetune.glue import GLUE
-from bertscale.finetune.task import Encoded, Item, Prediction, Task
+from bertscale.finetune.task import Encoded, Item, Prediction, TaskSettings
 from bertscale.model.heads import Head
 from bertscale.readers.records import Column, Record, fault, read_records
 from bertscale.readers.source import Source
@@ -34,13 +34,13 @@ class Text(Item):
     label: str | float | None
 
 
-def read(source: Source, task: Task, labelled: bool) -> Iterator[Text]:
+def read(source: Source, task: TaskSettings, labelled: bool) -> Iterator[Text]:
     for record in read_records(source, _columns(task, labelled), GLUE[task.name].header if task.name in GLUE else ()):
         pair = record.text("pair") if "pair" in record.cells else None
         yield Text(record.place, record.id, record.text("text"), pair, _label(record, task) if labelled else None)
 
 
-def _columns(task: Task, labelled: bool) -> dict[str, Column]:
+def _columns(task: TaskSettings, labelled: bool) -> dict[str, Column]:
     if glue := GLUE.get(task.name):
         text, pair, label = (*glue.text, "text", "text1"), (*glue.pair, "pair", "text2"), glue.label
     else:
@@ -52,7 +52,7 @@ def _columns(task: Task, labelled: bool) -> dict[str, Column]:
     return columns | ({"label": task.column("label", label)} if labelled else {})
 
 
-def _label(record: Record, task: Task) -> str | float:
+def _label(record: Record, task: TaskSettings) -> str | float:
     cell, label = record.cells["label"], record.text("label").strip()
     if not label or (isinstance(cell, float) and math.isnan(cell)):
         raise fault(record.place, "its label is empty")
@@ -84,7 +84,7 @@ def _number(label: str, place: str) -> float:
     return number
 
 
-def labels(items: Sequence[Text], task: Task) -> tuple[str, ...]:
+def labels(items: Sequence[Text], task: TaskSettings) -> tuple[str, ...]:
     if task.name in GLUE:
         return GLUE[task.name].labels
     if task.name in REGRESSION:
@@ -105,7 +105,7 @@ def labels(items: Sequence[Text], task: Task) -> tuple[str, ...]:
     return tuple(sorted(counts, key=lambda label: (len(label) if label.isdecimal() else math.inf, label)))
 
 
-def encode(items: Sequence[Text], task: Task, head: Head, tokenizer: Tokenizer) -> Encoded:
+def encode(items: Sequence[Text], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
     frame, index = framer(tokenizer), {name: number for number, name in enumerate(head.labels)}
     examples, counts = [], Counter[str]()
     firsts = tokenize(tokenizer, [item.text for item in items])
@@ -143,7 +143,7 @@ def _prediction(item: Text, outputs: list[float], head: Head) -> Prediction:
     return {**texts, "label": max(scores, key=scores.__getitem__), "score": max(outputs), "scores": scores}
 
 
-def score(items: Sequence[Text], predictions: Sequence[Prediction], task: Task) -> dict[str, float]:
+def score(items: Sequence[Text], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
     from scipy import stats  # these take a second to import, and `predict` needs neither
     from sklearn import metrics
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from bertscale.finetune.examples import Example, framer, softmax, tokenize, windows
 from bertscale.finetune.squad import Question, read_questions, score_answers
-from bertscale.finetune.task import Encoded, Prediction, Task
+from bertscale.finetune.task import Encoded, Prediction, TaskSettings
 from bertscale.model.heads import Head
 from bertscale.text.tokenizer import Tokenizer
 
@@ -23,11 +23,11 @@ class _Window(NamedTuple):
     offsets: np.ndarray  # [passage tokens, 2]: their characters
 
 
-def labels(items: Sequence[Question], task: Task) -> tuple[str, ...]:
+def labels(items: Sequence[Question], task: TaskSettings) -> tuple[str, ...]:
     return ()
 
 
-def encode(items: Sequence[Question], task: Task, head: Head, tokenizer: Tokenizer) -> Encoded:
+def encode(items: Sequence[Question], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
     """A window that does not hold the whole answer is taught to point at [CLS]."""
     frame, texts = framer(tokenizer), list(dict.fromkeys(item.text for item in items))
     passages = {
@@ -77,7 +77,7 @@ def best_span(logits: np.ndarray, max_length: int) -> tuple[float, int, int]:
     return float(sums[first, more]), first, first + more
 
 
-def _prediction(item: Question, seen: list[tuple[_Window, np.ndarray]], task: Task) -> Prediction:
+def _prediction(item: Question, seen: list[tuple[_Window, np.ndarray]], task: TaskSettings) -> Prediction:
     none: Prediction = {"question": item.question, "answer": "", "start": None, "end": None}
     if not len(seen[0][0].offsets):
         return none | {"score": 1.0, "null_margin": 0.0}

@@ -10,7 +10,7 @@ import numpy as np
 from bertscale.finetune.conll import Word, is_conll, read_conll
 from bertscale.finetune.examples import Example, framer, softmax, tokenize, windows
 from bertscale.finetune.tags import Entity, entities_of, is_tag, tags_of
-from bertscale.finetune.task import Encoded, Item, Prediction, Task
+from bertscale.finetune.task import Encoded, Item, Prediction, TaskSettings
 from bertscale.model.heads import Head
 from bertscale.readers.records import Record, checked, fault, read_records
 from bertscale.readers.source import Source
@@ -24,7 +24,7 @@ class Sentence(Item):
     entities: list[Entity]
 
 
-def read(source: Source, task: Task, labelled: bool) -> Iterator[Sentence]:
+def read(source: Source, task: TaskSettings, labelled: bool) -> Iterator[Sentence]:
     if source.format in ("text", "csv") and (labelled or is_conll(source)):
         yield from (_sentence(words[0][0], None, words, labelled) for words in read_conll(source, task, labelled))
         return
@@ -59,7 +59,7 @@ def _sentence(place: str, identifier: str | int | None, tagged: list[Word], labe
     return Sentence(place, identifier, " ".join(words), words, entities)
 
 
-def labels(items: Sequence[Sentence], task: Task) -> tuple[str, ...]:
+def labels(items: Sequence[Sentence], task: TaskSettings) -> tuple[str, ...]:
     types = sorted({entity.label for item in items for entity in item.entities})
     return "O", *(f"{prefix}-{label}" for label in types for prefix in "BI")
 
@@ -87,7 +87,7 @@ def _cut_text(text: str, tokenizer: Tokenizer) -> _Pieces:
     return _Pieces(encoding.ids, firsts[words], [spans[number] for number in words])
 
 
-def encode(items: Sequence[Sentence], task: Task, head: Head, tokenizer: Tokenizer) -> Encoded:
+def encode(items: Sequence[Sentence], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
     """A long sentence is seen through overlapping windows, and each word is read in just one: away from its edges."""
     frame, index = framer(tokenizer), {name: number for number, name in enumerate(head.labels)}
     examples = []
@@ -124,7 +124,7 @@ def _prediction(item: Sentence, pieces: _Pieces, probabilities: np.ndarray, head
     return shown | {"entities": entities}
 
 
-def score(items: Sequence[Sentence], predictions: Sequence[Prediction], task: Task) -> dict[str, float]:
+def score(items: Sequence[Sentence], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
     gold = {(number, entity) for number, item in enumerate(items) for entity in item.entities}
     found = {(number, entity) for number, row in enumerate(predictions) for entity in entities_of(row["tags"])}
     right = 100 * len(gold & found)
