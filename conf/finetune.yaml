@@ -16,12 +16,12 @@ test_file: null  # only predicted, at the end
 holdout: 0.1  # the share of the training texts that is scored instead, where there is no eval_file
 label_field: null  # the column that holds the label; found by its name, unless set
 max_length: 128  # in tokens; 384 for squad and squad2
-seeds: []  # such as [0,1,2]: a run for each, in OUTPUT/seed-N, and their mean and spread
+seeds: []  # such as [0,1,2]: a run for each, in OUTPUT/seed-N, and their mean and standard deviation
 model:
   dropout: 0.1
 train:
   epochs: 3  # 0 only scores; 2 for squad2
-  batch_size: 32  # examples a step, over all ranks; 48 for squad2
-  warmup: 0.1  # the fraction of the steps over which the rate rises; it then falls linearly to zero
+  batch_size: 32  # examples per step, over all ranks; 48 for squad2
+  warmup: 0.1  # the fraction of the steps over which the learning rate rises; it then falls linearly to zero
 optimizer:
   lr: 2.0e-5  # in place of the optimizer's own, below; 5e-5 for squad, squad2 and ner; small models want far more

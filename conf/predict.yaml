@@ -5,7 +5,7 @@ defaults:
 init: ???  # a Hub id or model folder; its head decides what is predicted
 text: null  # one text, or a question
 pair: null  # with text=: the second text of a pair, or the passage that holds the answer
-input: null  # or files: CSV, TSV, JSONL, Parquet, SQuAD's JSON, CoNLL, or plain text with a text a line
+input: null  # or files: CSV, TSV, JSONL, Parquet, Arrow, SQuAD's JSON, CoNLL, or plain text with one text per line
 output: null  # the new JSONL file for input=, which gets a line for each record, in order
 top_k: 5  # the candidates to give for each [MASK]
 batch_size: 32

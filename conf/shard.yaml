@@ -6,16 +6,16 @@ input: ???  # a file, folder, glob or [list,of,them]; local, s3:// or gs://
 output: ???  # a new folder, or that of an unfinished job to finish
 tokenizer: ???  # a Hub id, a folder, a vocab.txt or a tokenizer.json
 max_length: 128  # tokens in an example, with [CLS] and both [SEP]
-pair_task: nsp  # B follows A or is random; sop: A and B in order or swapped; none: one segment
+pair_task: nsp  # next sentence prediction; sop: sentence order prediction; none: one segment
 dupe_factor: 10  # passes over the text, each with other pairs and masks
 holdout: 0.01  # the share of documents kept for validation; at least two, unless 0
-mask_rate: 0.15
-whole_word: false  # mask all the pieces of a word together
+mask_rate: 0.15  # the share of each example's tokens or words, with no cap
+whole_word: false  # whole-word masking: mask all the pieces of a word together
 short_rate: 0.1  # the share of examples that aim at a random shorter length
 language: en  # whose rules split sentences, as an ISO 639 code: zh, ja, ar, hi, de ...
 dedupe: true  # drop exact duplicates of a document
-seed: 0
+seed: 0  # of pairs, masks and order; not of the hold-out
 shard_tokens: 16000000  # about the most text that a worker holds at once; a small corpus gets smaller shards
-workers: null  # local processes; unless set, one a core, and none for a few megabytes
+workers: null  # local processes; unless set, one per core, and none for a few megabytes
 scratch: null  # where to keep work in progress, which every worker must reach; inside output, unless set
 beam_options: []  # also any word that starts with --, such as --runner=DaskRunner

@@ -4,11 +4,11 @@ defaults:
 
 input: null  # a file, folder, glob or [list,of,them]; local, s3:// or gs://
 output: ???  # a new folder
-size: 30522
+size: 30522  # tokens, the five special ones included
 lowercase: true
 strip_accents: false  # true, as in English BERT, destroys the vowel signs of Indic scripts and splits Korean syllables
-min_frequency: 2  # how often two pieces must meet to be joined
+min_frequency: 2  # how often two word pieces must occur together to be merged
 sample_mb: 100  # a larger corpus is sampled by document, which bounds memory
 # Instead of training on input=, append words to a tokenizer that exists:
 base: null  # a Hub id or a folder
-add: null  # a file with one word a line
+add: null  # a file with one word per line

@@ -1,6 +1,5 @@
 """Settings of the commands that read a corpus or its shards."""
 
-import io
 import re
 from dataclasses import dataclass, fields
 from typing import Annotated, Literal
@@ -11,11 +10,24 @@ from bertscale.config.types import Count, Fraction, NonNegativeInt, Positive, Te
 from bertscale.errors import UserError
 
 Inputs = Annotated[list[Text], MinLen(1)]
+Format = Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wikiextractor", "mediawiki", "text"]
+
+
+def check_encoding(encoding: str) -> None:
+    """Refuse a value of `encoding=` that names no text encoding."""
+    if encoding == "auto":
+        return
+    try:
+        "".encode(encoding)
+    except (LookupError, UnicodeError) as error:
+        raise UserError(f"encoding={encoding} is not known. Try a name such as cp1252 or gb18030.") from error
 
 
 @dataclass(frozen=True)
 class ReadConfig:
-    format: Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wikiextractor", "mediawiki", "text"]
+    """How a corpus is read."""
+
+    format: Format
     layout: Literal["auto", "sentences", "lines", "file", "book", "wikitext", "stream"]
     text_field: Text | None
     encoding: Text
@@ -23,17 +35,14 @@ class ReadConfig:
     max_record_mb: Annotated[Positive, Le(1000)]
 
     def __post_init__(self) -> None:
-        try:
-            io.TextIOWrapper(io.BytesIO(), "utf-8" if self.encoding == "auto" else self.encoding)
-        except LookupError as error:
-            raise UserError(f"encoding={self.encoding} is not known. Try a name such as cp1252 or gb18030.") from error
+        check_encoding(self.encoding)
 
     @property
     def max_record_bytes(self) -> int:
         return int(self.max_record_mb * 2**20)
 
     def reading(self) -> dict[str, object]:
-        """These settings alone, without those of a subclass."""
+        """Return these settings alone, without those of a subclass."""
         return {field.name: getattr(self, field.name) for field in fields(ReadConfig)}
 
 
@@ -51,7 +60,9 @@ class VocabConfig(ReadConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (bool(self.input), bool(self.base), bool(self.add)) not in ((True, False, False), (False, True, True)):
+        trains = self.input and not self.base and not self.add
+        appends = self.base and self.add and not self.input
+        if not (trains or appends):
             raise UserError("`bertscale vocab` needs either input= (to train), or base= and add= (to append words).")
 
 
@@ -81,9 +92,21 @@ class ShardConfig(ReadConfig):
             raise UserError(f"language={self.language} is not an ISO 639 code. Write it like en, zh, ja, ar or hi.")
 
     def recipe(self) -> dict[str, object]:
-        """The settings that, with the documents and the tokenizer, decide every byte of the shards."""
-        names = "max_length pair_task dupe_factor holdout mask_rate whole_word short_rate language dedupe seed"
-        return {name: getattr(self, name) for name in [*names.split(), "shard_tokens"]}
+        """Return the settings that, with the documents and the tokenizer, decide every byte of the shards."""
+        names = (
+            "max_length",
+            "pair_task",
+            "dupe_factor",
+            "holdout",
+            "mask_rate",
+            "whole_word",
+            "short_rate",
+            "language",
+            "dedupe",
+            "seed",
+            "shard_tokens",
+        )
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Settings of fine-tuning and of prediction."""
 
-import io
 from dataclasses import dataclass
 from typing import Annotated
 
 from annotated_types import Ge
 
+from bertscale.config.corpus import Format, check_encoding
 from bertscale.config.loop import LoopConfig, Precision, StepConfig
 from bertscale.config.types import BelowOne, Count, NonNegative, NonNegativeInt, Text
 from bertscale.errors import UserError
@@ -19,6 +19,7 @@ class TextConfig:
 
     text_field: Text | None
     pair_field: Text | None
+    format: Format
     encoding: Text
     max_length: Length | None
     stride: Count | None
@@ -26,10 +27,7 @@ class TextConfig:
     null_threshold: float | None
 
     def __post_init__(self) -> None:
-        try:
-            io.TextIOWrapper(io.BytesIO(), "utf-8" if self.encoding == "auto" else self.encoding)
-        except LookupError as error:
-            raise UserError(f"encoding={self.encoding} is not known. Try a name such as cp1252 or gb18030.") from error
+        check_encoding(self.encoding)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Fine-tuning and prediction: one file a kind of task, on the same loop as pretraining."""
+"""Fine-tuning and prediction, on the same loop as pretraining. `tasks/` has one file for each kind of task."""

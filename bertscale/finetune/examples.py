@@ -27,8 +27,8 @@ _TEXTS_A_CALL = 2048  # an `Encoding` is many times the size of its ids
 
 class Example(NamedTuple):
     input_ids: np.ndarray
-    first_length: int
-    read: Ids | None  # the positions that the head reads; None for all
+    first_length: int  # how many of them are in segment 0
+    output_positions: Ids | None  # the positions that the head reads; None for all
     labels: Sequence[object]  # its rows of `TaskBatch.labels`; zeros where they are not known
 
 
@@ -38,36 +38,44 @@ def tokenize(tokenizer: Tokenizer, texts: Sequence[str], offsets: bool = False) 
         yield from encode(texts[start : start + _TEXTS_A_CALL], add_special_tokens=False)
 
 
-def framer(tokenizer: Tokenizer) -> Callable[[Ids, Ids | None], tuple[np.ndarray, int]]:
-    """Makes `[CLS] A [SEP]` or `[CLS] A [SEP] B [SEP]`, and says how much of that is segment 0."""
-    has_segments = tokenizer.has_segments
+class Framer:
+    """Makes examples of the form `[CLS] A [SEP]` or `[CLS] A [SEP] B [SEP]`."""
 
-    def frame(first: Ids, second: Ids | None) -> tuple[np.ndarray, int]:
-        rest = [] if second is None else [*second, tokenizer.sep_id]
-        ids = np.array([tokenizer.cls_id, *first, tokenizer.sep_id, *rest], np.int32)
-        return ids, len(first) + 2 if has_segments else len(ids)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._cls_id = tokenizer.cls_id
+        self._sep_id = tokenizer.sep_id
+        self._has_segments = tokenizer.has_segments
 
-    return frame
+    def example(
+        self, first: Ids, second: Ids | None, output_positions: Ids | None, labels: Sequence[object]
+    ) -> Example:
+        ids = [self._cls_id, *first, self._sep_id]
+        if second is not None:
+            ids += [*second, self._sep_id]
+        first_length = len(first) + 2 if self._has_segments else len(ids)
+        return Example(np.array(ids, np.int32), first_length, output_positions, labels)
 
 
 def windows(length: int, room: int, stride: int) -> list[tuple[int, int]]:
-    """Stretches of at most `room` tokens that leave none of `length` out, whatever the stride."""
+    """Return stretches of at most `room` tokens that leave none of `length` out, whatever the stride."""
     step = min(stride, room)
-    return [(start, min(start + room, length)) for start in range(0, max(length - room, 0) + step, step)]
+    starts = range(0, max(length - room, 0) + step, step)
+    return [(start, min(start + room, length)) for start in starts]
 
 
 def collate(examples: Sequence[Example]) -> TaskBatch:
-    input_ids, first_lengths, reads, labels = zip(*examples, strict=True)
+    input_ids, first_lengths, output_positions, labels = zip(*examples, strict=True)
     offsets = offsets_of(np.array([len(ids) for ids in input_ids]))
     read = None
-    if reads[0] is not None:
-        read = np.concatenate(reads) + np.repeat(offsets[:-1], [len(positions) for positions in reads])
+    if output_positions[0] is not None:
+        example_starts = np.repeat(offsets[:-1], [len(positions) for positions in output_positions])
+        read = np.concatenate(output_positions) + example_starts
     tokens = pack(np.concatenate(input_ids), offsets, np.array(first_lengths), read)
     return TaskBatch(tokens, torch.tensor([label for row in labels for label in row]))
 
 
 def shuffled(examples: Sequence[Example], seed: int) -> Callable[[int, int], TaskBatch]:
-    """Loads positions in an endless run of epochs. Each epoch is a full permutation, as labelled files come sorted."""
+    """Return a loader over endless epochs. Each is a full permutation, since labelled files often come sorted."""
 
     @functools.lru_cache(4)
     def order(epoch: int) -> np.ndarray:
@@ -81,8 +89,9 @@ def shuffled(examples: Sequence[Example], seed: int) -> Callable[[int, int], Tas
 
 
 def run_model(run: Evaluator, examples: Sequence[Example]) -> tuple[np.ndarray, float]:
-    """The logits of all the examples, in order, and their mean loss."""
-    done, last_line = 0, time.monotonic()
+    """Return the logits of all the examples, in order, and their mean loss."""
+    done = 0
+    last_line = time.monotonic()
 
     def keep(batch: TaskBatch, scores: dict[str, Score]) -> tuple[np.ndarray, float, int]:
         nonlocal done, last_line
@@ -94,10 +103,12 @@ def run_model(run: Evaluator, examples: Sequence[Example]) -> tuple[np.ndarray, 
 
     if not examples:
         return np.zeros((0, 1), np.float32), 0.0
-    outputs, losses, targets = zip(*run(lambda a, b: collate(examples[a:b]), len(examples), keep), strict=True)
+    results = run(lambda start, stop: collate(examples[start:stop]), len(examples), keep)
+    outputs, losses, targets = zip(*results, strict=True)
     logits = np.concatenate(outputs)
     if not np.isfinite(logits).all():
-        raise UserError("The model's outputs are not finite. Try a wider precision or, in training, a lower rate.")
+        remedy = "Try a wider precision or, in training, a lower learning rate."
+        raise UserError(f"The model's outputs are not finite. {remedy}")
     return logits, sum(losses) / sum(targets)
 
 

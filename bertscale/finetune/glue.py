@@ -3,58 +3,79 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bertscale.finetune.task import Prediction
+from bertscale.finetune.kind import Prediction
 
 
 @dataclass(frozen=True)
-class Glue:
+class GlueTask:
     title: str
-    # A column's name in the original TSVs, then on the Hub where that differs.
-    text: tuple[str, ...]
-    pair: tuple[str, ...]
-    label: tuple[str, ...]
     labels: tuple[str, ...]  # in the order of their numbers
+    # A column's name in the original TSVs, and then on the Hub where that differs.
+    text_columns: tuple[str, ...] = ("sentence1",)
+    pair_columns: tuple[str, ...] = ("sentence2",)
+    label_columns: tuple[str, ...] = ("label",)
     metrics: tuple[str, ...] = ("accuracy",)
-    submits_names: bool = False
-    header: tuple[str, ...] = ()  # where the original files have none
+    submits_names: bool = False  # rather than the labels' numbers
+    implied_header: tuple[str, ...] = ()  # where the original files have none
 
 
-_A, _B, _LABEL = ("sentence1",), ("sentence2",), ("label",)
-_ENTAILMENT = ("entailment", "not_entailment")
 GLUE = {
-    "cola": Glue(
-        "CoLA", ("sentence",), (), _LABEL, ("unacceptable", "acceptable"), ("matthews", "accuracy"),
-        header=("source", "label", "mark", "sentence"),
+    "cola": GlueTask(
+        "CoLA",
+        labels=("unacceptable", "acceptable"),
+        text_columns=("sentence",),
+        pair_columns=(),
+        metrics=("matthews", "accuracy"),
+        implied_header=("source", "label", "mark", "sentence"),
     ),
-    "sst2": Glue("SST-2", ("sentence",), (), _LABEL, ("negative", "positive")),
-    "mrpc": Glue(
-        "MRPC", ("#1 String", *_A), ("#2 String", *_B), ("Quality", *_LABEL), ("not_equivalent", "equivalent"),
-        ("accuracy", "f1"),
+    "sst2": GlueTask("SST-2", labels=("negative", "positive"), text_columns=("sentence",), pair_columns=()),
+    "mrpc": GlueTask(
+        "MRPC",
+        labels=("not_equivalent", "equivalent"),
+        text_columns=("#1 String", "sentence1"),
+        pair_columns=("#2 String", "sentence2"),
+        label_columns=("Quality", "label"),
+        metrics=("accuracy", "f1"),
     ),
-    "stsb": Glue("STS-B", _A, _B, ("score", *_LABEL), ("score",), ("pearson", "spearman")),
-    "qqp": Glue(
-        "QQP", ("question1",), ("question2",), ("is_duplicate", *_LABEL), ("not_duplicate", "duplicate"),
-        ("accuracy", "f1"),
+    "stsb": GlueTask("STS-B", labels=("score",), label_columns=("score", "label"), metrics=("pearson", "spearman")),
+    "qqp": GlueTask(
+        "QQP",
+        labels=("not_duplicate", "duplicate"),
+        text_columns=("question1",),
+        pair_columns=("question2",),
+        label_columns=("is_duplicate", "label"),
+        metrics=("accuracy", "f1"),
     ),
-    "mnli": Glue(
-        "MNLI", (*_A, "premise"), (*_B, "hypothesis"), ("gold_label", *_LABEL),
-        ("entailment", "neutral", "contradiction"), submits_names=True,
+    "mnli": GlueTask(
+        "MNLI",
+        labels=("entailment", "neutral", "contradiction"),
+        text_columns=("sentence1", "premise"),
+        pair_columns=("sentence2", "hypothesis"),
+        label_columns=("gold_label", "label"),
+        submits_names=True,
     ),
-    "qnli": Glue("QNLI", ("question",), ("sentence",), _LABEL, _ENTAILMENT, submits_names=True),
-    "rte": Glue("RTE", _A, _B, _LABEL, _ENTAILMENT, submits_names=True),
-    "wnli": Glue("WNLI", _A, _B, _LABEL, _ENTAILMENT[::-1]),
-}  # fmt: skip
+    "qnli": GlueTask(
+        "QNLI",
+        labels=("entailment", "not_entailment"),
+        text_columns=("question",),
+        pair_columns=("sentence",),
+        submits_names=True,
+    ),
+    "rte": GlueTask("RTE", labels=("entailment", "not_entailment"), submits_names=True),
+    "wnli": GlueTask("WNLI", labels=("not_entailment", "entailment")),
+}
 
 
-def submission(glue: Glue, test_set: str, predictions: Sequence[Prediction]) -> tuple[str, str]:
-    """The name and the content of the file that the GLUE server takes."""
+def submission(glue: GlueTask, test_set: str, predictions: Sequence[Prediction]) -> tuple[str, str]:
+    """Return the name and the content of the file that the GLUE server takes."""
+    suffix = {"test": "", "matched": "-m", "mismatched": "-mm"}.get(test_set, f"-{test_set}")
+    name = "AX" if test_set in ("diagnostic", "ax") else glue.title + suffix
+    rows = [f"{prediction['id']}\t{_submitted_value(glue, prediction)}\n" for prediction in predictions]
+    return f"{name}.tsv", "index\tprediction\n" + "".join(rows)
 
-    def value(prediction: Prediction) -> object:
-        if "label" not in prediction:
-            return f"{min(max(prediction['score'], 0), 5):.3f}"
-        label = max(glue.labels, key=prediction["scores"].__getitem__)  # a published head may have more labels
-        return label if glue.submits_names else glue.labels.index(label)
 
-    names = {"test": "", "matched": "-m", "mismatched": "-mm"}
-    name = "AX" if test_set in ("diagnostic", "ax") else glue.title + names.get(test_set, f"-{test_set}")
-    return f"{name}.tsv", "index\tprediction\n" + "".join(f"{p['id']}\t{value(p)}\n" for p in predictions)
+def _submitted_value(glue: GlueTask, prediction: Prediction) -> str:
+    if "label" not in prediction:
+        return f"{min(max(prediction['score'], 0), 5):.3f}"
+    label = max(glue.labels, key=prediction["scores"].__getitem__)  # a published head may have more labels
+    return label if glue.submits_names else str(glue.labels.index(label))

@@ -16,10 +16,11 @@ from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
 from bertscale.finetune.examples import run_model, shuffled
 from bertscale.finetune.glue import GLUE, submission
+from bertscale.finetune.kind import Prediction, with_ids
 from bertscale.finetune.predict import inference
-from bertscale.finetune.prepare import Prepared, Split, label, prepare
-from bertscale.finetune.task import STORED, Prediction
-from bertscale.finetune.tasks import KINDS, with_ids
+from bertscale.finetune.prepare import EncodedSet, Prepared, prepare, set_name
+from bertscale.finetune.settings import STORED_KEY
+from bertscale.finetune.tasks import kind_of_task
 from bertscale.model.folder import open_model
 from bertscale.model.heads import describe_task_model, load_task_model
 from bertscale.train.cluster import Cluster
@@ -43,22 +44,27 @@ def finetune(config: FinetuneConfig) -> dict[str, Any]:
             return _write_results(config, data, cluster, _run(launch, config, data))
         by_seed = {}
         for seed in config.seeds:
-            name = config.wandb.name or Path(config.output).resolve().name
-            wandb = dataclasses.replace(config.wandb, name=f"{name}-seed-{seed}")
-            one = dataclasses.replace(config, seed=seed, seeds=[], output=f"{config.output}/seed-{seed}", wandb=wandb)
-            logger.info(f"Seed {seed}, in {one.output}:")
-            by_seed[str(seed)] = _run(launch, one, data)
-            _write_results(one, data, cluster, by_seed[str(seed)])
-        return _write_results(config, data, cluster, _mean_and_spread(list(by_seed.values())) | {"seeds": by_seed})
+            seed_config = _config_for_seed(config, seed)
+            logger.info(f"Seed {seed}, in {seed_config.output}:")
+            by_seed[str(seed)] = _run(launch, seed_config, data)
+            _write_results(seed_config, data, cluster, by_seed[str(seed)])
+        return _write_results(config, data, cluster, _mean_and_std(list(by_seed.values())) | {"seeds": by_seed})
+
+
+def _config_for_seed(config: FinetuneConfig, seed: int) -> FinetuneConfig:
+    name = config.wandb.name or Path(config.output).resolve().name
+    wandb = dataclasses.replace(config.wandb, name=f"{name}-seed-{seed}")
+    return dataclasses.replace(config, seed=seed, seeds=[], output=f"{config.output}/seed-{seed}", wandb=wandb)
 
 
 def _check_folder_of_seeds(output: str) -> None:
     folder = Path(output)
     held = [path.name for path in folder.glob("*") if not path.name.endswith(files.PARTIAL)]
     seeds = [name for name in held if re.fullmatch(r"seed-\d+", name)]
+    others = sorted(set(held) - {*seeds, RESULTS})
     if not seeds:
         files.require_empty(folder)
-    elif others := sorted(set(held) - {*seeds, RESULTS}):
+    elif others:
         raise UserError(f"output={output} already holds other files ({others[0]}). Name a new or empty folder.")
 
 
@@ -70,26 +76,28 @@ def _run(launch: Launch, config: FinetuneConfig, data: Prepared) -> Scores:
 
 
 def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> Job:
-    task, train, examples = data.task, config.train, data.train.encoded.examples
+    task = data.task
+    train = config.train
+    examples = data.train.encoded.examples
     shape = data.init.with_dropout(config.model.dropout)
     remembered = ("text_field", "pair_field", "has_pairs", "max_length", "stride", "null_threshold")
-    fields = {STORED: {key: getattr(task, key) for key in ("name", *remembered)}}
+    fields = {STORED_KEY: {key: getattr(task, key) for key in ("name", *remembered)}}
 
     def evaluate(run: Evaluator) -> Evaluation:
-        """The first set's scores go by their plain names. Where there are several sets, each one's also bear its."""
+        """The first set's scores go by their plain names. With several sets, each score also has its set's name."""
         metrics: dict[str, float] = {}
         for name, split in data.evals.items():
-            predictions, loss = _predict(run, split, Path(config.output), label("dev", name), cluster)
-            scores = KINDS[data.head.kind].score(split.items, predictions, task)
+            predictions, loss = _predict(run, split, Path(config.output), set_name("dev", name), cluster)
+            scores = kind_of_task(task.name).score(split.items, predictions, task)
             scores |= {"loss": loss, "examples": len(split.items)}
             metrics = metrics or dict(scores)
             if len(data.evals) > 1:
                 metrics |= {f"{key}_{name}": value for key, value in scores.items()}
         return Evaluation(metrics)
 
-    steps_an_epoch = len(examples) / train.batch_size
+    steps_per_epoch = len(examples) / train.batch_size
     phase = Phase(
-        steps=math.ceil(train.epochs * steps_an_epoch),
+        steps=math.ceil(train.epochs * steps_per_epoch),
         batch_size=train.batch_size,
         micro_batch_size=train.micro_batch_size,
         lr=config.optimizer.lr,
@@ -106,13 +114,15 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         build_model=lambda: load_task_model(data.init, shape, data.head, data.keeps_head),
         describe_model=lambda folder: describe_task_model(folder, shape, data.tokenizer, data.head, **fields),
         phases=[phase],
-        eval_every=max(math.ceil(steps_an_epoch), 1),
+        eval_every=max(math.ceil(steps_per_epoch), 1),
         init=config.init,
         facts={"data": data.summary()},
     )
 
 
-def _predict(run: Evaluator, split: Split, output: Path, name: str, cluster: Cluster) -> tuple[list[Prediction], float]:
+def _predict(
+    run: Evaluator, split: EncodedSet, output: Path, name: str, cluster: Cluster
+) -> tuple[list[Prediction], float]:
     """Every rank gets all the predictions, and the first writes them."""
     logits, loss = run_model(run, split.encoded.examples)
     predictions = with_ids(split.items, split.encoded.decode(logits))
@@ -130,24 +140,28 @@ def _predict(run: Evaluator, split: Split, output: Path, name: str, cluster: Clu
 
 def _predict_tests(config: FinetuneConfig, data: Prepared, model: Path, cluster: Cluster) -> None:
     size = config.train.micro_batch_size
-    size = -(-config.train.batch_size // cluster.size) if size == "auto" else size
+    if size == "auto":
+        size = math.ceil(config.train.batch_size / cluster.size)
     run = cluster.on_each(lambda: inference(open_model(str(model)), data.head, config.train.precision, cluster, size))
     for name, split in data.tests.items():
-        predictions, _ = _predict(run, split, model.parent, label("test", name), cluster)
+        predictions, _ = _predict(run, split, model.parent, set_name("test", name), cluster)
         if config.task in GLUE:
             file, text = submission(GLUE[config.task], name, predictions)
             cluster.on_first(functools.partial(files.write_text, model.parent / "submission" / file, text))
 
 
-def _mean_and_spread(runs: Sequence[Scores]) -> dict[str, Any]:
-    """The spread is the sample's standard deviation."""
+def _mean_and_std(runs: Sequence[Scores]) -> dict[str, Any]:
+    """Return each score's mean and sample standard deviation. Both are None if any run's score is undefined."""
     means: Scores = dict.fromkeys(runs[0])
-    spreads = dict(means)
+    deviations: Scores = dict.fromkeys(runs[0])
     for name in means:
-        values = [value for scores in runs if (value := scores[name]) is not None]
-        if len(values) == len(runs):
-            means[name], spreads[name] = statistics.mean(values), statistics.stdev(values) if values[1:] else None
-    return {**means, "std": spreads}
+        values = [score for score in (run[name] for run in runs) if score is not None]
+        if len(values) < len(runs):
+            continue
+        means[name] = statistics.mean(values)
+        if len(values) > 1:
+            deviations[name] = statistics.stdev(values)
+    return {**means, "std": deviations}
 
 
 def _write_results(config: FinetuneConfig, data: Prepared, cluster: Cluster, scores: dict[str, Any]) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from typing import TypeVar
 from bertscale import storage
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
-from bertscale.finetune.task import Item
+from bertscale.finetune.kind import Item
 from bertscale.readers.inputs import InputFile, find_inputs
 
 T = TypeVar("T", bound=Item)
-Sets = dict[str, list[InputFile]]
+Sets = dict[str, list[InputFile]]  # the files of each set, by its name
 _WORDS = {"train": "train|training", "eval": "dev|val|valid|validation|eval|testa", "test": "test|testb|diagnostic"}
 _SUFFIXES = r"(\.(tsv|csv|txt|jsonl?|ndjson|parquet|conll\w*|gz|bz2|xz|zstd?))+$"
 _VARIANT = re.compile(r"(mis)?matched|diagnostic")  # MNLI's sets, which stay apart
@@ -28,11 +28,10 @@ class Splits:
 
 
 def find_splits(config: FinetuneConfig) -> Splits:
-    """A file that is named takes the place of the one in `data`."""
-    train, evals, tests = (
-        patterns or _in_folder(config, split)
-        for split, patterns in (("train", config.train_file), ("eval", config.eval_file), ("test", config.test_file))
-    )
+    """Find each split's files. One that is named takes the place of the one in `data=`."""
+    train = config.train_file or _in_folder(config, "train")
+    evals = config.eval_file or _in_folder(config, "eval")
+    tests = config.test_file or _in_folder(config, "test")
     if not train and (config.train.epochs or not evals):
         held = f" data={config.data} holds: {', '.join(_listing(config.data)[:20])}." if config.data else ""
         raise UserError(f"There is no file to train on.{held} Name it with train_file=, or set train.epochs=0.")
@@ -40,7 +39,7 @@ def find_splits(config: FinetuneConfig) -> Splits:
 
 
 def _stem(location: str) -> str:
-    """A name without its suffixes, nor the number of a shard."""
+    """Return a file's name without its suffixes or the number of a shard."""
     name = re.sub(_SUFFIXES, "", location.rpartition("/")[2].lower())
     return re.sub(r"-\d{5}(-of-\d{5})?(-[0-9a-f]+)?$", "", name)
 
@@ -50,18 +49,22 @@ def _listing(folder: str) -> list[str]:
         raise UserError(f"data={folder} is a file. Name its folder, or give it as train_file= or eval_file=.")
     if not storage.exists(folder):
         raise UserError(f"There is no folder data={folder}.")
-    inner = [f"data/{name}" for name in storage.list_files(f"{folder}/data", False)]  # as on the Hub
-    return [name for name in [*storage.list_files(folder, False), *inner] if not re.search(r"(^|/)[.~]", name)]
+    names = list(storage.list_files(folder, recursive=False))
+    names += [f"data/{name}" for name in storage.list_files(f"{folder}/data", recursive=False)]  # as on the Hub
+    return [name for name in names if not re.search(r"(^|/)[.~]", name)]
 
 
 def _in_folder(config: FinetuneConfig, split: str) -> list[str]:
     if not config.data:
         return []
-    names = [name for name in _listing(config.data) if _OTHER_VERSION.get(config.task, "\0") not in name]
+    names = _listing(config.data)
+    if config.task in _OTHER_VERSION:
+        names = [name for name in names if _OTHER_VERSION[config.task] not in name]
     exact = [name for name in names if re.fullmatch(rf"({_WORDS[split]})(_(mis)?matched)?", _stem(name))]
     found = exact or [name for name in names if re.search(rf"(?<![a-z])({_WORDS[split]})(?![a-z])", _stem(name))]
     forms = {(_variant(name), _stem(name), name.rpartition(".")[2]) for name in found}
-    if len(forms) > len({variant for variant, *_ in forms}):
+    variants = {_variant(name) for name in found}
+    if len(forms) > len(variants):
         raise UserError(f"data={config.data} holds {' and '.join(found[:5])}. Say which to use with {split}_file=.")
     return [f"{config.data.rstrip('/')}/{name}" for name in found]
 
@@ -71,27 +74,33 @@ def _variant(location: str) -> str:
     return found[0] if found else ""
 
 
-def _sets(patterns: Sequence[str], usual: str) -> Sets:
+def _sets(patterns: Sequence[str], usual_name: str) -> Sets:
     """Each pattern is a set, except that shards stay together and MNLI's sets apart."""
     groups: dict[tuple[str, str], list[InputFile]] = {}
     for pattern in patterns:
         for file in find_inputs([pattern]):
-            groups.setdefault((re.sub(r"-\d{5}\b.*", "", pattern), _variant(file.location)), []).append(file)
+            without_shard = re.sub(r"-\d{5}\b.*", "", pattern)
+            groups.setdefault((without_shard, _variant(file.location)), []).append(file)
     sets: Sets = {}
     for (_, variant), files in groups.items():
-        name = variant or (usual if len(groups) == 1 else _stem(files[0].location))
-        if sets.setdefault(name, files) is not files:
+        name = variant or (usual_name if len(groups) == 1 else _stem(files[0].location))
+        if name in sets:
             raise UserError(f"{files[0].location} and {sets[name][0].location} would share a name. Rename one.")
-    return dict(sorted(sets.items(), key=lambda named: named[0] != "matched"))
+        sets[name] = files
+    matched_first = sorted(sets, key=lambda name: name != "matched")
+    return {name: sets[name] for name in matched_first}
 
 
 def hold_out(items: Sequence[T], share: float) -> tuple[list[T], list[T]]:
-    """The rest, and the held-out items. The same whatever the seed or the rows' order, with no text on both sides."""
+    """Return the rest, and the held-out items. No text is on both sides, and neither seed nor row order matters."""
     texts = sorted({item.text for item in items}, key=lambda text: hashlib.sha256(text.encode()).digest())
     if len(texts) < 2:
         raise UserError("There are too few texts to hold any out. Give eval_file=, or set holdout=0.")
-    held = set(texts[: min(max(round(share * len(texts)), 1), len(texts) - 1)])
-    return [item for item in items if item.text not in held], [item for item in items if item.text in held]
+    num_held = min(max(round(share * len(texts)), 1), len(texts) - 1)
+    held_texts = set(texts[:num_held])
+    rest = [item for item in items if item.text not in held_texts]
+    held = [item for item in items if item.text in held_texts]
+    return rest, held
 
 
 def fingerprint(files: Sequence[InputFile]) -> str:

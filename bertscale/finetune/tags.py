@@ -1,10 +1,9 @@
 """Entities from tags in IOB1, IOB2, BIOES or BILOU, and tags from entities."""
 
-import re
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-is_tag = re.compile(r"O|[BIESLU]-\S(.*\S)?").fullmatch
+from bertscale.readers.conll import TAG
 
 
 class Entity(NamedTuple):
@@ -14,11 +13,12 @@ class Entity(NamedTuple):
 
 
 def entities_of(tags: Sequence[str]) -> list[Entity]:
-    """As `conlleval` reads tags, in any scheme: an I- that continues nothing starts an entity."""
+    """Read tags as `conlleval` does, in any scheme: an I- that continues nothing starts an entity."""
     entities: list[Entity] = []
     open_label = None
     for index, tag in enumerate(tags):
-        prefix, label = (tag[0], tag[2:]) if is_tag(tag) else ("I", tag)  # a published head's tags may be bare
+        full_tag = tag if TAG.fullmatch(tag) else f"I-{tag}"  # a published head's tags may be bare
+        prefix, _, label = full_tag.partition("-")
         if prefix in "IEL" and label == open_label:
             entities[-1] = entities[-1]._replace(end=index + 1)
         elif prefix != "O":
@@ -28,10 +28,13 @@ def entities_of(tags: Sequence[str]) -> list[Entity]:
 
 
 def tags_of(entities: Sequence[Entity], length: int, known: Container[str] = ()) -> list[str]:
-    """In IOB2, but with the tags for a last or a sole word that are among `known`."""
+    """Write tags in IOB2, but use those for a last or a sole word where they are among `known`."""
     tags = ["O"] * length
     for label, start, end in entities:
         tags[start:end] = [f"B-{label}", *[f"I-{label}"] * (end - start - 1)]
-        closing = (f"{prefix}-{label}" for prefix in ("SU" if end - start == 1 else "EL"))
-        tags[end - 1] = next((tag for tag in closing if tag in known), tags[end - 1])
+        closing_prefixes = "SU" if end - start == 1 else "EL"
+        for prefix in closing_prefixes:
+            if f"{prefix}-{label}" in known:
+                tags[end - 1] = f"{prefix}-{label}"
+                break
     return tags

@@ -1,4 +1,4 @@
-"""The documents of a corpus, whatever its files look like, in pieces that workers can read side by side."""
+"""The documents of a corpus, whatever its files look like, in parts that workers can read side by side."""
 
 import hashlib
 import math
@@ -12,29 +12,24 @@ import pyarrow as pa
 
 from bertscale.config.corpus import ReadConfig
 from bertscale.errors import UserError
-from bertscale.readers import plain, tables, wiki
+from bertscale.readers import arrow, plain, wiki
+from bertscale.readers.columns import text_columns
+from bertscale.readers.decoding import decode_cell, undecodable_record
 from bertscale.readers.detect import refusal
 from bertscale.readers.json_records import json_items, parse_json
-from bertscale.readers.source import (
-    BadFile,
-    BadRecord,
-    Source,
-    StartsRecord,
-    align,
-    group_lines,
-    lines_before,
-    read_lines,
-)
+from bertscale.readers.lines import BOM, Line, StartsRecord, align, group_lines, lines_before, read_lines
+from bertscale.readers.source import UTF_8, BadFile, BadRecord, ByteRange, Source
+from bertscale.readers.tables import TableReader
 
 # Workers share a file that has no places to start at by each scanning all of it and taking every n-th record.
-# Scanning costs about a twentieth of tokenizing, so this many is worth it.
+# Scanning costs about a twentieth of tokenizing, so this many scans are worth it.
 _MAX_SCANS = 8
 _EXAMPLE_FAULTS = 3
 
 
 @dataclass(frozen=True)
 class Document:
-    text: str  # a paragraph a line, with no blank lines
+    text: str  # one paragraph per line, with no blank lines
     key: bytes  # 16 bytes that depend on the text alone
 
 
@@ -57,116 +52,161 @@ class Tally:
     faults: list[str] = field(default_factory=list)  # the first few that were skipped
 
     def note(self, fault: str) -> None:
-        self.faults = [*self.faults, fault][:_EXAMPLE_FAULTS]
+        if len(self.faults) < _EXAMPLE_FAULTS:
+            self.faults.append(fault)
 
 
 def text_bytes(source: Source) -> int:
-    """A rough guess, for making tasks of even size."""
-    return source.file.size * (3 if source.compression else 2 if source.format == "parquet" else 1)
+    """Roughly estimate how much text a file holds, for making tasks of even size."""
+    if source.compression:
+        return 3 * source.file.size
+    if source.format == "parquet":
+        return 2 * source.file.size
+    return source.file.size
 
 
-def split(source: Source, piece_bytes: int, scan_bytes: int) -> list[FilePart]:
-    """Pieces of about `piece_bytes`, or of `scan_bytes` where each of them must scan the whole file."""
-    parts = math.ceil(text_bytes(source) / piece_bytes)
+def split(source: Source, part_bytes: int, scan_bytes: int) -> list[FilePart]:
+    """Split a file into parts of about `part_bytes`, or of `scan_bytes` where each must scan the whole file."""
+    parts = math.ceil(text_bytes(source) / part_bytes)
     if source.format == "parquet":
         parts = min(parts, source.row_groups * _MAX_SCANS)
     elif not _is_seekable(source):
-        parts = min(round(text_bytes(source) / max(piece_bytes, scan_bytes)), _MAX_SCANS)
-    return [FilePart(source, part, max(parts, 1)) for part in range(max(parts, 1))]
+        parts = min(round(text_bytes(source) / max(part_bytes, scan_bytes)), _MAX_SCANS)
+    parts = max(parts, 1)
+    return [FilePart(source, part, parts) for part in range(parts)]
 
 
-def read_documents(pieces: Sequence[FilePart], config: ReadConfig, tally: Tally) -> Iterator[Document]:
-    for piece in pieces:
+def read_documents(file_parts: Sequence[FilePart], config: ReadConfig, tally: Tally) -> Iterator[Document]:
+    """Yield the documents, and count in `tally` every record that was read or dropped."""
+    for file_part in file_parts:
+        source = file_part.source
         try:
-            yield from _read_piece(piece, config, tally)
+            yield from _read_part(file_part, config, tally)
         except BadFile as fault:
             if config.on_bad_record == "stop":
-                raise refusal(piece.source.file.location, fault) from fault
-            if piece.part == 0 or piece.source.format == "parquet":  # the other parts of a scan meet the same fault
+                raise refusal(source.file.location, fault) from fault
+            if file_part.part == 0 or source.format == "parquet":  # the other parts of a scan meet the same fault
                 tally.damaged_files += 1
-                tally.note(f"{piece.source.file.location} {fault}")
+                tally.note(f"{source.file.location} {fault}")
 
 
-def _read_piece(piece: FilePart, config: ReadConfig, tally: Tally) -> Iterator[Document]:
-    source, span = piece.source, None
-    if piece.parts > 1 and _is_seekable(source) and (starts_record := _starts_record(source)):
-        start, end = (source.file.size * part // piece.parts for part in (piece.part, piece.part + 1))
-        span = align(source, start, end, starts_record)
-    for line, record in _records(piece, span, config.max_record_bytes):
+def _read_part(file_part: FilePart, config: ReadConfig, tally: Tally) -> Iterator[Document]:
+    source = file_part.source
+    byte_range = _byte_range(file_part)
+    for number, record in _records(file_part, byte_range, config.max_record_bytes):
         tally.read += 1
         try:
             text = _text_of(record, source, config.max_record_bytes)
             document = None if text is None else _document(text)
-        except (BadRecord, UnicodeError) as fault:
-            reason = str(fault)
-            if isinstance(fault, UnicodeError):
-                reason = (
-                    f"this is not valid {source.encoding.removesuffix('-sig')}. For another encoding, set encoding="
-                )
-                if isinstance(fault, UnicodeEncodeError) and fault.object is record:
-                    line += record.count("\n", 0, fault.start)
-            if span and (config.on_bad_record == "stop" or len(tally.faults) < _EXAMPLE_FAULTS):
-                line += lines_before(source, span[0])
-            place = f"{source.file.location}, {'row' if source.format in ('parquet', 'arrow') else 'line'} {line}"
-            if config.on_bad_record == "stop":
-                raise UserError(
-                    f"{place}: {reason}. To count bad records and go on, set on_bad_record=skip."
-                ) from fault
-            tally.dropped["bad_record"] += 1
-            tally.note(f"{place}: {reason}")
+        except UnicodeEncodeError as error:  # the mark of a byte that did not decode
+            if error.object is record:
+                number += record.count("\n", 0, error.start)
+            _stop_or_count(undecodable_record(source.encoding), source, byte_range, number, config, tally)
             continue
-        if document and document.text:
-            yield document
+        except BadRecord as fault:
+            _stop_or_count(fault, source, byte_range, number, config, tally)
+            continue
+        if document is None:
+            tally.dropped["not_an_article"] += 1
+        elif not document.text:
+            tally.dropped["empty"] += 1
         else:
-            tally.dropped["empty" if document else "not_an_article"] += 1
+            yield document
+
+
+def _stop_or_count(
+    fault: BadRecord, source: Source, byte_range: ByteRange | None, number: int, config: ReadConfig, tally: Tally
+) -> None:
+    """Deal with a bad record at line `number` of `byte_range`, as `on_bad_record=` says."""
+    is_shown = config.on_bad_record == "stop" or len(tally.faults) < _EXAMPLE_FAULTS
+    if byte_range and is_shown:  # this reads the file from its start
+        number += lines_before(source, byte_range[0])
+    message = f"{source.place(number)}: {fault}"
+    if config.on_bad_record == "stop":
+        raise UserError(f"{message}. To count bad records and go on, set on_bad_record=skip.") from fault
+    tally.dropped["bad_record"] += 1
+    tally.note(message)
 
 
 def _starts_record(source: Source) -> StartsRecord | None:
-    markup = {"jsonl": plain.STARTS_DOCUMENT["lines"], "wikiextractor": wiki.starts_doc, "mediawiki": wiki.starts_page}
-    return markup.get(source.format) or plain.STARTS_DOCUMENT.get(source.layout or "")
+    """Return the test for a record's first line, in a format where two lines are enough to tell."""
+    if source.format == "jsonl":
+        return plain.STARTS_DOCUMENT["lines"]
+    if source.format == "wikiextractor":
+        return wiki.starts_doc
+    if source.format == "mediawiki":
+        return wiki.starts_page
+    return plain.STARTS_DOCUMENT.get(source.layout or "")
 
 
 def _is_seekable(source: Source) -> bool:
-    """Whether a reader can start in the middle of the file and find the next record."""
-    is_plain_utf8 = not source.compression and source.encoding == "utf-8-sig"
+    """Say whether a reader can start in the middle of the file and find the next record."""
+    is_plain_utf8 = not source.compression and source.encoding == UTF_8
     return is_plain_utf8 and source.layout != "file" and _starts_record(source) is not None
 
 
-def _records(piece: FilePart, span: tuple[int, int] | None, limit: int) -> Iterator[tuple[int, Any]]:
-    """The piece's records with their lines or rows, as little parsed as can be."""
-    source = piece.source
+def _byte_range(file_part: FilePart) -> ByteRange | None:
+    """Return the bytes that hold the part's records, or None if the whole file must be read."""
+    source = file_part.source
+    starts_record = _starts_record(source)
+    if file_part.parts == 1 or starts_record is None or not _is_seekable(source):
+        return None
+    start = source.file.size * file_part.part // file_part.parts
+    end = source.file.size * (file_part.part + 1) // file_part.parts
+    return align(source, start, end, starts_record)
+
+
+def _records(file_part: FilePart, byte_range: ByteRange | None, limit: int) -> Iterator[tuple[int, Any]]:
+    """Yield the part's records with their lines or rows, parsed as little as possible."""
+    source = file_part.source
     records: Iterator[tuple[int, Any]]
     if source.format == "unreadable":
         raise BadFile(source.fault)
     if source.format == "parquet":
-        return tables.parquet_cells(source, piece.part, piece.parts)
+        return arrow.read_parquet_column(source, file_part.part, file_part.parts)
     if source.format == "arrow":
-        records = tables.arrow_cells(source)
+        records = arrow.read_arrow_column(source)
     elif source.format in ("csv", "tsv"):
-        records = tables.csv_cells(source, limit)
+        records = _table_cells(source, limit)
     elif source.format == "json":
         records = json_items(source, limit)
     else:
-        records = (item for item in _text_records(source, span, limit) if item[1] and not item[1].isspace())
-    return records if span else islice(records, piece.part, None, piece.parts)
+        records = (item for item in _text_records(source, byte_range, limit) if item[1] and not item[1].isspace())
+    if byte_range:
+        return records
+    return islice(records, file_part.part, None, file_part.parts)
 
 
-def _text_records(source: Source, span: tuple[int, int] | None, limit: int) -> Iterator[tuple[int, str]]:
-    lines, starts_record = read_lines(source, limit, span), _starts_record(source)
+def _table_cells(source: Source, limit: int) -> Iterator[tuple[int, str | BadRecord]]:
+    table = TableReader(source, limit)
+    if source.column not in table.header:
+        raise BadFile(f"has a header in which the column {source.column!r} cannot be read")
+    index = table.header.index(source.column)
+    for number, cells in table.rows():
+        if isinstance(cells, BadRecord):
+            yield number, cells
+        elif cells != table.header:  # a table of one column may repeat its header too
+            yield number, cells[index]
+
+
+def _text_records(source: Source, byte_range: ByteRange | None, limit: int) -> Iterator[Line]:
+    lines = read_lines(source, limit, byte_range)
+    if source.format == "mediawiki":
+        return wiki.pages(lines, limit)
+    starts_record = _starts_record(source)
     if starts_record is None:
         return plain.chapters(lines, limit)
-    if source.format == "mediawiki":
-        pages = group_lines(wiki.break_before_pages(lines), starts_record, limit)
-        return (page for page in pages if starts_record("", page[1]))  # what comes before them describes the site
     return group_lines(lines, starts_record, limit)
 
 
 def _text_of(record: Any, source: Source, limit: int) -> str | None:
+    """Return a record's text, or None for a wiki page that is not an article."""
     if isinstance(record, BadRecord):
         raise record
     if isinstance(record, pa.Scalar):
-        record = record.as_py()
-        record = record.decode() if isinstance(record, bytes) else record
+        record = arrow.python_value(record)
+    if isinstance(record, bytes):
+        record = decode_cell(record)
     if isinstance(record, str) and (len(record) > limit or len(record.encode()) > limit):
         raise BadRecord(f"this record is larger than max_record_mb={limit / 2**20:.4g}")
     if source.format == "mediawiki":
@@ -174,18 +214,23 @@ def _text_of(record: Any, source: Source, limit: int) -> str | None:
     if source.format == "wikiextractor":
         return wiki.doc_text(record)
     if source.format in ("json", "jsonl"):
-        record = parse_json(record)
-        if isinstance(record, dict):
-            keys = tables.matching_columns(list(record), source.column)
-            if len(keys) != 1:
-                raise BadRecord(f"it has no field '{source.column or 'text'}', only: {', '.join(list(record)[:30])}")
-            record = record[keys[0]]
+        record = _json_text(parse_json(record), source.column)
     if not isinstance(record, str | None):
         raise BadRecord(f"it holds a value of type {type(record).__name__} where text should be")
     return plain.plain_text(record or "", source.layout)
 
 
+def _json_text(value: Any, column: str | None) -> Any:
+    if not isinstance(value, dict):
+        return value
+    matches = text_columns(list(value), column)
+    if len(matches) != 1:
+        raise BadRecord(f"it has no field '{column or 'text'}', only: {', '.join(list(value)[:30])}")
+    return value[matches[0]]
+
+
 def _document(text: str) -> Document:
-    """White space at the ends of lines differs between formats, and means nothing, so it is no part of a document."""
-    text = "\n".join(filter(None, map(str.strip, text.lstrip("\ufeff").replace("\r", "\n").split("\n"))))
+    """White space at the ends of lines differs between formats and means nothing, so it is no part of a document."""
+    lines = text.lstrip(BOM).replace("\r", "\n").split("\n")
+    text = "\n".join(filter(None, map(str.strip, lines)))
     return Document(text, hashlib.sha256(text.encode()).digest()[:16])

@@ -1,135 +1,115 @@
-"""Telling what each input file is, from its first bytes."""
+"""Settling how each file of a corpus is read: its format, and its text column or layout."""
 
-import codecs
-import json
 import logging
-import re
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 from bertscale.config.corpus import ReadConfig
 from bertscale.errors import UserError
-from bertscale.readers import plain, tables
+from bertscale.readers import arrow
+from bertscale.readers.columns import choose_text_column, text_columns
+from bertscale.readers.formats import Sample, read_sample
+from bertscale.readers.header import find_header
 from bertscale.readers.inputs import InputFile
 from bertscale.readers.json_records import json_items, parse_json
-from bertscale.readers.source import BadFile, BadRecord, Source, compression_of, open_bytes, read_lines
+from bertscale.readers.layout import LayoutClues, common_layout, layout_clues
+from bertscale.readers.lines import read_lines
+from bertscale.readers.source import BadFile, BadRecord, Source
+from bertscale.readers.tables import choose_dialect, split_header
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_BYTES = 1 << 18
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
-_MAGIC = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_FILES_AT_ONCE = 16  # for the latency of object stores
+_JSON_RECORDS_TRIED = 100
 
 
 def detect(files: Sequence[InputFile], config: ReadConfig) -> list[Source]:
-    """Recognise every file, and say what was found. This fails before any long work does."""
-    with ThreadPoolExecutor(16) as pool:  # for the latency of object stores
+    """Recognise every file, and log what was found. This fails before any long work does."""
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         found = list(pool.map(lambda file: _detect_or_skip(file, config), files))
-    undecided = [shape for source, shape in found if shape and not source.layout]
-    layout = plain.common_layout(undecided) if undecided else None
-    sources = [replace(source, layout=source.layout or layout) if shape else source for source, shape in found]
-    example = {str(source): source.file.location for source in reversed(sources)}
-    for kind, count in Counter(map(str, sources)).items():
-        log.info("%s%s: %s", example[kind], f" and {count - 1:,} more" * (count > 1), kind)
+    undecided = [clues for _, clues in found if clues and not clues.layout]
+    shared_layout = common_layout(undecided) if undecided else None
+    sources = [replace(source, layout=clues.layout or shared_layout) if clues else source for source, clues in found]
+    _log_formats(sources)
     return sources
 
 
-def refusal(location: str, fault: object) -> UserError:
+def refusal(location: str, fault: BadFile) -> UserError:
     return UserError(f"{location} {fault}. Replace or remove it, or set on_bad_record=skip to go on without it.")
 
 
-def _detect_or_skip(file: InputFile, config: ReadConfig) -> tuple[Source, plain.LayoutClues | None]:
+def _log_formats(sources: Sequence[Source]) -> None:
+    first_location = {str(source): source.file.location for source in reversed(sources)}
+    for description, count in Counter(map(str, sources)).items():
+        others = f" and {count - 1:,} more" if count > 1 else ""
+        log.info("%s%s: %s", first_location[description], others, description)
+
+
+def _detect_or_skip(file: InputFile, config: ReadConfig) -> tuple[Source, LayoutClues | None]:
+    """Return the source, and for plain text whose layout is still open, what the file shows of it."""
     try:
-        return _detect(file, config)
+        sample = read_sample(file, config.format, config.encoding)
+        source = _detect(sample, config)
     except BadFile as fault:
         if config.on_bad_record == "stop":
             raise refusal(file.location, fault) from fault
         return Source(file, "unreadable", fault=str(fault)), None
+    if source.format == "text" and not source.layout:
+        return source, layout_clues(sample)
+    return source, None
 
 
-def _detect(file: InputFile, config: ReadConfig) -> tuple[Source, plain.LayoutClues | None]:
-    source = Source(file, config.format, compression_of(file))
-    with open_bytes(source) as stream:
-        head = stream.read(_SAMPLE_BYTES)
-    kind: str | None = _MAGIC.get(head[:4], config.format)
-    if kind in ("parquet", "arrow") and b"\0" in head:
-        if source.compression and not head.startswith(b"\xff"):
-            raise BadFile(f"is a {kind} file inside {source.compression}, which must be unpacked first")
-        return tables.find_arrow_column(replace(source, format=kind), config.text_field), None
-    if kind in ("parquet", "arrow") and config.format != "auto":
-        raise BadFile(f"is not in format={config.format}")
-
-    source, sample = _decode(source, head, config.encoding)
-    if not sample.strip():
-        return replace(source, format="text", layout="lines"), None
-    is_whole = len(head) < _SAMPLE_BYTES
-    if not is_whole and "\n" in sample.strip():
-        sample = sample.rstrip().rpartition("\n")[0]
-    suffix = re.sub(r"\.(gz|bz2|xz|zstd?)$", "", file.location.lower()).rpartition(".")[2]
-    kind = _markup(sample, suffix) if config.format == "auto" else config.format
-    if kind in ("json", "jsonl"):
-        return _with_json_column(replace(source, format=kind), config), None
-    if kind in ("wikiextractor", "mediawiki"):
-        return replace(source, format=kind), None
-    if kind != "text":
-        guess = replace(source, delimiter="\t" if "tsv" in (kind, suffix) else ",")
-        if table := tables.find_header(guess, sample, config.text_field, bool({kind, suffix} & {"csv", "tsv"})):
-            return table, None
-    if config.layout != "auto":
-        return replace(source, format="text", layout=config.layout), None
-    shape = plain.shape_of(file, re.sub("[\ud800-\udfff]", "?", sample), is_whole)
-    return replace(source, format="text", layout=shape.layout), shape
+def _detect(sample: Sample, config: ReadConfig) -> Source:
+    source = sample.source
+    if source.format in ("parquet", "arrow"):
+        return _with_arrow_column(source, config.text_field)
+    if source.format in ("json", "jsonl"):
+        return _with_json_column(source, config)
+    if source.format in ("wikiextractor", "mediawiki"):
+        return source
+    if not sample.text.strip():
+        return replace(source, layout="lines")
+    table = None if source.format == "text" else _as_table(sample, config.text_field)
+    return table or replace(source, format="text", layout=None if config.layout == "auto" else config.layout)
 
 
-def _decode(source: Source, head: bytes, encoding: str) -> tuple[Source, str]:
-    encoding = codecs.lookup(json.detect_encoding(head) if encoding == "auto" else encoding).name
-    encoding = "utf-8-sig" if encoding == "utf-8" else encoding
-    try:
-        sample = codecs.getincrementaldecoder(encoding)("surrogateescape").decode(head)
-    except UnicodeError:
-        sample = "\0"
-    if len(_CONTROL.findall(sample[:20_000])) > len(sample[:20_000]) / 100:
-        raise BadFile("is a binary file, or is text whose encoding= must be set. An archive must be unpacked first")
-    return replace(source, encoding=encoding), sample.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def _as_table(sample: Sample, text_field: str | None) -> Source | None:
+    header = find_header(sample, lambda names: text_columns(names, text_field))
+    if header is None:
+        return None
+    source = choose_dialect(header.source, header.line, lambda: header.body, sample.is_whole)
+    names = split_header(header.line, source.delimiter)
+    return replace(source, column=choose_text_column(source.file.location, names, [], text_field))
 
 
-def _markup(sample: str, suffix: str) -> str | None:
-    text = sample.lstrip()
-    lines = [line.strip() for line in text.split("\n", 20)[:20] if line.strip()]
-    if re.match(r'\[\s*(\{\s*["}]|"|\]\s*$)', text) or (suffix == "json" and text.startswith("[")):
-        return "json"
-    if re.match(r'\{\s*"', text):
-        is_one_a_line = len(lines) == 1 or lines[0].endswith("}") or lines[1].startswith("{")
-        return "jsonl" if is_one_a_line and lines[0] != "{" else "json"
-    if suffix in ("jsonl", "ndjson", "json") or sum(line.startswith('{"') for line in lines) > len(lines) / 2:
-        return "jsonl"
-    if re.match(r"<doc[ >]", text):
-        return "wikiextractor"
-    if re.match(r"(<\?xml.*?>\s*)?<mediawiki\b", text):
-        return "mediawiki"
-    if re.match(r"<\?xml|<!doctype html|<html|%PDF-|version https://git-lfs", text, re.IGNORECASE):
-        raise BadFile(f"starts with {text[:23]!r}, so it is not a corpus as it stands (format=text reads it anyway)")
-    return None
+def _with_arrow_column(source: Source, text_field: str | None) -> Source:
+    names, with_strings = arrow.read_schema(source)
+    if source.format == "parquet":
+        source = replace(source, row_groups=max(arrow.num_row_groups(source), 1))
+    return replace(source, column=choose_text_column(source.file.location, names, with_strings, text_field))
 
 
 def _with_json_column(source: Source, config: ReadConfig) -> Source:
     limit = config.max_record_bytes
-    records = json_items(source, limit) if source.format == "json" else read_lines(source, limit)
-    seen: dict[str, Any] = {}
-    for _, record in islice((item for item in records if not item[1].isspace()), 100):
+    items = json_items(source, limit) if source.format == "json" else read_lines(source, limit)
+    records = (record for _, record in items if not record.isspace())
+    field_types: dict[str, type] = {}
+    for record in islice(records, _JSON_RECORDS_TRIED):
         if len(record) > limit and config.on_bad_record == "stop":
             break
-        with suppress(BadRecord):  # the reader reports it, with its line
+        try:
             value = parse_json(record)
-            seen |= {key: type(cell) for key, cell in value.items()} if isinstance(value, dict) else {}
-        if tables.matching_columns(list(seen), config.text_field):
+        except BadRecord:
+            continue  # the reader reports it, with its line
+        if isinstance(value, dict):
+            field_types |= {name: type(cell) for name, cell in value.items()}
+        if text_columns(list(field_types), config.text_field):
             break
-    if not seen:
+    if not field_types:
         return replace(source, column=config.text_field)
-    textual = [key for key, kind in seen.items() if kind in (str, list, dict)]
-    return replace(source, column=tables.choose_column(source, list(seen), textual, config.text_field))
+    with_strings = [name for name, field_type in field_types.items() if field_type in (str, list, dict)]
+    column = choose_text_column(source.file.location, list(field_types), with_strings, config.text_field)
+    return replace(source, column=column)

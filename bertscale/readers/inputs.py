@@ -28,11 +28,11 @@ class InputFile:
 
 
 def find_inputs(patterns: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
-    """Each file once, sorted. `outputs` are folders of our own, which may lie inside an input folder."""
-    ours = tuple(f"{storage.absolute(folder)}/" for folder in outputs)
+    """List each file once, sorted. `outputs` are folders of our own, which may lie inside an input folder."""
+    output_prefixes = tuple(f"{storage.absolute(folder)}/" for folder in outputs)
     files: dict[str, InputFile] = {}
     for pattern in patterns:
-        found = {name: info for name, info in _expand(pattern).items() if not name.startswith(ours)}
+        found = {name: info for name, info in _expand(pattern).items() if not name.startswith(output_prefixes)}
         if not any(info.size for info in found.values()):
             raise UserError(f"The input {pattern} is empty.")
         files |= {name: InputFile(name, info.size, info.mtime_ns or 0) for name, info in found.items()}
@@ -46,36 +46,42 @@ def _expand(pattern: str) -> dict[str, fs.FileInfo]:
         return {location: info}
     if info.type == fs.FileType.Unknown:
         raise UserError(f"The input {pattern} is a pipe or a device. Save it as a file, since it is read twice.")
-    folder, wanted = location, list[str]()
+
     # A name is taken as typed as far as it exists, so brackets in a folder's name are no glob.
+    folder = location
+    glob_parts: list[str] = []
     while not storage.exists(folder) and folder.rpartition("/")[0] not in ("", "s3:/", "gs:/"):
         folder, _, part = folder.rpartition("/")
-        wanted.insert(0, part)
-    if not storage.exists(folder) or (wanted and not re.search(r"[*?\[]", "".join(wanted))):
-        raise UserError(f"The input {pattern} does not exist." + " Write several as [a,b]." * ("," in pattern))
-    found = _glob(folder, wanted)
-    if wanted and not found:
+        glob_parts.insert(0, part)
+    has_wildcard = re.search(r"[*?\[]", "".join(glob_parts))
+    if not storage.exists(folder) or (glob_parts and not has_wildcard):
+        hint = " Write several as [a,b]." if "," in pattern else ""
+        raise UserError(f"The input {pattern} does not exist.{hint}")
+
+    found = _glob(folder, glob_parts)
+    if glob_parts and not found:
         raise UserError(f"The input {pattern} matches no file.")
-    beside = [name for name in found if _BESIDE_A_CORPUS.fullmatch(name.rpartition("/")[2])]
-    if beside:
-        log.info("Not part of the corpus: %s%s", ", ".join(beside[:3]), " ..." * (len(beside) > 3))
-    for name in beside:
+    left_out = [name for name in found if _BESIDE_A_CORPUS.fullmatch(name.rpartition("/")[2])]
+    if left_out:
+        log.info("Not part of the corpus: %s%s", ", ".join(left_out[:3]), " ..." if len(left_out) > 3 else "")
+    for name in left_out:
         del found[name]
     return found
 
 
 def _glob(folder: str, parts: list[str]) -> dict[str, fs.FileInfo]:
-    """The files that match `parts`, or lie below a folder that does. Hidden ones are left out."""
-    found = _glob(folder, parts[1:]) if parts[:1] == ["**"] and parts[1:] else {}
+    """Find the files that match `parts`, or lie below a folder that does. Hidden ones are left out."""
+    is_any_depth = parts[:1] == ["**"]
+    found = _glob(folder, parts[1:]) if is_any_depth and len(parts) > 1 else {}
     filesystem, path = storage.resolve(folder)
     for info in filesystem.get_file_info(fs.FileSelector(path)):
-        name = f"{folder}/{info.base_name}"
-        if info.base_name.startswith((".", "__MACOSX")) or (
-            parts and not fnmatch.fnmatchcase(info.base_name, parts[0])
-        ):
+        if info.base_name.startswith((".", "__MACOSX")):
             continue
+        if parts and not fnmatch.fnmatchcase(info.base_name, parts[0]):
+            continue
+        name = f"{folder}/{info.base_name}"
         if info.type == fs.FileType.Directory:
-            found |= _glob(name, parts if parts[:1] == ["**"] else parts[1:])
+            found |= _glob(name, parts if is_any_depth else parts[1:])
         elif len(parts) <= 1:
             if not info.is_file:
                 raise UserError(f"The input {name} is a broken link, or not a regular file.")

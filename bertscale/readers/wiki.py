@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from xml.etree import ElementTree
 
-from bertscale.readers.source import BadRecord, Line
+from bertscale.readers.lines import Line, group_lines
+from bertscale.readers.source import BadRecord
 
 _TABLE_EDGE = re.compile(r"^[: ]*\{\||^ *\|\}(?!\})", re.MULTILINE)
 _REFERENCE = re.compile(r"<ref\b[^<>]*/>|<ref\b[^<>]*>.{0,5000}?</ref>", re.DOTALL | re.IGNORECASE)
@@ -16,32 +17,44 @@ def starts_doc(previous: str, line: str) -> bool:
 
 
 def doc_text(record: str) -> str:
-    found = re.fullmatch(r"<doc\b.*?>[ \t]*\n(.*)</doc>", record.strip(), re.DOTALL)
-    if not found:
+    record = record.strip()
+    opening = re.match(r"<doc\b.*?>[ \t]*\n", record, re.DOTALL)
+    if not opening or not record.endswith("</doc>"):
         raise BadRecord("this is not a whole <doc> ... </doc>")
-    return found[1]
+    return record[opening.end() :].removesuffix("</doc>")
 
 
 def starts_page(previous: str, line: str) -> bool:
     return line.lstrip().startswith("<page>")
 
 
-def break_before_pages(lines: Iterable[Line]) -> Iterator[Line]:
+def pages(lines: Iterable[Line], limit: int) -> Iterator[Line]:
+    """Yield each <page> of a dump. What comes before them describes the site."""
+    for number, record in group_lines(_break_before_pages(lines), starts_page, limit):
+        if starts_page("", record):
+            yield number, record
+
+
+def _break_before_pages(lines: Iterable[Line]) -> Iterator[Line]:
     """Wikimedia starts each page on a line of its own; other exporters need not."""
     for number, line in lines:
-        for part in re.split(r"(?=<page>)", line) if "<page>" in line else [line]:
+        parts = re.split(r"(?=<page>)", line) if "<page>" in line else [line]
+        for part in parts:
             yield number, part
 
 
 def article_text(record: str) -> str | None:
-    """The prose of a page's newest revision; None for a redirect, a talk page and the like."""
+    """Return the prose of a page's newest revision, or None for a redirect, a talk page and the like."""
     try:
         page = ElementTree.fromstring(record.rstrip().removesuffix("</mediawiki>"))
     except ElementTree.ParseError as error:
         raise BadRecord(f"this is not a whole <page> ... </page> ({error.msg.partition(':')[0]})") from error
-    markup = [text.text or "" for text in page.iterfind("revision/text")][-1:] or [""]
-    is_redirect = page.find("redirect") is not None or markup[0][:9].upper() == "#REDIRECT"
-    return None if is_redirect or page.findtext("ns", "0") != "0" else _prose(markup[0])
+    revisions = [text.text or "" for text in page.iterfind("revision/text")]
+    markup = revisions[-1] if revisions else ""
+    is_redirect = page.find("redirect") is not None or markup[:9].upper() == "#REDIRECT"
+    if is_redirect or page.findtext("ns", "0") != "0":
+        return None
+    return _prose(markup)
 
 
 def _prose(markup: str) -> str:
@@ -58,7 +71,7 @@ def _prose(markup: str) -> str:
 
 
 def _is_file_or_category(node: object) -> bool:
-    """Judged by the form of the link, since each language has its own names for these."""
+    """The form of the link decides, since each language has its own names for these."""
     if type(node).__name__ != "Wikilink":
         return False
     link = str(node)[2:-2]
@@ -67,7 +80,9 @@ def _is_file_or_category(node: object) -> bool:
 
 
 def _without_tables(markup: str) -> str:
-    kept, depth, start = [], 0, 0
+    kept = []
+    depth = 0
+    start = 0  # of the text that is neither kept nor dropped yet
     for edge in _TABLE_EDGE.finditer(markup):
         if edge[0].endswith("{|"):
             if depth == 0:
@@ -75,5 +90,6 @@ def _without_tables(markup: str) -> str:
                 start = edge.start()
             depth += 1
         elif depth:
-            depth, start = depth - 1, edge.end()
+            depth -= 1
+            start = edge.end()
     return "".join([*kept, markup[start:]])

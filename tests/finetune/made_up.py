@@ -12,8 +12,9 @@ import transformers
 from bertscale.config.compose import compose
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.finetune.prepare import prepare
-from bertscale.finetune.task import TaskSettings
-from bertscale.finetune.tasks import KINDS, head_kind, read_items
+from bertscale.finetune.reading import read_items
+from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.tasks import kind_of_task
 from bertscale.readers.inputs import find_inputs
 from bertscale.text.tokenizer import wordpiece
 
@@ -158,6 +159,6 @@ def make_task(name, **changes):
     return dataclasses.replace(TaskSettings(name, None, None, None, 128, 128, 30, None), **changes)
 
 
-def read(path, name, labelled=True, encoding="auto", **changes):
+def read(path, name, labelled=True, format="auto", encoding="auto", **changes):
     files = find_inputs([str(path)])
-    return list(read_items(KINDS[head_kind(name)], files, make_task(name, **changes), encoding, labelled))
+    return list(read_items(kind_of_task(name), files, make_task(name, **changes), format, encoding, labelled))

@@ -11,14 +11,16 @@ from seqeval import metrics as seqeval
 from torchmetrics import functional as torchmetrics
 
 from bertscale.finetune.glue import GLUE
-from bertscale.finetune.squad import Question, score_answers
-from bertscale.finetune.tasks import classification, tagging
+from bertscale.finetune.sequences import TextItem
+from bertscale.finetune.squad import Question
+from bertscale.finetune.squad_metrics import score_answers
+from bertscale.finetune.tasks import kind_of_task, tagging
 from tests.finetune.made_up import make_task, read, write_jsonl
 
 
 def score_texts(task, gold, key, found):
-    items = [classification.Text("", None, "", None, label) for label in gold]
-    return classification.score(items, [{key: value} for value in found], make_task(task))
+    items = [TextItem("", None, "", None, label) for label in gold]
+    return kind_of_task(task).score(items, [{key: value} for value in found], make_task(task))
 
 
 @pytest.mark.parametrize(

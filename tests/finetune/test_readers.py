@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from bertscale.finetune.glue import GLUE, submission
+from bertscale.finetune.kind import Item
 from bertscale.finetune.splits import hold_out
-from bertscale.finetune.task import Item
 from tests.finetune.made_up import moods, prepared, read, write_jsonl
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -145,7 +145,7 @@ def test_conll_columns_can_be_named_by_number(tmp_path):
     (tmp_path / "a.conll").write_text("x B-PER Anna _\nx O sings _\n")
     [item] = read(tmp_path / "a.conll", "ner", text_field="3", label_field="2")
     assert (item.words, item.entities) == (["Anna", "sings"], [("PER", 0, 1)])
-    assert read(tmp_path / "a.conll", "ner", labelled=False, also_text="3")[0].words == item.words
+    assert read(tmp_path / "a.conll", "ner", labelled=False, trained_text_field="3")[0].words == item.words
 
 
 def test_squad_reads_alike_nested_and_flat(tmp_path):

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertscale.finetune.examples import Example, shuffled, windows
+from bertscale.finetune.sequences import truncated_lengths
 from bertscale.finetune.squad import Question
 from bertscale.finetune.tags import entities_of
 from bertscale.finetune.tasks import question_answering, tagging
-from bertscale.finetune.tasks.classification import fit
 from bertscale.model.heads import Head
 from bertscale.text.tokenizer import load_tokenizer, wordpiece
 from tests import tiny
@@ -96,7 +96,7 @@ def test_each_word_of_a_long_sentence_is_tagged_once_from_its_first_piece(tokeni
     pieces = [
         tokenizer.backend.encode(" " * bool(i) + word, add_special_tokens=False).ids for i, word in enumerate(words)
     ]
-    read = [i for example in encoded.examples for i in example.input_ids[example.read]]
+    read = [i for example in encoded.examples for i in example.input_ids[example.output_positions]]
     assert read == [ids[0] if ids else tokenizer.unk_id for ids in pieces]
     [found] = encoded.decode(np.eye(3)[[label for example in encoded.examples for label in example.labels]])
     assert [(entity["label"], entity["start"], entity["end"]) for entity in found["entities"]] == gold
@@ -107,7 +107,7 @@ def test_pairs_are_cut_as_tokenizers_cuts_them():
     for room, first, second in np.ndindex(3, 10, 10):
         backend.enable_truncation(room + 8)
         kept = backend.encode("w1 " * first, "w2 " * second).tokens
-        assert fit(first, second, room + 5) == (kept.count("w1"), kept.count("w2"))
+        assert truncated_lengths(first, second, room + 5) == (kept.count("w1"), kept.count("w2"))
 
 
 def test_each_epoch_holds_each_example_once_in_an_order_of_its_own():

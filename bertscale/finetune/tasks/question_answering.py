@@ -1,26 +1,46 @@
-"""Question answering: the answer is a span of a passage, which the model sees through sliding windows."""
+"""Extractive question answering: the answer is a span of a passage, which the model sees through sliding windows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bertscale.finetune.examples import Example, framer, softmax, tokenize, windows
-from bertscale.finetune.squad import Question, read_questions, score_answers
-from bertscale.finetune.task import Encoded, Prediction, TaskSettings
-from bertscale.model.heads import Head
+from bertscale.errors import UserError
+from bertscale.finetune.examples import Framer, softmax, tokenize, windows
+from bertscale.finetune.kind import Encoded, Prediction
+from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.squad import Question, read_questions
+from bertscale.finetune.squad_metrics import score_answers
+from bertscale.model.heads import Head, HeadKind
+from bertscale.readers.formats import Sample
 from bertscale.text.tokenizer import Tokenizer
 
-read, score = read_questions, score_answers
-MAX_QUESTION_LENGTH = 64  # as in the paper's code; never more than half a window
+HEAD: HeadKind = "span"
+_MAX_QUESTION_LENGTH = 64  # as in the paper's code; never more than half a window
 
 
 class _Window(NamedTuple):
     length: int  # of the whole example
-    shift: int  # where the passage starts in it
+    passage_start: int  # the position at which the passage starts in it
     offsets: np.ndarray  # [passage tokens, 2]: their characters
+
+
+class Span(NamedTuple):
+    logit_sum: float  # of its start's and its end's logit
+    first: int  # token
+    last: int
+
+
+def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Question]:
+    return read_questions(sample, task, labelled)
+
+
+def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> Question:
+    if not pair:
+        raise UserError(f"init={init} takes two texts. Give the passage that holds the answer as pair=.")
+    return Question("text=", None, text=pair, question=text, answers=[])
 
 
 def labels(items: Sequence[Question], task: TaskSettings) -> tuple[str, ...]:
@@ -29,67 +49,104 @@ def labels(items: Sequence[Question], task: TaskSettings) -> tuple[str, ...]:
 
 def encode(items: Sequence[Question], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
     """A window that does not hold the whole answer is taught to point at [CLS]."""
-    frame, texts = framer(tokenizer), list(dict.fromkeys(item.text for item in items))
-    passages = {
-        text: (encoding.ids, np.array(encoding.offsets, np.int32).reshape(-1, 2))
-        for text, encoding in zip(texts, tokenize(tokenizer, texts, offsets=True), strict=True)
-    }
-    examples, views, counts = [], [], Counter[str]()
-    for item, encoding in zip(items, tokenize(tokenizer, [item.question.strip() for item in items]), strict=True):
-        question = encoding.ids[: min(MAX_QUESTION_LENGTH, (task.max_length - 3) // 2)]
-        (ids, offsets), shift = passages[item.text], len(question) + 2
+    framer = Framer(tokenizer)
+    passages = _tokenize_passages(items, tokenizer)
+    questions = tokenize(tokenizer, [item.question.strip() for item in items])
+    max_question_length = min(_MAX_QUESTION_LENGTH, (task.max_length - 3) // 2)
+    examples = []
+    windows_by_item = []
+    counts = Counter[str]()
+    for item, question in zip(items, questions, strict=True):
+        question_ids = question.ids[:max_question_length]
+        passage_ids, offsets = passages[item.text]
+        passage_start = len(question_ids) + 2
         first, last = _answer_tokens(item, offsets)
-        view, is_held = [], False
-        for start, stop in windows(len(ids), task.max_length - shift - 1, task.stride):
-            holds = start <= first <= last < stop
-            span = (first - start + shift, last - start + shift) if holds else (0, 0)
-            examples.append(Example(*frame(question, ids[start:stop]), read=None, labels=(span,)))
-            view.append(_Window(shift + stop - start + 1, shift, offsets[start:stop]))
-            is_held |= holds
-        views.append(view)
-        counts["empty"] += not ids or not question
-        counts["truncated_question"] += len(question) < len(encoding)
-        counts["answer_in_no_window"] += bool(item.answers) and not is_held
+        item_windows = []
+        is_answer_held = False
+        for start, stop in windows(len(passage_ids), task.max_length - passage_start - 1, task.stride):
+            target = (0, 0)
+            if start <= first <= last < stop:
+                target = (first - start + passage_start, last - start + passage_start)
+                is_answer_held = True
+            example = framer.example(question_ids, passage_ids[start:stop], output_positions=None, labels=(target,))
+            examples.append(example)
+            item_windows.append(_Window(len(example.input_ids), passage_start, offsets[start:stop]))
+        windows_by_item.append(item_windows)
+        counts["empty"] += not passage_ids or not question_ids
+        counts["truncated_question"] += len(question_ids) < len(question)
+        counts["answer_in_no_window"] += bool(item.answers) and not is_answer_held
 
     def decode(logits: np.ndarray) -> list[Prediction]:
-        rows = iter(np.split(logits, np.cumsum([window.length for view in views for window in view])[:-1]))
-        return [
-            _prediction(item, [(w, next(rows)) for w in view], task) for item, view in zip(items, views, strict=True)
-        ]
+        ends = np.cumsum([window.length for item_windows in windows_by_item for window in item_windows])
+        logits_by_window = iter(np.split(logits, ends[:-1]))
+        predictions = []
+        for item, item_windows in zip(items, windows_by_item, strict=True):
+            item_logits = [next(logits_by_window) for _ in item_windows]
+            predictions.append(_prediction(item, item_windows, item_logits, task))
+        return predictions
 
     return Encoded(examples, decode, counts)
 
 
+def _tokenize_passages(items: Sequence[Question], tokenizer: Tokenizer) -> dict[str, tuple[list[int], np.ndarray]]:
+    """Return the ids and the offsets of each distinct passage, since many questions share one."""
+    texts = list(dict.fromkeys(item.text for item in items))
+    return {
+        text: (encoding.ids, np.array(encoding.offsets, np.int32).reshape(-1, 2))
+        for text, encoding in zip(texts, tokenize(tokenizer, texts, offsets=True), strict=True)
+    }
+
+
 def _answer_tokens(item: Question, offsets: np.ndarray) -> tuple[int, int]:
+    """Return the first and the last token of the first answer, or -1 for both if there is none."""
     if not item.answers:
         return -1, -1
-    start, text = item.answers[0]
-    start, end = start + len(text) - len(text.lstrip()), start + len(text.rstrip())
-    return int(offsets[:, 1].searchsorted(start, side="right")), int(offsets[:, 0].searchsorted(end)) - 1
+    offset, text = item.answers[0]
+    start = offset + len(text) - len(text.lstrip())
+    end = offset + len(text.rstrip())
+    first = int(offsets[:, 1].searchsorted(start, side="right"))
+    last = int(offsets[:, 0].searchsorted(end)) - 1
+    return first, last
 
 
-def best_span(logits: np.ndarray, max_length: int) -> tuple[float, int, int]:
-    """The greatest sum of a start's and an end's logit, and that span's first and last token."""
+def best_span(logits: np.ndarray, max_length: int) -> Span:
+    """Find the span with the greatest sum of a start's and an end's logit, given logits of shape [tokens, 2]."""
     width = min(max_length, len(logits))
-    ends = sliding_window_view(np.r_[logits[:, 1], np.full(width - 1, -np.inf)], width)
-    sums = logits[:, :1] + ends  # [start, length - 1]
-    first, more = divmod(int(sums.argmax()), width)
-    return float(sums[first, more]), first, first + more
+    end_logits = np.r_[logits[:, 1], np.full(width - 1, -np.inf)]
+    sums = logits[:, :1] + sliding_window_view(end_logits, width)  # [start, length - 1]
+    first, more_tokens = divmod(int(sums.argmax()), width)
+    return Span(float(sums[first, more_tokens]), first, first + more_tokens)
 
 
-def _prediction(item: Question, seen: list[tuple[_Window, np.ndarray]], task: TaskSettings) -> Prediction:
-    none: Prediction = {"question": item.question, "answer": "", "start": None, "end": None}
-    if not len(seen[0][0].offsets):
-        return none | {"score": 1.0, "null_margin": 0.0}
-    spans = [best_span(logits[window.shift : -1], task.max_answer_length) for window, logits in seen]
-    best = max(range(len(seen)), key=lambda number: spans[number][0])
-    (window, logits), (total, first, last) = seen[best], spans[best]
-    start, end = int(window.offsets[first, 0]), int(window.offsets[last, 1])
-    answer = item.text[start:end].lstrip()  # a byte-level token holds the space before it
+def _prediction(item: Question, seen: list[_Window], logits: list[np.ndarray], task: TaskSettings) -> Prediction:
+    no_answer: Prediction = {"question": item.question, "answer": "", "start": None, "end": None}
+    if len(seen[0].offsets) == 0:
+        return no_answer | {"score": 1.0, "null_margin": 0.0}
+    spans = [
+        best_span(rows[window.passage_start : -1], task.max_answer_length)
+        for window, rows in zip(seen, logits, strict=True)
+    ]
+    best = max(range(len(spans)), key=lambda number: spans[number].logit_sum)
+    window = seen[best]
+    span = spans[best]
+    end = int(window.offsets[span.last, 1])
+    answer = item.text[window.offsets[span.first, 0] : end].lstrip()  # a byte-level token holds the space before it
+
     # Most windows rightly hold no answer, so "none" counts for what the window least sure of it says.
-    margin = min(float(rows[0].sum()) for _, rows in seen) - total
-    probabilities = softmax(logits, axis=0)
-    if task.null_threshold is not None and margin > task.null_threshold:
-        return none | {"score": float(probabilities[0].prod()), "null_margin": margin, "best_span": answer}
-    likelihood = float(probabilities[window.shift + first, 0] * probabilities[window.shift + last, 1])
-    return none | {"answer": answer, "start": end - len(answer), "end": end, "score": likelihood, "null_margin": margin}
+    null_margin = min(float(rows[0].sum()) for rows in logits) - span.logit_sum
+    probabilities = softmax(logits[best], axis=0)
+    if task.null_threshold is not None and null_margin > task.null_threshold:
+        return no_answer | {"score": float(probabilities[0].prod()), "null_margin": null_margin, "best_span": answer}
+    in_passage = probabilities[window.passage_start :]
+    return {
+        "question": item.question,
+        "answer": answer,
+        "start": end - len(answer),
+        "end": end,
+        "score": float(in_passage[span.first, 0] * in_passage[span.last, 1]),
+        "null_margin": null_margin,
+    }
+
+
+def score(items: Sequence[Question], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
+    return score_answers(items, predictions, task)

@@ -1,62 +1,95 @@
-"""Named entities: a tag for each word, read from its first piece, and scored by whole entities."""
+"""Named entity recognition: a tag for each word, read from its first token, and scored by whole entities."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from bertscale.finetune.conll import Word, is_conll, read_conll
-from bertscale.finetune.examples import Example, framer, softmax, tokenize, windows
-from bertscale.finetune.tags import Entity, entities_of, is_tag, tags_of
-from bertscale.finetune.task import Encoded, Item, Prediction, TaskSettings
-from bertscale.model.heads import Head
+from bertscale.errors import UserError
+from bertscale.finetune.examples import Example, Framer, softmax, tokenize, windows
+from bertscale.finetune.kind import Encoded, Item, Prediction
+from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.tags import Entity, entities_of, tags_of
+from bertscale.model.heads import Head, HeadKind
+from bertscale.readers.conll import TAG, Word, is_conll, read_conll
+from bertscale.readers.formats import Sample
 from bertscale.readers.records import Record, checked, fault, read_records
-from bertscale.readers.source import Source
 from bertscale.text.ragged import offsets_of
 from bertscale.text.tokenizer import Tokenizer
+
+HEAD: HeadKind = "token"
 
 
 @dataclass(frozen=True)
 class Sentence(Item):
-    words: list[str] | None  # None for running text, which the tokenizer parts into words
+    words: list[str] | None  # None for running text, which the tokenizer splits into words
     entities: list[Entity]
 
 
-def read(source: Source, task: TaskSettings, labelled: bool) -> Iterator[Sentence]:
-    if source.format in ("text", "csv") and (labelled or is_conll(source)):
-        yield from (_sentence(words[0][0], None, words, labelled) for words in read_conll(source, task, labelled))
-        return
-    columns = {"text": task.column("text", ("tokens", "words", "text", "sentence"))}
+@dataclass(frozen=True)
+class _Tokens:
+    ids: list[int]
+    word_starts: np.ndarray  # [words]: where each word starts among the ids
+    word_spans: list[tuple[int, int]]  # the characters of each word, in running text
+
+
+def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence]:
+    has_lines = sample.source.format in ("auto", "text", "csv", "tsv")
+    if has_lines and (labelled or is_conll(sample.source)):
+        return _read_conll(sample, task, labelled)
+    return _read_records(sample, task, labelled)
+
+
+def _read_conll(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence]:
+    word_column = task.text_field
+    if not word_column and task.trained_text_field and task.trained_text_field.isdecimal():
+        word_column = task.trained_text_field
+    for words in read_conll(sample.source, word_column, task.label_field, labelled):
+        yield _sentence(words[0].place, None, words, labelled)
+
+
+def _read_records(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence]:
+    columns = {"text": task.text_column(("tokens", "words", "text", "sentence"))}
     if labelled:
-        columns["label"] = task.column("label", ("ner_tags", "tags", "labels", "ner", "label"))
-    for record in read_records(source, columns):
+        columns["label"] = task.label_column(("ner_tags", "tags", "labels", "ner", "label"))
+    for record in read_records(sample, columns):
         if labelled or isinstance(record.cells["text"], list):
             yield _sentence(record.place, record.id, _words(record, labelled), labelled)
         else:
-            yield Sentence(record.place, record.id, record.text("text"), None, [])
+            yield Sentence(record.place, record.id, record.text("text"), words=None, entities=[])
 
 
 def _words(record: Record, labelled: bool) -> list[Word]:
+    place = record.place
     words = record.cells["text"]
     if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
-        raise fault(record.place, "its words should be a list of strings")
+        raise fault(place, "its words should be a list of strings")
     tags = record.cells["label"] if labelled else [""] * len(words)
     if not isinstance(tags, list) or not all(isinstance(tag, str) for tag in tags):
-        raise fault(record.place, 'its tags should be a list of names such as "B-PER", not of numbers')
+        raise fault(place, 'its tags should be a list of names such as "B-PER", not of numbers')
     if len(tags) != len(words):
-        raise fault(record.place, f"it has {len(words)} words and {len(tags)} tags")
-    return [(record.place, checked(word, record.place), tag) for word, tag in zip(words, tags, strict=True)]
+        raise fault(place, f"it has {len(words)} words and {len(tags)} tags")
+    return [Word(place, checked(word, place), checked(tag, place)) for word, tag in zip(words, tags, strict=True)]
 
 
-def _sentence(place: str, identifier: str | int | None, tagged: list[Word], labelled: bool) -> Sentence:
-    for at, word, tag in tagged if labelled else ():
-        if not is_tag(tag):
-            raise fault(at, f"the tag of {word!r} is {tag!r}. It should be O, or B-, I-, E- or S- and a type")
-    words = [word for _, word, _ in tagged]
-    entities = entities_of([tag for *_, tag in tagged]) if labelled else []
-    return Sentence(place, identifier, " ".join(words), words, entities)
+def _sentence(place: str, identifier: str | int | None, words: list[Word], labelled: bool) -> Sentence:
+    entities = []
+    if labelled:
+        for word in words:
+            if not TAG.fullmatch(word.tag):
+                expected = "It should be O, or B-, I-, E- or S- and a type"
+                raise fault(word.place, f"the tag of {word.text!r} is {word.tag!r}. {expected}")
+        entities = entities_of([word.tag for word in words])
+    texts = [word.text for word in words]
+    return Sentence(place, identifier, " ".join(texts), texts, entities)
+
+
+def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> Sentence:
+    if pair:
+        raise UserError(f"init={init} takes one text, so leave pair= out.")
+    return Sentence("text=", None, text, words=None, entities=[])
 
 
 def labels(items: Sequence[Sentence], task: TaskSettings) -> tuple[str, ...]:
@@ -64,72 +97,91 @@ def labels(items: Sequence[Sentence], task: TaskSettings) -> tuple[str, ...]:
     return "O", *(f"{prefix}-{label}" for label in types for prefix in "BI")
 
 
-@dataclass(frozen=True)
-class _Pieces:
-    ids: list[int]
-    firsts: np.ndarray  # [words]: where each word starts among the ids
-    characters: list[tuple[int, int]]  # of each word, in running text
-
-
-def _cut_words(words: list[str], tokenizer: Tokenizer) -> _Pieces:
-    """Byte-level BPE spells a word with the space before it. A word of invisible characters still needs a piece."""
-    spaced = words[:1] + [f" {word}" for word in words[1:]]
-    rows = [encoding.ids or [tokenizer.unk_id] for encoding in tokenize(tokenizer, spaced)]
-    return _Pieces([i for row in rows for i in row], offsets_of(np.array([len(row) for row in rows]))[:-1], [])
-
-
-def _cut_text(text: str, tokenizer: Tokenizer) -> _Pieces:
-    [encoding] = tokenize(tokenizer, [text], offsets=True)
-    firsts, offsets = np.unique(np.array(encoding.word_ids), return_index=True)[1], encoding.offsets
-    spans = [(offsets[first][0], offsets[stop - 1][1]) for first, stop in pairwise([*firsts, len(offsets)])]
-    spans = [(end - len(text[start:end].lstrip()), end) for start, end in spans]
-    words = [number for number, (start, end) in enumerate(spans) if start < end]  # BPE makes words of white space
-    return _Pieces(encoding.ids, firsts[words], [spans[number] for number in words])
-
-
 def encode(items: Sequence[Sentence], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
-    """A long sentence is seen through overlapping windows, and each word is read in just one: away from its edges."""
-    frame, index = framer(tokenizer), {name: number for number, name in enumerate(head.labels)}
-    examples = []
-    cut = [_cut_text(i.text, tokenizer) if i.words is None else _cut_words(i.words, tokenizer) for i in items]
-    for item, pieces in zip(items, cut, strict=True):
-        tags = tags_of(item.entities, len(pieces.firsts), index)
-        if unknown := [tag for tag in tags if tag != "O" and tag not in index]:
-            known = ", ".join(head.labels[:30])
-            raise fault(item.place, f"this sentence's tag {unknown[0]} is unknown. The model's tags are {known}")
-        targets = [index.get(tag, 0) for tag in tags]
-        spans = windows(len(pieces.ids), task.max_length - 2, task.stride)
-        handovers = [0, *((stop + start) // 2 for (_, stop), (start, _) in pairwise(spans)), len(pieces.ids)]
-        for (start, stop), (a, b) in zip(spans, pairwise(pieces.firsts.searchsorted(handovers)), strict=True):
-            if a < b:
-                ids = frame(pieces.ids[start:stop], None)
-                examples.append(Example(*ids, read=pieces.firsts[a:b] - start + 1, labels=targets[a:b]))
+    framer = Framer(tokenizer)
+    label_ids = {name: number for number, name in enumerate(head.labels)}
+    tokenized = [_tokenize(item, tokenizer) for item in items]
+    examples: list[Example] = []
+    for item, tokens in zip(items, tokenized, strict=True):
+        targets = _targets(item, len(tokens.word_starts), label_ids)
+        examples += _windowed_examples(tokens, targets, task, framer)
 
     def decode(logits: np.ndarray) -> list[Prediction]:
-        rows = np.split(softmax(logits), np.cumsum([len(pieces.firsts) for pieces in cut])[:-1])
-        return [_prediction(*parts, head) for parts in zip(items, cut, rows, strict=True)]
+        ends = np.cumsum([len(tokens.word_starts) for tokens in tokenized])
+        by_item = zip(items, tokenized, np.split(softmax(logits), ends[:-1]), strict=True)
+        return [_prediction(item, tokens, probabilities, head) for item, tokens, probabilities in by_item]
 
-    return Encoded(examples, decode, Counter(empty=sum(not pieces.ids for pieces in cut)))
+    return Encoded(examples, decode, Counter(empty=sum(not tokens.ids for tokens in tokenized)))
 
 
-def _prediction(item: Sentence, pieces: _Pieces, probabilities: np.ndarray, head: Head) -> Prediction:
-    tags, entities = [head.labels[best] for best in probabilities.argmax(-1)], []
+def _tokenize(item: Sentence, tokenizer: Tokenizer) -> _Tokens:
+    if item.words is None:
+        return _tokenize_running_text(item.text, tokenizer)
+    # Byte-level BPE spells a word with the space before it. A word of invisible characters still needs a token.
+    spaced = item.words[:1] + [f" {word}" for word in item.words[1:]]
+    ids_by_word = [encoding.ids or [tokenizer.unk_id] for encoding in tokenize(tokenizer, spaced)]
+    offsets = offsets_of(np.array([len(ids) for ids in ids_by_word]))
+    return _Tokens([token for ids in ids_by_word for token in ids], offsets[:-1], word_spans=[])
+
+
+def _tokenize_running_text(text: str, tokenizer: Tokenizer) -> _Tokens:
+    [encoding] = tokenize(tokenizer, [text], offsets=True)
+    offsets = encoding.offsets
+    _, first_tokens = np.unique(np.array(encoding.word_ids), return_index=True)
+    word_starts = []
+    word_spans = []
+    for first, stop in pairwise([*first_tokens, len(offsets)]):
+        end = offsets[stop - 1][1]
+        word = text[offsets[first][0] : end].lstrip()
+        if word:  # BPE also makes words of white space
+            word_starts.append(first)
+            word_spans.append((end - len(word), end))
+    return _Tokens(encoding.ids, np.array(word_starts, np.int64), word_spans)
+
+
+def _targets(item: Sentence, num_words: int, label_ids: Mapping[str, int]) -> list[int]:
+    tags = tags_of(item.entities, num_words, label_ids)
+    for tag in tags:
+        if tag != "O" and tag not in label_ids:
+            known = ", ".join(list(label_ids)[:30])
+            raise fault(item.place, f"this sentence's tag {tag} is unknown. The model's tags are {known}")
+    return [label_ids.get(tag, 0) for tag in tags]
+
+
+def _windowed_examples(tokens: _Tokens, targets: list[int], task: TaskSettings, framer: Framer) -> Iterator[Example]:
+    """A long sentence is seen through overlapping windows, and each word is tagged in just one: away from its edges."""
+    spans = windows(len(tokens.ids), task.max_length - 2, task.stride)
+    overlap_middles = [(stop + next_start) // 2 for (_, stop), (next_start, _) in pairwise(spans)]
+    word_bounds = tokens.word_starts.searchsorted([0, *overlap_middles, len(tokens.ids)])
+    for (start, stop), (first_word, stop_word) in zip(spans, pairwise(word_bounds), strict=True):
+        if first_word < stop_word:
+            positions = tokens.word_starts[first_word:stop_word] - start + 1  # after [CLS]
+            yield framer.example(tokens.ids[start:stop], None, positions, targets[first_word:stop_word])
+
+
+def _prediction(item: Sentence, tokens: _Tokens, probabilities: np.ndarray, head: Head) -> Prediction:
+    tags = [head.labels[best] for best in probabilities.argmax(-1)]
+    entities = []
     for label, start, end in entities_of(tags):
         confidence = float(probabilities[start:end].max(-1).mean())
         if item.words is None:
-            start, end = pieces.characters[start][0], pieces.characters[end - 1][1]
-        text = item.text[start:end] if item.words is None else " ".join(item.words[start:end])
+            start = tokens.word_spans[start][0]
+            end = tokens.word_spans[end - 1][1]
+            text = item.text[start:end]
+        else:
+            text = " ".join(item.words[start:end])
         entities.append({"label": label, "text": text, "start": start, "end": end, "score": confidence})
-    shown: Prediction = {"text": item.text} if item.words is None else {"tokens": item.words, "tags": tags}
-    return shown | {"entities": entities}
+    if item.words is None:
+        return {"text": item.text, "entities": entities}
+    return {"tokens": item.words, "tags": tags, "entities": entities}
 
 
 def score(items: Sequence[Sentence], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
     gold = {(number, entity) for number, item in enumerate(items) for entity in item.entities}
-    found = {(number, entity) for number, row in enumerate(predictions) for entity in entities_of(row["tags"])}
-    right = 100 * len(gold & found)
+    predicted = {(number, entity) for number, row in enumerate(predictions) for entity in entities_of(row["tags"])}
+    correct = len(gold & predicted)
     return {
-        "f1": 2 * right / max(len(gold) + len(found), 1),
-        "precision": right / max(len(found), 1),
-        "recall": right / max(len(gold), 1),
+        "f1": 100 * 2 * correct / max(len(gold) + len(predicted), 1),
+        "precision": 100 * correct / max(len(predicted), 1),
+        "recall": 100 * correct / max(len(gold), 1),
     }

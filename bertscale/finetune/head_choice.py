@@ -1,0 +1,50 @@
+"""Deciding whether a model's own head fits a task's labels, or a new one is needed."""
+
+import logging
+
+from bertscale.errors import UserError
+from bertscale.finetune.glue import GLUE
+from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.tasks import kind_of_head, kind_of_task, regression
+from bertscale.model.folder import ModelFolder
+from bertscale.model.heads import Head, make_head, stored_head
+
+logger = logging.getLogger(__name__)
+
+
+def choose_head(init: ModelFolder, task: TaskSettings, labels: tuple[str, ...], trains: bool) -> tuple[Head, bool]:
+    """Return the head for a task whose data has `labels`, and whether it is the one that `init` came with."""
+    kind = kind_of_task(task.name)
+    stored = stored_head(init)
+    if stored and stored.kind == kind.HEAD:
+        names = _respelled(stored, labels, task) if kind_of_head(stored) is kind else None
+        if names is not None:
+            listed = f": {', '.join(names[:30])}" if names else ""
+            logger.info(f"init={init.source} keeps its head{listed}.")
+            return make_head(init.config, kind.HEAD, names), True
+        clash = f"init={init.source} has the labels {list(stored.labels[:30])}, and the data has {list(labels[:30])}"
+        if not trains:
+            raise UserError(f"{clash}, so it cannot be scored. Rename them in the data or in its config.json.")
+        logger.warning(f"{clash}, so it gets a new head.")
+    elif not trains:
+        logger.warning(f"init={init.source} has no head for task={task.name}, so an untrained one is scored.")
+    if len(labels) == 1 and kind is not regression:
+        raise UserError(f"Every label in the data is {labels[0]!r}, so there is nothing to tell apart.")
+    return make_head(init.config, kind.HEAD, labels), False
+
+
+def _respelled(head: Head, wanted: tuple[str, ...], task: TaskSettings) -> tuple[str, ...] | None:
+    """Return a head's labels in its own order but in the data's spelling, or None if it lacks some of the data's."""
+    if set(wanted) <= set(head.labels):
+        return head.labels
+    if head.is_regression:
+        return wanted
+    numbers = tuple(map(str, range(len(head.labels))))
+    is_unnamed = tuple(label.removeprefix("LABEL_") for label in head.labels) == numbers
+    if is_unnamed and len(wanted) == len(head.labels) and (task.name in GLUE or wanted == numbers):
+        logger.warning(f"The model's labels have no names, so they are taken to be, in order: {', '.join(wanted)}.")
+        return wanted
+    spellings = {label.casefold(): label for label in wanted}
+    respelled = tuple(spellings.get(label.casefold(), label) for label in head.labels)
+    are_distinct = len(set(respelled)) == len(respelled)
+    return respelled if are_distinct and set(wanted) <= set(respelled) else None

@@ -1,0 +1,78 @@
+"""What each file in `tasks/` provides, and the types that its functions pass to each other."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from bertscale.finetune.examples import Example
+from bertscale.finetune.settings import TaskSettings
+from bertscale.model.heads import Head, HeadKind
+from bertscale.readers.formats import Sample
+from bertscale.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Prediction = dict[str, Any]
+
+# What a record that is kept may lose, and how a warning says so.
+_SHORTFALLS = {
+    "truncated": "were cut short to fit. Raise max_length= to keep more of them",
+    "empty": "have an empty text",
+    "truncated_question": "have a question that was cut short",
+    "answer_in_no_window": "have an answer that no window holds whole. Raise max_length= or lower stride=",
+}
+
+
+@dataclass(frozen=True)
+class Item:
+    """What one prediction is made for: a text or a pair, a sentence to tag, a question."""
+
+    place: str
+    id: str | int | None
+    text: str  # items with the same text are held out together
+
+
+@dataclass(frozen=True)
+class Encoded:
+    examples: list[Example]  # one or more for each item
+    decode: Callable[[np.ndarray], list[Prediction]]  # from all their logits, in order, to a prediction for each item
+    counts: Counter[str]  # of the items that lost something, by the keys of `_SHORTFALLS`
+
+
+class TaskKind(Protocol):
+    """A module in `tasks/`. Its items are of a subclass of `Item`."""
+
+    HEAD: HeadKind
+
+    def read(self, sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Any]:
+        """Yield the items of the file that `sample` starts."""
+
+    def typed_item(self, text: str, pair: str | None, task: TaskSettings, init: str) -> Any:
+        """Make the item for `bertscale predict init= text= pair=`."""
+
+    def labels(self, items: Sequence[Any], task: TaskSettings) -> tuple[str, ...]:
+        """Return the labels of a new head."""
+
+    def encode(self, items: Sequence[Any], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
+        """Turn items into the model's examples, and say how its logits become predictions."""
+
+    def score(self, items: Sequence[Any], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
+        """Return the metrics, on a scale of 100."""
+
+
+def warn_of_shortfalls(counts: Counter[str], total: int, what: str) -> None:
+    for reason, count in counts.items():
+        if count:
+            logger.warning(f"{count:,} of the {total:,} records of {what} {_SHORTFALLS[reason]}.")
+
+
+def with_ids(items: Sequence[Item], predictions: Sequence[Prediction], first_number: int = 0) -> list[Prediction]:
+    """Put each item's id in front of its prediction. An item with no id of its own is known by its number."""
+    rows = []
+    for number, (item, prediction) in enumerate(zip(items, predictions, strict=True), first_number):
+        rows.append({"id": number if item.id is None else item.id} | prediction)
+    return rows

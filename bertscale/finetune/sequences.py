@@ -1,0 +1,111 @@
+"""Reading and tokenizing a text or a pair, for the tasks that give one result for the whole of it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bertscale.errors import UserError
+from bertscale.finetune.examples import Example, Framer, tokenize
+from bertscale.finetune.glue import GLUE
+from bertscale.finetune.kind import Item, Prediction
+from bertscale.finetune.settings import TaskSettings
+from bertscale.model.heads import Head
+from bertscale.readers.columns import Column
+from bertscale.readers.formats import Sample
+from bertscale.readers.records import Record, fault, read_records
+from bertscale.text.tokenizer import Tokenizer
+
+_TEXT_NAMES = ("text", "sentence1", "text1", "text_a", "premise", "question1", "sentence", "content")
+_PAIR_NAMES = ("pair", "text_pair", "sentence2", "text2", "text_b", "hypothesis", "question2")
+
+
+@dataclass(frozen=True)
+class TextItem(Item):
+    pair: str | None
+    label: Any  # as its kind of task reads it; None where it is not known
+
+    def shown(self) -> Prediction:
+        """Return the fields with which its prediction starts."""
+        return {"text": self.text} if self.pair is None else {"text": self.text, "pair": self.pair}
+
+
+def has_pair(item: Item) -> bool:
+    return isinstance(item, TextItem) and item.pair is not None
+
+
+def read_texts(
+    sample: Sample,
+    task: TaskSettings,
+    labelled: bool,
+    label_names: Sequence[str],
+    read_label: Callable[[Record, TaskSettings], Any],
+) -> Iterator[TextItem]:
+    """Yield a file's items. `label_names` are the usual names of the label's column, for a task outside GLUE."""
+    glue = GLUE.get(task.name)
+    columns = _text_columns(task)
+    if labelled:
+        columns["label"] = task.label_column(glue.label_columns if glue else label_names)
+    for record in read_records(sample, columns, glue.implied_header if glue else ()):
+        pair = record.text("pair") if "pair" in record.cells else None
+        text = record.text("text")
+        label = read_label(record, task) if labelled else None
+        yield TextItem(record.place, record.id, text, pair, label)
+
+
+def _text_columns(task: TaskSettings) -> dict[str, Column]:
+    glue = GLUE.get(task.name)
+    text_names = (*glue.text_columns, "text", "text1") if glue else _TEXT_NAMES
+    pair_names = (*glue.pair_columns, "pair", "text2") if glue else _PAIR_NAMES
+    has_pairs = bool(glue.pair_columns) if glue else task.has_pairs
+    may_have_pairs = has_pairs is None and not task.text_field
+    columns = {"text": task.text_column(text_names)}
+    if task.pair_field or has_pairs or may_have_pairs:
+        columns["pair"] = task.pair_column(pair_names, is_required=bool(has_pairs))
+    return columns
+
+
+def label_text(record: Record) -> str:
+    """Return a record's label as it is written, which must not be empty."""
+    cell = record.cells["label"]
+    label = record.text("label").strip()
+    if not label or (isinstance(cell, float) and math.isnan(cell)):
+        raise fault(record.place, "its label is empty")
+    return label
+
+
+def typed_text(text: str, pair: str | None, task: TaskSettings, init: str) -> TextItem:
+    if task.has_pairs and not pair:
+        raise UserError(f"init={init} takes two texts. Give the second text as pair=.")
+    if task.has_pairs is False and pair:
+        raise UserError(f"init={init} takes one text, so leave pair= out.")
+    return TextItem("text=", None, text, pair, None)
+
+
+def encode_texts(
+    items: Sequence[TextItem], targets: Sequence[object], task: TaskSettings, head: Head, tokenizer: Tokenizer
+) -> tuple[list[Example], Counter[str]]:
+    """Return an example for each item, and how many items were cut short or are empty."""
+    framer = Framer(tokenizer)
+    firsts = tokenize(tokenizer, [item.text for item in items])
+    seconds = tokenize(tokenizer, [item.pair or "" for item in items])
+    output_positions = None if head.pools_mean else (0,)
+    examples = []
+    counts = Counter[str]()
+    for item, target, first, second in zip(items, targets, firsts, seconds, strict=True):
+        is_pair = item.pair is not None
+        special_tokens = 3 if is_pair else 2
+        first_kept, second_kept = truncated_lengths(len(first), len(second), task.max_length - special_tokens)
+        counts["truncated"] += first_kept + second_kept < len(first) + len(second)
+        counts["empty"] += first_kept == 0 or (is_pair and second_kept == 0)
+        second_ids = second.ids[:second_kept] if is_pair else None
+        examples.append(framer.example(first.ids[:first_kept], second_ids, output_positions, labels=(target,)))
+    return examples, counts
+
+
+def truncated_lengths(first: int, second: int, room: int) -> tuple[int, int]:
+    """Return how many tokens of each text to keep. The longer is cut first, as `tokenizers` cuts it."""
+    shorter = min(first, second, room // 2)
+    longer = min(max(first, second), room - shorter)
+    return (longer, shorter) if first > second else (shorter, longer)

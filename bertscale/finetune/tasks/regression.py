@@ -1,0 +1,82 @@
+"""Regression: a number for a text or a pair. It serves `regress` and STS-B."""
+
+import logging
+import math
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bertscale.finetune.kind import Encoded, Prediction
+from bertscale.finetune.sequences import TextItem, encode_texts, label_text, read_texts, typed_text
+from bertscale.finetune.settings import TaskSettings
+from bertscale.model.heads import Head, HeadKind
+from bertscale.readers.formats import Sample
+from bertscale.readers.records import Record, fault
+from bertscale.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+HEAD: HeadKind = "sequence"
+_LARGE_TARGET = 20  # a head starts near 0, and Adam moves each weight by at most the learning rate in a step
+
+
+def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem]:
+    return read_texts(sample, task, labelled, ("label", "labels", "target", "score"), _read_label)
+
+
+def _read_label(record: Record, task: TaskSettings) -> float:
+    label = label_text(record)
+    number = _number(unicodedata.normalize("NFKC", label), record.place)
+    if task.name == "stsb" and not 0 <= number <= 5:
+        raise fault(record.place, f"its score is {label}, and STS-B's lie from 0 to 5")
+    return number
+
+
+def _number(label: str, place: str) -> float:
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", label):
+        raise fault(place, f"the comma in {label} may mark decimals or thousands. Write a point, or nothing")
+    try:
+        number = float(label.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise fault(place, f"its label {label[:40]!r} is not a number")
+    return number
+
+
+def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> TextItem:
+    return typed_text(text, pair, task, init)
+
+
+def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
+    typical = np.median([abs(item.label) for item in items])
+    if typical > _LARGE_TARGET:
+        logger.warning(f"A new head is slow to reach labels as large as {typical:.3g}. Scale them to about 1.")
+    return ("score",)
+
+
+def encode(items: Sequence[TextItem], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
+    targets = [item.label or 0.0 for item in items]
+    examples, counts = encode_texts(items, targets, task, head, tokenizer)
+
+    def decode(logits: np.ndarray) -> list[Prediction]:
+        return [item.shown() | {"score": number} for item, number in zip(items, logits[:, 0].tolist(), strict=True)]
+
+    return Encoded(examples, decode, counts)
+
+
+def score(items: Sequence[TextItem], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
+    from scipy import stats  # it takes a second to import, and `predict` does not need it
+
+    if len(items) < 2:
+        return {"pearson": math.nan, "spearman": math.nan}
+    gold = [item.label for item in items]
+    predicted = [prediction["score"] for prediction in predictions]
+    with warnings.catch_warnings(action="ignore"):  # about a correlation with a constant, which comes out as NaN
+        return {
+            "pearson": 100 * float(stats.pearsonr(gold, predicted).statistic),
+            "spearman": 100 * float(stats.spearmanr(gold, predicted).statistic),
+        }

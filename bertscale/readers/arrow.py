@@ -1,0 +1,105 @@
+"""The rows of Parquet files, Arrow files and Arrow streams."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from bertscale import storage
+from bertscale.readers.decoding import undecodable_record
+from bertscale.readers.source import BadFile, BadRecord, Source, open_bytes, reporting_damage
+
+_BATCH_ROWS = 64
+_UNCONVERTIBLE = (ArithmeticError, KeyError, ValueError)  # such as a date after the year 9999
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+def read_schema(source: Source) -> tuple[list[str], list[str]]:
+    """Return the names of all the columns, and of those that hold strings, or lists or dictionaries of them."""
+    with _open_batches(source) as (schema, _):
+        return schema.names, [field.name for field in schema if "string" in str(field.type)]
+
+
+def num_row_groups(source: Source) -> int:
+    with _open_parquet(source) as file:
+        return int(file.num_row_groups)
+
+
+def read_rows(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each row's number, and its cells by column."""
+    with _open_batches(source) as (_, batches):
+        yield from enumerate((row for batch in batches for row in _python_rows(batch)), 1)
+
+
+def read_arrow_column(source: Source) -> Iterator[tuple[int, pa.Scalar]]:
+    with _open_batches(source) as (_, batches):
+        cells = (cell for batch in batches for cell in _validated(batch.column(source.column)))
+        yield from enumerate(cells, 1)
+
+
+def read_parquet_column(source: Source, part: int, parts: int) -> Iterator[tuple[int, pa.Scalar]]:
+    """Yield one of `parts` runs of rows. Only the row groups that hold them are read."""
+    with _open_parquet(source) as file:
+        start = file.metadata.num_rows * part // parts
+        end = file.metadata.num_rows * (part + 1) // parts
+        group_start = 0
+        for group in range(file.num_row_groups):
+            group_end = group_start + file.metadata.row_group(group).num_rows
+            if group_start < end and group_end > start:
+                batches = file.iter_batches(_BATCH_ROWS, [group], [source.column], use_threads=False)
+                cells = (cell for batch in batches for cell in batch.column(0))
+                yield from islice(enumerate(cells, group_start + 1), max(start - group_start, 0), end - group_start)
+            group_start = group_end
+
+
+def python_value(cell: pa.Scalar) -> Any:
+    try:
+        return cell.as_py()
+    except UnicodeError as error:
+        raise undecodable_record("utf-8") from error
+    except _UNCONVERTIBLE as error:
+        raise BadRecord(f"it holds a value of type {cell.type} that cannot be read ({error})") from error
+
+
+def _python_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    _validated(batch)
+    for start in range(0, len(batch), _BATCH_ROWS):
+        try:
+            rows = batch.slice(start, _BATCH_ROWS).to_pylist()
+        except _UNCONVERTIBLE as error:
+            raise BadFile(f"holds a value that cannot be read ({error})") from error
+        yield from rows
+
+
+def _validated(data: pa.Array | pa.RecordBatch) -> Any:
+    data.validate(full=True)  # a damaged offset would otherwise crash the process
+    return data
+
+
+@contextmanager
+def _open_parquet(source: Source) -> Iterator[Any]:
+    from pyarrow import parquet
+
+    with storage.open_file(source.file.location) as file, reporting_damage():
+        yield parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+
+
+@contextmanager
+def _open_batches(source: Source) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+    if source.format == "parquet":
+        with _open_parquet(source) as file:
+            yield file.schema_arrow, file.iter_batches(_BATCH_ROWS, use_threads=False)
+        return
+    with storage.open_file(source.file.location) as file, reporting_damage():
+        if file.read_at(6, 0) == b"ARROW1":
+            reader = pa.ipc.open_file(file)
+            yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+            return
+        # A stream that is cut between two batches reads without any error.
+        if not source.compression and file.read_at(8, max(file.size() - 8, 0)) != _END_OF_STREAM:
+            raise BadFile("is cut short: it lacks the mark that ends an Arrow stream")
+    with open_bytes(source) as stream:
+        reader = pa.ipc.open_stream(stream)
+        yield reader.schema, iter(reader)

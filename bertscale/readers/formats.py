@@ -1,0 +1,78 @@
+"""Telling a file's compression, encoding and format from its first bytes. Every command opens its input here."""
+
+import io
+import re
+from dataclasses import dataclass, replace
+
+from bertscale.readers.decoding import decode, encoding_of, require_text
+from bertscale.readers.inputs import InputFile
+from bertscale.readers.lines import BOM
+from bertscale.readers.source import BadFile, Source, compression_of, open_bytes
+
+_SAMPLE_BYTES = 1 << 18
+_MAGIC = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The start of a file. Its source's format is still "auto" where it may be either a table or plain text."""
+
+    source: Source
+    text: str = ""  # whole lines, unless the first is longer than the sample
+    is_whole: bool = False  # the file holds nothing more
+
+
+def read_sample(file: InputFile, format: str, encoding: str) -> Sample:
+    """Recognise a file, given the values of `format=` and `encoding=`."""
+    source = Source(file, format, compression_of(file))
+    with open_bytes(source) as stream:
+        head = stream.read(_SAMPLE_BYTES)
+
+    binary_format = _MAGIC.get(head[:4], format)
+    if binary_format in ("parquet", "arrow") and b"\0" in head:
+        is_arrow_stream = head.startswith(b"\xff")
+        if source.compression and not is_arrow_stream:
+            raise BadFile(f"is a {binary_format} file inside {source.compression}, which must be unpacked first")
+        return Sample(replace(source, format=binary_format))
+    if format in ("parquet", "arrow"):
+        raise BadFile(f"is not in format={format}")
+
+    source = replace(source, encoding=encoding_of(head, encoding))
+    require_text(head, source.encoding)
+    # The sample may end inside a character. The record that holds a real fault is refused when it is read.
+    text = decode(io.BytesIO(head), source.encoding, errors="replace").read().lstrip(BOM)
+    is_whole = len(head) < _SAMPLE_BYTES
+    if not text.strip():
+        return Sample(replace(source, format="text"), text, is_whole)
+    if not is_whole and "\n" in text.strip():
+        text = text.rstrip().rpartition("\n")[0]
+    if format == "auto":
+        source = replace(source, format=_markup_format(text.lstrip(), last_suffix(file)))
+    return Sample(source, text, is_whole)
+
+
+def last_suffix(file: InputFile) -> str:
+    """Return "csv" for data.csv and for data.CSV.gz."""
+    uncompressed = re.sub(r"\.(gz|bz2|xz|zstd?)$", "", file.location.lower())
+    return uncompressed.rpartition(".")[2]
+
+
+def _markup_format(text: str, suffix: str) -> str:
+    lines = [line.strip() for line in text.split("\n", 20)[:20] if line.strip()]
+    if re.match(r'\[\s*(\{\s*["}]|"|\]\s*$)', text) or (suffix == "json" and text.startswith("[")):
+        return "json"
+    if re.match(r'\{\s*"', text):
+        has_one_value_a_line = len(lines) == 1 or lines[0].endswith("}") or lines[1].startswith("{")
+        return "jsonl" if has_one_value_a_line and lines[0] != "{" else "json"
+    if suffix in ("jsonl", "ndjson", "json"):
+        return "jsonl"
+    is_mostly_objects = sum(line.startswith('{"') for line in lines) > len(lines) / 2
+    if is_mostly_objects and suffix not in ("csv", "tsv"):
+        return "jsonl"
+    if re.match(r"<doc[ >]", text):
+        return "wikiextractor"
+    if re.match(r"(<\?xml.*?>\s*)?<mediawiki\b", text):
+        return "mediawiki"
+    if re.match(r"<\?xml|<!doctype html|<html|%PDF-|version https://git-lfs", text, re.IGNORECASE):
+        raise BadFile(f"starts with {text[:23]!r}, so it is not a corpus as it stands (format=text reads it anyway)")
+    return "auto"

@@ -1,0 +1,138 @@
+"""Finding a table's header and delimiter, and so telling a table from plain text.
+
+The first row is the header. A later row is taken only if it names a wanted column and all that stands above it is a
+title, so a cell that happens to say "text" never turns its row into the header.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from bertscale.readers.columns import ID_NAMES
+from bertscale.readers.formats import Sample, last_suffix
+from bertscale.readers.source import Source
+from bertscale.readers.tables import measure_fit, split_header
+
+WantedAmong = Callable[[Sequence[str]], list[str]]  # picks, from a row's cells, the names of wanted columns
+
+_DELIMITERS = ",\t;|"
+_TITLE_LINES = 10  # how far down a header is looked for
+_MIN_SHARE_OF_WHOLE_ROWS = 0.9  # in a file whose name does not say that it is a table
+_USUAL_NAMES = {*ID_NAMES, "label"}
+_IDENTIFIER = re.compile(r"(\w[\w.-]{0,40})?")
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ -]*")  # or a date, or a time
+_TITLE_CELL = re.compile(r":\s*$|\d[-/.]\d\d?[-/.]\d")  # as in "Exported:" and "2024-01-31"
+
+
+@dataclass(frozen=True)
+class Header:
+    source: Source  # with the delimiter and the header's line
+    line: str
+    body: list[str]  # the sample's lines below it
+
+    @cached_property
+    def names(self) -> list[str]:
+        return split_header(self.line, self.source.delimiter)
+
+
+def find_header(sample: Sample, wanted_among: WantedAmong, must_be_table: bool = False) -> Header | None:
+    """Return the header, which may lack the wanted columns; or None for text that shows no sign of being a table."""
+    source = sample.source
+    suffixes = source.file.location.lower().rpartition("/")[2].split(".")[1:]
+    if source.format in ("csv", "tsv") or last_suffix(source.file) in ("csv", "tsv"):
+        must_be_table = True
+    may_be_untidy = must_be_table or "csv" in suffixes or "tsv" in suffixes
+    preferred_delimiter = "\t" if source.format == "tsv" or "tsv" in suffixes else ","
+    rows = _first_rows(sample, preferred_delimiter)
+
+    for index, row in enumerate(rows):
+        wanted = wanted_among(row.names)
+        if not wanted or not (may_be_untidy or _heads_a_tidy_table(row)):
+            continue
+        if index > 0 and len(row.names) == 1 and not may_be_untidy:
+            continue  # a line of prose that says "text"
+        for earlier in rows[:index]:
+            if _is_header_above(earlier, row, wanted):
+                return earlier
+        return row
+
+    if must_be_table and rows:
+        for delimiter in _DELIMITERS:  # a name may hold more of another delimiter than the header has of its own
+            row = replace(rows[0], source=replace(rows[0].source, delimiter=delimiter))
+            if wanted_among(row.names):
+                return row
+    for row in rows:
+        is_identifiers = all(_IDENTIFIER.fullmatch(name) for name in row.names) and _num_filled(row) > 1
+        if is_identifiers and (must_be_table or _heads_a_tidy_table(row)):
+            return row
+    if must_be_table and rows:
+        return next((row for row in rows if _num_filled(row) > 1), rows[0])
+    return None
+
+
+def _first_rows(sample: Sample, preferred_delimiter: str) -> list[Header]:
+    """Read each of the first lines that is not blank as a header, with the delimiter that it has most of."""
+    lines = [f"{line}\n" for line in sample.text.split("\n")]
+    start = next((index for index, line in enumerate(lines) if line.strip()), 0)
+    rows = []
+    for number, line in enumerate(lines[start : start + _TITLE_LINES], start + 1):
+        delimiter = max(preferred_delimiter + _DELIMITERS, key=line.count)
+        row = Header(replace(sample.source, delimiter=delimiter, header_line=number), line, lines[number:])
+        if _num_filled(row):
+            rows.append(row)
+    return rows
+
+
+def _heads_a_tidy_table(row: Header) -> bool:
+    is_prose = _is_spaced(row) or (len(row.names) == 1 and row.line != "text\n")
+    return not is_prose and _share_of_whole_rows(row) >= _MIN_SHARE_OF_WHOLE_ROWS
+
+
+def _is_header_above(earlier: Header, row: Header, wanted: Sequence[str]) -> bool:
+    """Say whether `earlier` is the table's header and `row` is data, though `row` has a cell like a wanted name."""
+    has_same_columns = earlier.source.delimiter == row.source.delimiter and len(earlier.names) == len(row.names)
+    if not has_same_columns and _num_filled(earlier) > 1 and _share_of_whole_rows(earlier) == 1:
+        return True
+
+    if any(_NUMBER.fullmatch(cell) for cell in row.names):
+        # pandas leaves the first name of a header empty, and R leaves it out.
+        has_unnamed_index = has_same_columns and not earlier.names[0]
+        fewest_names = max(_num_filled(row) - 1, 1 if has_unnamed_index else 2)
+        return _num_filled(earlier) >= fewest_names
+
+    if not has_same_columns or _is_set_off(earlier, row):
+        return False
+    if len(row.names) == 1:
+        is_one_line_title = row.source.header_line == 2 and " " in earlier.line.strip()
+        return not is_one_line_title
+    column_names = {name.strip().lower() for name in row.names if name in wanted or name.lower() in _USUAL_NAMES}
+    if len(column_names) > 1:
+        return False
+    reads_as_title = any(map(_TITLE_CELL.search, earlier.names)) or (_is_spaced(earlier) and not _is_spaced(row))
+    unnamed = [cell for name, cell in zip(earlier.names[1:], row.names[1:], strict=True) if cell and not name.strip()]
+    return not reads_as_title and not unnamed
+
+
+def _is_set_off(earlier: Header, row: Header) -> bool:
+    """Say whether a blank row stands between the two, in a table that does not have one after every row."""
+
+    def is_blank(line: str) -> bool:
+        return not line.strip(f" \n{_DELIMITERS}")
+
+    between = earlier.body[: row.source.header_line - earlier.source.header_line - 1]
+    is_double_spaced = bool(row.body) and is_blank(row.body[0])
+    return any(map(is_blank, between)) and not is_double_spaced
+
+
+def _share_of_whole_rows(row: Header) -> float:
+    width = len(row.names)
+    return max(measure_fit(row.body, format, row.source.delimiter, width).share for format in ("csv", "tsv"))
+
+
+def _num_filled(row: Header) -> int:
+    return sum(bool(name.strip()) for name in row.names)
+
+
+def _is_spaced(row: Header) -> bool:
+    return any(name.startswith(" ") for name in row.names)

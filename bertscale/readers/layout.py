@@ -1,0 +1,110 @@
+"""Telling the layout of plain text from samples, where `layout=` does not name it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean, median
+
+from bertscale.errors import UserError
+from bertscale.readers.formats import Sample
+from bertscale.readers.inputs import InputFile
+from bertscale.readers.plain import CHAPTER, WIKITEXT_TITLE
+from bertscale.text.sentences import SENTENCE_END, split_sentences
+
+_LINES_TRIED = 200
+
+
+@dataclass(frozen=True)
+class LayoutClues:
+    """What the start of a plain text file looks like."""
+
+    file: InputFile
+    layout: str | None  # where the file shows it by itself
+    is_whole: bool  # the sample was the whole file
+    lines: int  # those that are not blank
+    blocks: int  # runs of such lines
+    line_chars: float  # the median
+    one_sentence_share: float  # of lines that hold just one
+
+
+def layout_clues(sample: Sample) -> LayoutClues:
+    blocks = [block.split("\n") for block in re.split(r"\n\s*\n", sample.text.strip())]
+    lines = [line for block in blocks for line in block]
+    one_sentence_share = fmean(map(_is_one_sentence, lines[:: len(lines) // _LINES_TRIED + 1]))
+
+    line_pairs = pairwise(sample.text.split("\n"))
+    titles = sum(not before.strip() and bool(WIKITEXT_TITLE.match(line)) for before, line in line_pairs)
+    is_wrapped = _is_wrapped([line for block in blocks for line in block[:-1]]) and one_sentence_share < 0.95
+    has_chapters = sum(bool(CHAPTER.match(block[0])) for block in blocks) > 1 and len(lines) < 1.5 * len(blocks)
+    layout = None
+    if titles > 2 or WIKITEXT_TITLE.match(lines[0]):
+        layout = "wikitext"
+    elif is_wrapped or has_chapters:
+        layout = "book"
+    return LayoutClues(
+        file=sample.source.file,
+        layout=layout,
+        is_whole=sample.is_whole,
+        lines=len(lines),
+        blocks=len(blocks),
+        line_chars=median(map(len, lines)),
+        one_sentence_share=one_sentence_share,
+    )
+
+
+def _is_one_sentence(line: str) -> bool:
+    return len(line) < 600 and len(split_sentences(line.strip(), "en")) <= 1
+
+
+def _is_wrapped(inner_lines: list[str]) -> bool:
+    """Say whether lines that do not end a paragraph are of one width, and stop in mid-sentence."""
+    if len(inner_lines) < 3:
+        return False
+    width = median(map(len, inner_lines))
+    full_share = fmean(abs(len(line) - width) <= 0.15 * width for line in inner_lines)
+    closed_share = fmean(bool(SENTENCE_END.search(line.rstrip()[-2:])) for line in inner_lines)
+    return 20 <= width <= 130 and full_share > 0.6 and closed_share < 0.4
+
+
+def common_layout(files: Sequence[LayoutClues]) -> str:
+    """Choose one layout for all the files that do not show their own, judging by the typical one of them."""
+    lines = median(clues.lines for clues in files)
+    blocks = median(clues.blocks for clues in files)
+    line_chars = median(clues.line_chars for clues in files)
+    one_sentence_share = median(clues.one_sentence_share for clues in files)
+    is_whole = median(clues.is_whole for clues in files) > 0
+    are_small = median(clues.file.size for clues in files) < 2_000_000
+    several_small_files = are_small and len(files) > 1
+    many_small_files = are_small and len(files) >= 10
+    is_double_spaced = lines < 1.2 * blocks
+    location = files[0].file.location
+
+    if one_sentence_share >= 0.8:  # a line is a sentence
+        if blocks > 1 and is_double_spaced:
+            raise UserError(
+                f"In {location} a blank line follows each sentence. If blank lines separate documents, no sentence has "
+                "a true next sentence. Set layout=file (one document per file) or layout=book (one per chapter), or "
+                "keep blank lines only between documents and set layout=sentences. If the sentences are unrelated, set "
+                "layout=lines pair_task=none."
+            )
+        if blocks > 1 or many_small_files or is_whole:
+            return "sentences"
+    elif blocks > 1:  # a line is a paragraph, or a document
+        if many_small_files:
+            return "file"
+        if is_double_spaced and not several_small_files:
+            return "lines"
+        if not is_double_spaced and (blocks >= 4 or one_sentence_share >= 0.2):
+            return "sentences"
+    elif several_small_files and one_sentence_share >= 0.2:  # headings and short paragraphs
+        return "file"
+    elif not several_small_files or lines >= 30 or line_chars > 1500:
+        return "lines"
+    elif many_small_files or lines == 1:
+        return "file"
+    raise UserError(
+        f"It cannot be told where the documents of {location} start. Set layout=lines (one document per line), "
+        "layout=file (one per file), layout=sentences (blank lines separate documents), layout=book (hard-wrapped "
+        "chapters) or layout=stream (running text with no marks between documents)."
+    )
