@@ -105,7 +105,9 @@ def prepare(config: FinetuneConfig) -> Prepared:
 def _identity(
     config: FinetuneConfig, task: TaskSettings, files: Splits, init: ModelFolder, tokenizer: Tokenizer, head: Head
 ) -> dict[str, Any]:
-    identity = {
+    # A resumed run is compared only on the keys that it stored, so `format` shares one that every run has.
+    encoding = config.encoding if config.format == "auto" else f"{config.encoding}, format={config.format}"
+    return {
         "text_field": task.text_field,
         "pair_field": task.pair_field,
         "label_field": task.label_field,
@@ -114,7 +116,7 @@ def _identity(
         "max_answer_length": task.max_answer_length,
         "null_threshold": task.null_threshold,
         "task": task.name,
-        "encoding": config.encoding,
+        "encoding": encoding,
         "init": init.fingerprint(),
         "tokenizer": tokenizer.fingerprint,
         "labels": list(head.labels),
@@ -122,9 +124,6 @@ def _identity(
         "eval_file": {name: fingerprint(inputs) for name, inputs in files.eval.items()},
         "holdout": None if files.eval else config.holdout,
     }
-    if config.format != "auto":  # a run that was stored without this key must not look changed
-        identity["format"] = config.format
-    return identity
 
 
 def _log_sizes(prepared: Prepared) -> None:

@@ -22,7 +22,7 @@ _MIN_SHARE_OF_WHOLE_ROWS = 0.9  # in a file whose name does not say that it is a
 _USUAL_NAMES = {*ID_NAMES, "label"}
 _IDENTIFIER = re.compile(r"(\w[\w.-]{0,40})?")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ -]*")  # or a date, or a time
-_TITLE_CELL = re.compile(r":\s*$|\d[-/.]\d\d?[-/.]\d")  # as in "Exported:" and "2024-01-31"
+_TITLE_CELL = re.compile(r"^# |^sep=|:\s*$|\d[-/.]\d\d?[-/.]\d")  # as in "Exported:" or "2024-01-31"
 
 
 @dataclass(frozen=True)
@@ -92,26 +92,30 @@ def _heads_a_tidy_table(row: Header) -> bool:
 def _is_header_above(earlier: Header, row: Header, wanted: Sequence[str]) -> bool:
     """Say whether `earlier` is the table's header and `row` is data, though `row` has a cell like a wanted name."""
     has_same_columns = earlier.source.delimiter == row.source.delimiter and len(earlier.names) == len(row.names)
-    if not has_same_columns and _num_filled(earlier) > 1 and _share_of_whole_rows(earlier) == 1:
+    # The first column does not count, since pandas leaves it unnamed.
+    names_every_column = has_same_columns and all(
+        name.strip() for name, cell in zip(earlier.names[1:], row.names[1:], strict=True) if cell
+    )
+    holds_a_number = any(_NUMBER.fullmatch(cell) for cell in row.names)
+    if names_every_column and holds_a_number:
         return True
+    if not has_same_columns and _num_filled(earlier) > 1 and _share_of_whole_rows(earlier) == 1:
+        return True  # `row` is a line of a quoted cell, or was split at a delimiter that is part of a text
 
-    if any(_NUMBER.fullmatch(cell) for cell in row.names):
-        # pandas leaves the first name of a header empty, and R leaves it out.
-        has_unnamed_index = has_same_columns and not earlier.names[0]
-        fewest_names = max(_num_filled(row) - 1, 1 if has_unnamed_index else 2)
-        return _num_filled(earlier) >= fewest_names
-
-    if not has_same_columns or _is_set_off(earlier, row):
-        return False
-    if len(row.names) == 1:
-        is_one_line_title = row.source.header_line == 2 and " " in earlier.line.strip()
-        return not is_one_line_title
     column_names = {name.strip().lower() for name in row.names if name in wanted or name.lower() in _USUAL_NAMES}
-    if len(column_names) > 1:
+    if len(column_names) > 1 or _reads_as_title(earlier, row):
         return False
-    reads_as_title = any(map(_TITLE_CELL.search, earlier.names)) or (_is_spaced(earlier) and not _is_spaced(row))
-    unnamed = [cell for name, cell in zip(earlier.names[1:], row.names[1:], strict=True) if cell and not name.strip()]
-    return not reads_as_title and not unnamed
+    if holds_a_number:
+        return _num_filled(earlier) >= max(_num_filled(row) - 1, 2)  # R writes no name for its row numbers
+    return names_every_column
+
+
+def _reads_as_title(earlier: Header, row: Header) -> bool:
+    if any(map(_TITLE_CELL.search, earlier.names)) or _is_set_off(earlier, row):
+        return True
+    if len(row.names) == 1:
+        return row.source.header_line == 2 and " " in earlier.line.strip()
+    return _is_spaced(earlier) and not _is_spaced(row)  # as in "Reviews, 2024"
 
 
 def _is_set_off(earlier: Header, row: Header) -> bool:

@@ -1,0 +1,29 @@
+"""The two ways into the readers: as `vocab` and `shard` read a corpus, and as `finetune` and `predict` read records."""
+
+from bertscale.config.corpus import ReadConfig
+from bertscale.readers.columns import Column
+from bertscale.readers.corpus import FilePart, Tally, read_documents
+from bertscale.readers.detect import detect
+from bertscale.readers.formats import read_sample
+from bertscale.readers.inputs import find_inputs
+from bertscale.readers.records import read_records, refusing_bad_file
+
+
+def as_corpus(path, text_field=None, format="auto", encoding="auto", layout="lines", on_bad_record="stop", parts=1):
+    config = ReadConfig(format, layout, text_field, encoding, on_bad_record, max_record_mb=1)
+    [source] = detect(find_inputs([str(path)]), config)
+    file_parts = [FilePart(source, part, parts) for part in range(parts)]
+    return [document.text for document in read_documents(file_parts, config, Tally())]
+
+
+def as_records(path, text_field=None, format="auto", encoding="auto"):
+    column = Column(
+        [text_field] if text_field else ["text", "content"], "text_field", is_named_by_user=bool(text_field)
+    )
+    [file] = find_inputs([str(path)])
+    with refusing_bad_file(file):
+        records = read_records(read_sample(file, format, encoding), {"text": column})
+        return [record.text("text").strip() for record in records]
+
+
+WAYS = [as_corpus, as_records]
