@@ -12,37 +12,40 @@ import tokenizers
 from bertscale.text.ragged import offsets_of, take_rows
 from bertscale.text.tokenizer import Tokenizer
 
-Encoded = tuple[np.ndarray, np.ndarray]  # the ids of several texts end to end, and how many are each text's
+IdsAndLengths = tuple[np.ndarray, np.ndarray]  # the ids of several texts end to end, and how many each text has
 
 _BATCH_SENTENCES = 16_000
-_WORDS_A_CALL = 2_000
-_CACHE_WORDS, _CACHE_IDS = 200_000, 1_000_000
+_WORDS_PER_CALL = 2_000
+_CACHE_WORDS = 200_000
+_CACHE_IDS = 1_000_000
 
 
 class CorpusEncoder:
-    """Encodes running text, in which "[SEP]" is five characters like any others. For one thread at a time.
+    """Encodes running text, in which "[SEP]" is five characters like any others. It is not thread-safe.
 
     BERT's tokenizer never looks across a space or a punctuation mark. So each distinct word is encoded once, and a new
     word such as "(Paris)," is put together from parts that are mostly known.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._backend = backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+        backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         backend.encode_special_tokens = True
+        self._backend = backend
         added = [token.content for token in backend.get_added_tokens_decoder().values() if not token.special]
         self._words = None
         if tokenizer.is_bert and not any(" " in backend.normalizer.normalize_str(word) for word in added):
             backend.add_tokens([tokenizers.AddedToken("\n", normalized=False)])
-            self._parts = _Memory(self._encode_joined)
-            self._words = self._parts if added else _Memory(self._encode_in_parts)  # "covid-19" may be one added token
+            self._parts = _WordCache(self._encode_joined)
+            # An added token such as "covid-19" must not be taken apart.
+            self._words = self._parts if added else _WordCache(self._encode_in_parts)
 
     @property
     def reads_spaces(self) -> bool:
-        """Whether ids may depend on the white space around a sentence, as those of byte-level BPE do."""
+        """Say whether ids may depend on the white space around a sentence, as those of byte-level BPE do."""
         return self._words is None
 
     def encode(self, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """All the ids; and for each sentence, how many are its own, and how many words spaces part it into."""
+        """Return all the ids end to end, and for each sentence its number of ids and of space-separated words."""
         starts = range(0, max(len(sentences), 1), _BATCH_SENTENCES)
         batches = [self._encode_batch(sentences[start : start + _BATCH_SENTENCES]) for start in starts]
         ids, lengths, words = (np.concatenate(column) for column in zip(*batches, strict=True))
@@ -50,10 +53,12 @@ class CorpusEncoder:
 
     def _encode_batch(self, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         words = _split(sentences)
-        num_words = np.diff(offsets_of(pc.binary_length(words.values).to_numpy() > 0)[words.offsets.to_numpy()])
-        return *(self._words.encode(words) if self._words else self._call(list(sentences))), num_words
+        is_word = pc.binary_length(words.values).to_numpy() > 0  # two spaces in a row leave an empty string
+        num_words = np.diff(offsets_of(is_word)[words.offsets.to_numpy()])
+        ids, lengths = self._words.encode(words) if self._words else self._encode_with_backend(list(sentences))
+        return ids, lengths, num_words
 
-    def _encode_in_parts(self, words: list[str]) -> Encoded:
+    def _encode_in_parts(self, words: list[str]) -> IdsAndLengths:
         text = "\n".join(words)
         for mark in string.punctuation:
             text = text.replace(mark, f" {mark} ")
@@ -61,32 +66,36 @@ class CorpusEncoder:
             text = text.encode().lower().decode()  # ASCII only, on which Python and the tokenizer cannot disagree
         return self._parts.encode(_split(text.split("\n")[: len(words)]))
 
-    def _encode_joined(self, words: list[str]) -> Encoded:
-        """Many words go in one call, parted by a token that no sentence holds."""
-        starts = range(0, len(words), _WORDS_A_CALL)
-        ids, _ = self._call(["\n".join(words[start : start + _WORDS_A_CALL]) + "\n" for start in starts])
+    def _encode_joined(self, words: list[str]) -> IdsAndLengths:
+        """Many words go in one call, separated by a token that no sentence holds."""
+        starts = range(0, len(words), _WORDS_PER_CALL)
+        joined = ["\n".join(words[start : start + _WORDS_PER_CALL]) + "\n" for start in starts]
+        ids, _ = self._encode_with_backend(joined)
         is_end = ids == self._backend.token_to_id("\n")
         return ids[~is_end], np.diff(np.flatnonzero(is_end), prepend=-1) - 1
 
-    def _call(self, texts: list[str]) -> Encoded:
+    def _encode_with_backend(self, texts: list[str]) -> IdsAndLengths:
         rows = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-        return np.fromiter(chain.from_iterable(rows), np.uint32), np.array([len(row) for row in rows], np.int64)
+        ids = np.fromiter(chain.from_iterable(rows), np.uint32)
+        lengths = np.array([len(row) for row in rows], np.int64)
+        return ids, lengths
 
 
 def _split(texts: Sequence[str]) -> pa.ListArray:
     return pc.split_pattern(pa.array(texts, pa.large_string()), " ")
 
 
-class _Memory:
+class _WordCache:
     """Remembers the ids of words while there is room. Frequent words come early, so those are the ones it keeps."""
 
-    def __init__(self, encode_new: Callable[[list[str]], Encoded]) -> None:
+    def __init__(self, encode_new: Callable[[list[str]], IdsAndLengths]) -> None:
         self._encode_new = encode_new
         self._rows: dict[str, int] = {}
-        self._ids, self._lengths = np.zeros(0, np.uint32), np.zeros(0, np.int64)
+        self._ids = np.zeros(0, np.uint32)
+        self._lengths = np.zeros(0, np.int64)
 
-    def encode(self, texts: pa.ListArray) -> Encoded:
-        """Texts that are given as lists of words."""
+    def encode(self, texts: pa.ListArray) -> IdsAndLengths:
+        """Encode texts that are given as lists of words."""
         coded = texts.values.dictionary_encode()
         distinct = coded.dictionary.to_numpy(zero_copy_only=False)
         rows = np.fromiter(map(self._rows.get, distinct, repeat(-1)), np.int64, len(distinct))
@@ -94,9 +103,11 @@ class _Memory:
         new_words = distinct[is_new].tolist()
         rows[is_new] = len(self._lengths) + np.arange(len(new_words))
         new_ids, new_lengths = self._encode_new(new_words)
-        ids, lengths = np.concatenate([self._ids, new_ids]), np.concatenate([self._lengths, new_lengths])
+        ids = np.concatenate([self._ids, new_ids])
+        lengths = np.concatenate([self._lengths, new_lengths])
         if len(lengths) <= _CACHE_WORDS and len(ids) <= _CACHE_IDS:
             self._rows.update(zip(new_words, rows[is_new].tolist(), strict=True))
-            self._ids, self._lengths = ids, lengths
+            self._ids = ids
+            self._lengths = lengths
         indices, offsets = take_rows(offsets_of(lengths), rows[coded.indices.to_numpy()])
         return ids[indices], np.diff(offsets[texts.offsets.to_numpy()])

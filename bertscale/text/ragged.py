@@ -4,14 +4,14 @@ import numpy as np
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """[3, 0, 2] -> [0, 3, 3, 5]"""
+    """Turn the lengths [3, 0, 2] into the offsets [0, 3, 3, 5]."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Starts [10, 4] and lengths [3, 2] -> [10, 11, 12, 4, 5]"""
+    """Turn the starts [10, 4] and the lengths [3, 2] into the indices [10, 11, 12, 4, 5]."""
     offsets = offsets_of(lengths)
     indices = np.repeat(starts - offsets[:-1], lengths)
     indices += np.arange(offsets[-1])
@@ -19,7 +19,7 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def take_rows(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where the values of `rows` lie in the flat array, and the offsets of those rows once gathered."""
+    """Return where the values of `rows` lie in the flat array, and the offsets of those rows once gathered."""
     starts = offsets[:-1][rows]
     lengths = offsets[1:][rows] - starts
     return ranges(starts, lengths), offsets_of(lengths)

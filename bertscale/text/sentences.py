@@ -14,13 +14,17 @@ def split_sentences(document: str, language: str) -> list[str]:
     """Each line is a paragraph, and ends a sentence. Nothing but white space is left out."""
     sentences: list[str] = []
     for paragraph in document.split("\n"):
-        sentences += sentencex.segment(language, paragraph) if len(paragraph) <= _WINDOW else _long(paragraph, language)
+        if len(paragraph) <= _WINDOW:
+            sentences += sentencex.segment(language, paragraph)
+        else:
+            sentences += _split_in_windows(paragraph, language)
     return sentences
 
 
 def with_spaces(document: str, sentences: list[str]) -> list[str]:
-    """Each sentence with the white space before it, so that how A ends never tells how its true B must start."""
-    spaced, start = [], 0
+    """Give each sentence the white space before it, so that how A ends never tells how its true B must start."""
+    spaced = []
+    start = 0
     for sentence in filter(None, map(str.strip, sentences)):
         end = document.index(sentence, start) + len(sentence)
         spaced.append(document[start:end])
@@ -28,7 +32,7 @@ def with_spaces(document: str, sentences: list[str]) -> list[str]:
     return spaced
 
 
-def _long(paragraph: str, language: str) -> Iterator[str]:
+def _split_in_windows(paragraph: str, language: str) -> Iterator[str]:
     start = 0
     while len(paragraph) - start > _WINDOW:
         window = paragraph[start : start + _WINDOW]

@@ -47,7 +47,7 @@ class Tokenizer:
 
     @cached_property
     def tokens(self) -> list[str]:
-        """Each id's token."""
+        """This lists each id's token."""
         by_id = {index: token for token, index in self.backend.get_vocab().items()}
         return [by_id.get(index, f"[unused{index}]") for index in range(max(by_id) + 1)]
 
@@ -65,13 +65,13 @@ class Tokenizer:
 
     @cached_property
     def ordinary_ids(self) -> np.ndarray:
-        """The ids that are neither special nor reserved, as `[unused7]` is."""
+        """These ids are neither special nor reserved, as `[unused7]` is."""
         special = {index for index, token in self.backend.get_added_tokens_decoder().items() if token.special}
         reserved = re.compile(r"[\[<]unused\d+[\]>]").fullmatch
         return np.array([i for i, token in enumerate(self.tokens) if i not in special and not reserved(token)])
 
     def word_starts(self, ids: np.ndarray) -> np.ndarray:
-        """For each token of a text, whether it begins a word rather than continues one."""
+        """Say for each token of a text whether it begins a word rather than continues one."""
         starts_word, ends_word = self._word_edges
         starts = starts_word[ids]
         starts[:1] = True
@@ -81,12 +81,14 @@ class Tokenizer:
 
     @cached_property
     def _word_edges(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """For each id, whether a word always starts with it; and whether one ends, where no prefix tells."""
-        if prefix := getattr(self.backend.model, "continuing_subword_prefix", None):
+        """Say for each id whether a word always starts with it and, where no prefix tells, whether one ends."""
+        prefix = getattr(self.backend.model, "continuing_subword_prefix", None)
+        if prefix:
             return np.array([not token.startswith(prefix) or token == prefix for token in self.tokens]), None
-        # Byte-level BPE and SentencePiece keep the space before a word, but no space parts one from punctuation.
+        # Byte-level BPE and SentencePiece keep the space before a word, but no space separates one from punctuation.
         added = self.backend.get_added_tokens_decoder()
-        starts, ends = np.zeros((2, self.size), bool)
+        starts = np.zeros(self.size, bool)
+        ends = np.zeros(self.size, bool)
         for index, token in enumerate(self.tokens):
             text = self.backend.decode([index], skip_special_tokens=False) or " "
             is_part_of_ideograph = text[0] == "\ufffd" and token[0] in "äåæçèé"  # their first bytes in UTF-8
@@ -96,7 +98,7 @@ class Tokenizer:
 
     @property
     def is_bert(self) -> bool:
-        """Whether this is the original design, which `transformers` rebuilds from a vocabulary and three settings."""
+        """Say whether this is the original design, which `transformers` rebuilds from vocab.txt and three settings."""
         model = self.backend.model
         return (
             isinstance(model, models.WordPiece)
@@ -108,11 +110,11 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same ids, whichever files they came from."""
+        """This hash is equal for tokenizers that give the same ids, whichever files they came from."""
         return self._fingerprint(self.size)
 
     def extends(self, other: "Tokenizer") -> bool:
-        """Whether this is `other` followed by none or more new tokens."""
+        """Say whether this is `other` followed by none or more new tokens."""
         return self.size >= other.size and self._fingerprint(other.size) == other.fingerprint
 
     def _fingerprint(self, size: int) -> str:
@@ -128,13 +130,17 @@ class Tokenizer:
         return hashlib.sha256(json.dumps(trimmed, sort_keys=True).encode()).hexdigest()[:16]
 
     def pieces(self, word: str) -> list[int]:
-        """The ids of a word in running text, where byte-level BPE spells it with the space before it."""
+        """Return the ids of a word in running text, where byte-level BPE spells it with the space before it."""
         return self.backend.encode(f" {word}", add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """With special tokens, and with the space that an added token took in when the text was read."""
-        spaced = [piece for i in ids[1:] for piece in ([*self.pieces(""), i] if i in self._taking_space else [i])]
-        return self.backend.decode([*ids[:1], *spaced], skip_special_tokens=False)
+        """Decode with special tokens, and with the space that an added token took in when the text was read."""
+        spaced = list(ids[:1])
+        for token_id in ids[1:]:
+            if token_id in self._taking_space:
+                spaced += self.pieces("")
+            spaced.append(token_id)
+        return self.backend.decode(spaced, skip_special_tokens=False)
 
     @cached_property
     def _taking_space(self) -> set[int]:
@@ -145,7 +151,7 @@ class Tokenizer:
         return any(self.backend.encode("a", "b").type_ids)
 
     def with_segments(self) -> "Tokenizer":
-        """One that marks the second text of a pair as segment 1, as the shards do."""
+        """Return a tokenizer that marks the second text of a pair as segment 1, as the shards do."""
         if self.has_segments:
             return self
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
@@ -153,7 +159,7 @@ class Tokenizer:
         return replace(self, backend=backend)
 
     def with_words(self, words: Sequence[str]) -> "Tokenizer":
-        """A copy in which each of `words` is one token where it stands alone. Known words keep their ids."""
+        """Return a copy in which each of `words` is one token where it stands alone. Known words keep their ids."""
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         if words and backend.get_vocab_size() != self.size:
             raise UserError("This tokenizer's ids have gaps, so a new token would take an id that is in use.")
@@ -170,7 +176,7 @@ class Tokenizer:
         return replace(self, backend=backend)
 
     def files(self, max_length: int = 512) -> dict[str, bytes]:
-        """The files of a Hugging Face tokenizer folder, by name."""
+        """Return the files of a Hugging Face tokenizer folder, by name."""
         spec = self.backend.to_str()
         config: dict[str, Any] = {f"{role}_token": self.tokens[index] for role, index in self.special_ids.items()}
         config |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": max_length}
@@ -182,7 +188,8 @@ class Tokenizer:
             pieces = self.tokens[: self.backend.get_vocab_size(with_added_tokens=False)]
             files["vocab.txt"] = "".join(f"{token}\n" for token in pieces)
         else:
-            config["model_input_names"] = ["input_ids", *["token_type_ids"] * self.has_segments, "attention_mask"]
+            segment_inputs = ["token_type_ids"] if self.has_segments else []
+            config["model_input_names"] = ["input_ids", *segment_inputs, "attention_mask"]
         files["tokenizer_config.json"] = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
         return {name: text.encode() for name, text in files.items()}
 
@@ -199,7 +206,7 @@ def _stands_alone(character: str) -> bool:
 
 
 def wordpiece(tokens: Sequence[str], config: Mapping[str, Any]) -> Tokenizer:
-    """BERT's tokenizer over `tokens`, with settings as tokenizer_config.json spells them."""
+    """Build BERT's tokenizer over `tokens`, with settings as tokenizer_config.json spells them."""
     backend = tokenizers.Tokenizer(models.WordPiece({token: index for index, token in enumerate(tokens)}))
     backend.normalizer = normalizers.BertNormalizer()
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
@@ -210,7 +217,7 @@ def wordpiece(tokens: Sequence[str], config: Mapping[str, Any]) -> Tokenizer:
 
 
 def load_tokenizer(source: str) -> Tokenizer:
-    """The tokenizer of a Hub id, a folder, a vocab.txt or a tokenizer.json."""
+    """Load the tokenizer of a Hub id, a folder, a vocab.txt or a tokenizer.json."""
     path = Path(source).expanduser()
     find = partial(find_file, str(path.parent) if path.is_file() else source)
     if not path.exists() and path.suffix in (".txt", ".json"):
@@ -228,7 +235,8 @@ def load_tokenizer(source: str) -> Tokenizer:
 
 def _load(main: Path, find: Callable[[str], Path | None]) -> Tokenizer:
     def read(name: str) -> dict[str, Any]:
-        return json.loads(path.read_bytes()) if (path := find(name)) else {}
+        path = find(name)
+        return json.loads(path.read_bytes()) if path else {}
 
     config = read("tokenizer_config.json")
     if main.suffix == ".json":
@@ -269,14 +277,16 @@ def _configure(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> Toke
     registered = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
     backend.add_special_tokens([name for name in names.values() if name not in registered])
     ids: dict[str, Any] = {role: backend.token_to_id(name) for role, name in names.items()}
-    framed = [ids["cls"], ids["sep"]]
-    if (backend.encode("").ids, backend.encode("", "").ids) != (framed, [*framed, ids["sep"]]):  # as in the shards
-        _frame_as_bert(backend, *framed)
+    frames_text_as_bert = backend.encode("").ids == [ids["cls"], ids["sep"]]
+    frames_pair_as_bert = backend.encode("", "").ids == [ids["cls"], ids["sep"], ids["sep"]]
+    if not (frames_text_as_bert and frames_pair_as_bert):  # the shards are framed so
+        _frame_as_bert(backend, ids["cls"], ids["sep"])
     return Tokenizer(backend, **{f"{role}_id": index for role, index in ids.items()})
 
 
 def _frame_as_bert(backend: tokenizers.Tokenizer, cls_id: int, sep_id: int) -> None:
-    cls, sep = backend.id_to_token(cls_id), backend.id_to_token(sep_id)
+    cls = backend.id_to_token(cls_id)
+    sep = backend.id_to_token(sep_id)
     backend.post_processor = processors.TemplateProcessing(
         single=f"{cls} $A {sep}", pair=f"{cls} $A {sep} $B:1 {sep}:1", special_tokens=[(cls, cls_id), (sep, sep_id)]
     )
@@ -284,7 +294,9 @@ def _frame_as_bert(backend: tokenizers.Tokenizer, cls_id: int, sep_id: int) -> N
 
 def _special_name(backend: tokenizers.Tokenizer, config: Mapping[str, Any], role: str) -> str:
     named = config.get(f"{role}_token")
-    candidates = [named["content"] if isinstance(named, dict) else named] if named else SPECIAL_NAMES[role]
+    if named and isinstance(named, dict):
+        named = named["content"]
+    candidates = [named] if named else SPECIAL_NAMES[role]
     for name in candidates:
         if backend.token_to_id(name) is not None:
             return str(name)
