@@ -1,9 +1,10 @@
 """The rows of Parquet files, Arrow files and Arrow streams."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -12,8 +13,36 @@ from bertscale.readers.decoding import undecodable_record
 from bertscale.readers.source import BadFile, BadRecord, Source, open_bytes, reporting_damage
 
 _BATCH_ROWS = 64
+_BLOCK_BYTES = 1 << 24
 _UNCONVERTIBLE = (ArithmeticError, KeyError, ValueError)  # such as a date after the year 9999
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+class _ReadInBlocks(io.BufferedIOBase):
+    """Arrow's own streams allocate all that a read asks for, so one damaged length in a tiny file takes gigabytes."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1) -> bytes:
+        blocks = []
+        missing = size or 0
+        while missing > 0:
+            block = self._stream.read(min(missing, _BLOCK_BYTES))
+            if not block:
+                break
+            blocks.append(block)
+            missing -= len(block)
+        return b"".join(blocks)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._stream.tell()
 
 
 def read_schema(source: Source) -> tuple[list[str], list[str]]:
@@ -94,12 +123,12 @@ def _open_batches(source: Source) -> Iterator[tuple[pa.Schema, Iterator[pa.Recor
         return
     with storage.open_file(source.file.location) as file, reporting_damage():
         if file.read_at(6, 0) == b"ARROW1":
-            reader = pa.ipc.open_file(file)
+            reader = pa.ipc.open_file(_ReadInBlocks(file))
             yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
             return
         # A stream that is cut between two batches reads without any error.
         if not source.compression and file.read_at(8, max(file.size() - 8, 0)) != _END_OF_STREAM:
             raise BadFile("is cut short: it lacks the mark that ends an Arrow stream")
     with open_bytes(source) as stream:
-        reader = pa.ipc.open_stream(stream)
+        reader = pa.ipc.open_stream(_ReadInBlocks(stream))
         yield reader.schema, iter(reader)

@@ -18,6 +18,7 @@ from bertscale.readers.inputs import InputFile
 ByteRange = tuple[int, int]  # the first byte, and one past the last
 UTF_8 = "utf-8-sig"  # with or without a byte order mark (BOM)
 _BUFFER_BYTES = 1 << 20
+_IMPOSSIBLE_ALLOCATION = 1 << 34  # bytes; only a damaged length asks for so many at once
 
 
 class _Compression(NamedTuple):
@@ -113,6 +114,9 @@ def reporting_damage() -> Iterator[None]:
 
 def _is_fault_of_the_machine(error: Exception) -> bool:
     """A failing disk, network or memory is not the file's fault, and must never be skipped as a bad record."""
-    if isinstance(error, MemoryError) or getattr(error, "errno", None):
+    if isinstance(error, MemoryError):
+        asked_for = re.search(r"alloc of size (\d+)", str(error))
+        return not asked_for or int(asked_for[1]) < _IMPOSSIBLE_ALLOCATION
+    if getattr(error, "errno", None):
         return True
     return bool(re.search("AWS Error|google::", str(error)))

@@ -10,6 +10,8 @@ from bertscale.readers.source import BadRecord
 _TABLE_EDGE = re.compile(r"^[: ]*\{\||^ *\|\}(?!\})", re.MULTILINE)
 _REFERENCE = re.compile(r"<ref\b[^<>]*/>|<ref\b[^<>]*>.{0,5000}?</ref>", re.DOTALL | re.IGNORECASE)
 _NAMESPACE = re.compile(r"(?i:file|image|category) ?:|[^\W\d_]+:\S")
+_TAG_THAT_NEEDS_CLOSING = re.compile(r"<(?!(?:w?br|hr|li|d[dt]|t[dhr])\b)[a-z]", re.IGNORECASE)
+_MAX_UNCLOSED = 1000  # the parser reads to the page's end for each one, which takes quadratic time
 
 
 def starts_doc(previous: str, line: str) -> bool:
@@ -60,6 +62,8 @@ def article_text(record: str) -> str | None:
 def _prose(markup: str) -> str:
     import mwparserfromhell
 
+    if _num_unclosed(markup) > _MAX_UNCLOSED:
+        raise BadRecord(f"its wiki markup has over {_MAX_UNCLOSED:,} templates, links or tags that never close")
     # The parser gives up on a table or a reference with any fault in it, and would pass its markup on as text.
     markup = _REFERENCE.sub("", _without_tables(markup))
     try:
@@ -68,6 +72,13 @@ def _prose(markup: str) -> str:
         return re.sub(r" {2,}", " ", code.strip_code())
     except (mwparserfromhell.parser.ParserError, RecursionError) as error:
         raise BadRecord("its wiki markup is nested too deeply to parse") from error
+
+
+def _num_unclosed(markup: str) -> int:
+    templates = markup.count("{{") - markup.count("}}")
+    links = markup.count("[") - markup.count("]")
+    tags = len(_TAG_THAT_NEEDS_CLOSING.findall(markup)) - markup.count("</") - markup.count("/>")
+    return max(templates, links, tags, markup.count("<!--") - markup.count("-->"))
 
 
 def _is_file_or_category(node: object) -> bool:

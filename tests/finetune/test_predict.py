@@ -8,6 +8,7 @@ import transformers
 
 from bertscale import api
 from tests.finetune.made_up import moods, read_jsonl, write_jsonl
+from tests.text.corpora import FORMATS, write
 
 MOODS, TAGS = ("unsure", "happy", "sad"), ("B-PER", "I-LOC", "O", "I-PER", "B-LOC")
 
@@ -80,6 +81,29 @@ def test_a_fine_tuned_model_remembers_its_columns_and_length(model, tmp_path, me
     [found] = read_jsonl(tmp_path / "out")
     assert found["scores"] == pytest.approx(api.predict(init=folder, text="we saw it in one day")["scores"])
     assert "1 of the 1 records of the input were cut short" in messages.text
+
+
+@pytest.mark.parametrize("form", ["arrow", "arrow stream", "json strings", "wikiextractor"])
+def test_the_formats_of_a_corpus_can_be_predicted(model, tmp_path, form):
+    file = write(tmp_path / "in", FORMATS[form](["we saw it", "one day"]))
+    api.predict(init=model("bert", "sequence", MOODS), input=file, output=tmp_path / "out")
+    assert [row["text"].strip() for row in read_jsonl(tmp_path / "out")] == ["we saw it", "one day"]
+
+
+@pytest.mark.parametrize(
+    ("content", "setting", "value", "text"),
+    [
+        ("Отличный фильм\n".encode("utf-16-le"), "encoding", "utf-16-le", "Отличный фильм"),
+        ("id,type,message\n1,text,Great film\n", "text_field", "message", "Great film"),
+        ("<html> is a tag\n", "format", "text", "<html> is a tag"),
+    ],
+)
+def test_a_file_that_leaves_a_doubt_names_the_setting_that_settles_it(model, tmp_path, content, setting, value, text):
+    given = {"init": model("bert", "sequence", MOODS), "input": write(tmp_path / "in", content)}
+    with pytest.raises(api.UserError, match=f"{setting}="):
+        api.predict(**given, output=tmp_path / "out")
+    api.predict(f"{setting}={value}", **given, output=tmp_path / "out")
+    assert [row["text"] for row in read_jsonl(tmp_path / "out")] == [text]
 
 
 def test_a_refusal_writes_nothing_and_overwrites_nothing(model, tmp_path):

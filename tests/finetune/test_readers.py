@@ -174,6 +174,14 @@ def test_a_folder_in_the_hubs_layout_gives_its_splits_with_their_shards_joined(m
     assert {name: counts["records"] for name, counts in found.items()} == {"train": 20, "dev": 3, "test": 2}
 
 
+def test_a_change_of_format_changes_what_a_resumed_run_is_compared_on(model, tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", moods(20))
+    found = prepared(model(), train_file=file).identity
+    named = prepared(model(), train_file=file, format="json").identity
+    assert found["encoding"] == "auto"
+    assert found.keys() == named.keys() and found != named
+
+
 @QUICK
 @given(
     texts=st.lists(st.sampled_from("abcdefghij"), min_size=2).filter(lambda t: len(set(t)) > 1),

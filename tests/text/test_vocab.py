@@ -60,3 +60,11 @@ def test_words_are_appended_to_a_tokenizer_and_nothing_is_overwritten(tmp_path):
         api.vocab(**settings, output=tmp_path / "base")
     with pytest.raises(UserError, match="either input="):
         api.vocab(base=tmp_path / "base", output=tmp_path / "x")
+
+
+@pytest.mark.parametrize(("encoding", "setting"), [("utf-16", "auto"), ("cp1252", "cp1252")])
+def test_a_word_list_is_decoded_as_a_corpus_is(tmp_path, encoding, setting):
+    TOKENIZER.save(tmp_path / "base")
+    words = write(tmp_path / "w", "straße\n".encode(encoding))
+    api.vocab(base=tmp_path / "base", add=words, encoding=setting, output=tmp_path / "v")
+    assert load_tokenizer(str(tmp_path / "v")).tokens[-1] == "straße"
