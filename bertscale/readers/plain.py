@@ -51,7 +51,7 @@ def plain_text(record: str, layout: str | None) -> str:
         paragraphs = re.split(r"\n\s*\n", record)
         return "\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
     if layout == "wikitext":
-        with_bare_headings = "\n".join(map(_bare_heading, record.split("\n")))
+        with_bare_headings = re.sub(r"(?m)^ *= .*", lambda line: _bare_heading(line[0]), record)
         return re.sub(r" @([-,.])@ ", r"\1", with_bare_headings)
     return record
 
