@@ -2,7 +2,7 @@
 
     python benchmarks/finetuning_squad.py dev-v2.0.json RESULTS_FOLDER [--parts N]
 
-The questions are shuffled with a fixed seed and dealt into parts of about 500. Each part's scores are stored, and a
+The questions are shuffled with a fixed seed and split into parts of about 500. Each part's scores are stored, and a
 stored part is not run again. The standard error is that of the parts done as an estimate of the whole file's score,
 so it falls to zero with the last part.
 """
@@ -18,7 +18,9 @@ from typing import Any
 import bertscale.api
 from bertscale import files
 
-MODEL, PUBLISHED, PART_SIZE = "deepset/bert-base-cased-squad2", 71.15, 500
+MODEL = "deepset/bert-base-cased-squad2"
+PUBLISHED = 71.15  # exact match, on its model card
+PART_SIZE = 500
 
 
 def score(questions: list[dict[str, Any]]) -> dict[str, Any]:
@@ -49,7 +51,9 @@ def main() -> None:
     ]
     questions = [question | {"context": passage["context"]} for passage in passages for question in passage["qas"]]
     random.Random(0).shuffle(questions)
-    count, name, done = math.ceil(len(questions) / PART_SIZE), files.checksum(arguments.file)[:8], []
+    count = math.ceil(len(questions) / PART_SIZE)
+    name = files.checksum(arguments.file)[:8]
+    done = []
     for number in range(count)[: arguments.parts]:
         stored = arguments.results / f"{name}-part-{number:02}.json"
         if not stored.exists():
