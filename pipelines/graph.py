@@ -6,8 +6,8 @@ from typing import Any
 
 import apache_beam as beam
 
-from bertscale.data import stages
-from bertscale.data.job import Job, Task
+from bertscale.data.build import stages
+from bertscale.data.build.job import Job, Task
 from bertscale.errors import UserError
 from bertscale.pipelines import workers
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from bertscale import storage
-from bertscale.data.job import Job, Task
+from bertscale.data.build.job import Job, Task
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.runner import PipelineState, create_runner
 
 from bertscale import storage
-from bertscale.data.job import Job, Task
+from bertscale.data.build.job import Job, Task
 from bertscale.errors import UserError
 from bertscale.pipelines import graph
 

@@ -12,8 +12,8 @@ import loky
 
 from bertscale import storage
 from bertscale.config.corpus import ShardConfig
+from bertscale.data.build.job import Job, Task, claim, clean_up, plan_job, scratch_folder
 from bertscale.data.inspection import summarize, warn
-from bertscale.data.job import Job, Task, claim, clean_up, plan_job, scratch_folder
 from bertscale.data.manifest import read_manifest, save_shard_tokenizer
 from bertscale.pipelines.progress import show_progress
 from bertscale.pipelines.workers import start_workers

@@ -67,4 +67,4 @@ def _start(parent: int) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=leave_with_parent, daemon=True).start()
-    import bertscale.data.stages  # noqa: F401
+    import bertscale.data.build.stages  # noqa: F401

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertscale.data.documents import longest_sentence, tokenize_documents
-from bertscale.data.pairs import Bucket, assemble, make_pairs
+from bertscale.data.build.documents import longest_sentence, tokenize_documents
+from bertscale.data.build.pairs import Bucket, assemble, make_pairs
 from bertscale.data.randomness import draw
 from bertscale.text.corpus import Document
 from bertscale.text.encoding import CorpusEncoder

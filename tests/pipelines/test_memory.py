@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from bertscale import api
-from bertscale.data import stages
+from bertscale.data.build import stages
 from bertscale.data.shards import write_shard
 from tests.text.corpora import documents, jsonl, write
 
@@ -32,9 +32,9 @@ def peak_of(function, *arguments, **settings):
 
 
 def test_each_stage_holds_as_much_for_ten_times_the_corpus(tmp_path, words, corpora, monkeypatch):
-    monkeypatch.setattr("bertscale.data.job._MAX_SPILL_TOKENS", 30_000)
-    monkeypatch.setattr("bertscale.data.job._MIN_TASK_BYTES", 1 << 30)
-    monkeypatch.setattr("bertscale.data.stages._BATCH_CHARS", 100_000)
+    monkeypatch.setattr("bertscale.data.build.job._MAX_SPILL_TOKENS", 30_000)
+    monkeypatch.setattr("bertscale.data.build.job._MIN_TASK_BYTES", 1 << 30)
+    monkeypatch.setattr("bertscale.data.build.stages._BATCH_CHARS", 100_000)
     monkeypatch.setattr("bertscale.text.source._BUFFER_BYTES", 1 << 16)
     peaks, held_by_arrow = [], []
 

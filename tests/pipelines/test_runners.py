@@ -75,7 +75,7 @@ def test_the_portable_runner_gives_the_same_bytes(tmp_path, words, corpus, expec
 
 
 def test_input_scratch_and_output_on_s3_give_the_same_bytes(tmp_path, words, expected, s3_bucket, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("bertscale.data.job._MIN_TASK_BYTES", 1 << 16)
+    monkeypatch.setattr("bertscale.data.build.job._MIN_TASK_BYTES", 1 << 16)
     for index, name in enumerate(["jsonl", "zst", "parquet"]):
         write(tmp_path / f"part {index}", FORMATS[name](TEXTS[index::3]))
     upload(tmp_path, f"{s3_bucket}/in")
@@ -103,7 +103,7 @@ def test_a_mistake_in_beam_options_does_not_run_the_job_somewhere_else(tmp_path,
 
 
 def test_the_worker_image_installs_all_that_a_worker_imports():
-    files = [path for name in ("bertscale/text", "bertscale/data") for path in (ROOT / name).glob("*.py")]
+    files = [path for name in ("bertscale/text", "bertscale/data") for path in (ROOT / name).rglob("*.py")]
     files += [ROOT / f"bertscale/{name}.py" for name in ("storage", "hub", "config/corpus", "pipelines/workers")]
     imported = set()
     for node in (node for path in files for node in ast.walk(ast.parse(path.read_bytes()))):

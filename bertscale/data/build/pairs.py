@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from bertscale.data.documents import longest_sentence
+from bertscale.data.build.documents import longest_sentence
 from bertscale.data.examples import Examples
 from bertscale.data.randomness import below, draw, uniform
 from bertscale.text.ragged import offsets_of, ranges

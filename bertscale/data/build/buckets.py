@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from bertscale.data.spill import KEYS
+from bertscale.data.build.spills import KEYS
 
 SAMPLE_KEYS = 1024  # this many of the lowest keys count a small corpus exactly, and a large one to about 3%
 _MIN_DOCUMENTS = 32  # expected in a bucket; the chance of fewer than the two that NSP needs is then 4e-13

@@ -17,15 +17,15 @@ import pyarrow as pa
 
 from bertscale import storage
 from bertscale.config.corpus import ShardConfig
-from bertscale.data.buckets import SAMPLE_KEYS, KeyRange, plan_buckets
-from bertscale.data.documents import longest_sentence, tokenize_documents
+from bertscale.data.build.buckets import SAMPLE_KEYS, KeyRange, plan_buckets
+from bertscale.data.build.documents import longest_sentence, tokenize_documents
+from bertscale.data.build.job import Job, Task
+from bertscale.data.build.pairs import Bucket, assemble, make_pairs
+from bertscale.data.build.spills import BY_KEY, count, read_range, write_spills
 from bertscale.data.examples import Examples
-from bertscale.data.job import Job, Task
 from bertscale.data.manifest import SPLITS, Manifest, ShardFile, fetch_tokenizer, write_manifest
 from bertscale.data.masking import mask
-from bertscale.data.pairs import Bucket, assemble, make_pairs
 from bertscale.data.shards import write_shard
-from bertscale.data.spill import BY_KEY, count, read_range, write_spills
 from bertscale.errors import UserError
 from bertscale.text.corpus import Document, Tally, read_documents
 from bertscale.text.encoding import CorpusEncoder
