@@ -7,7 +7,7 @@ from typing import Any
 import apache_beam as beam
 
 from bertscale.data.build import stages
-from bertscale.data.build.job import Job, Task
+from bertscale.data.build.job import ShardingJob, TokenizeTask
 from bertscale.errors import UserError
 from bertscale.pipelines import workers
 
@@ -20,7 +20,9 @@ _STAGES: dict[str, Callable[..., list[Any]]] = {
 }
 
 
-def build(pipeline: beam.Pipeline, job: Job, tasks: Sequence[Task], pool: int | None, width: int) -> None:
+def build(
+    pipeline: beam.Pipeline, job: ShardingJob, tasks: Sequence[TokenizeTask], pool: int | None, width: int
+) -> None:
     """One line of steps, with no side input, second output or Reshuffle, since the Dask runner gets those wrong."""
     # That runner also gives no step more partitions than the first has elements, so the first is padded to `width`.
     padded = [*tasks, *[None] * (width - len(tasks))]

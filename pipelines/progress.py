@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from bertscale import storage
-from bertscale.data.build.job import Job, Task
+from bertscale.data.build.job import ShardingJob, TokenizeTask
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LINES = 15  # where there is no terminal to draw a bar on
 
 
 @contextmanager
-def show_progress(job: Job, tasks: Sequence[Task]) -> Iterator[None]:
+def show_progress(job: ShardingJob, tasks: Sequence[TokenizeTask]) -> Iterator[None]:
     receipts = {f"{task.name}.json" for task in tasks}
     stage, done, total = _state(job, receipts)
     if done or stage != "Tokenizing":
@@ -54,7 +54,7 @@ def show_progress(job: Job, tasks: Sequence[Task]) -> Iterator[None]:
             watcher.join()
 
 
-def _state(job: Job, receipts: set[str]) -> tuple[str, int, int]:
+def _state(job: ShardingJob, receipts: set[str]) -> tuple[str, int, int]:
     if not storage.exists(job.work("plan.json")):
         return "Tokenizing", len(receipts & storage.list_files(f"{job.scratch}/tokenized").keys()), len(receipts)
     written = sum(name.endswith(".json") for name in storage.list_files(job.work("written")))

@@ -11,7 +11,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.runner import PipelineState, create_runner
 
 from bertscale import storage
-from bertscale.data.build.job import Job, Task
+from bertscale.data.build.job import ShardingJob, TokenizeTask
 from bertscale.errors import UserError
 from bertscale.pipelines import graph
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _CLUSTER_OPTIONS = ("--dask_", "--flink_", "--spark_", "--job_endpoint")
 
 
-def run_here(job: Job, tasks: Sequence[Task], pool: int | None, threads: int) -> None:
+def run_locally(job: ShardingJob, tasks: Sequence[TokenizeTask], pool: int | None, threads: int) -> None:
     """Always on a named runner, since Beam's default one first downloads a program from the internet."""
     options = PipelineOptions([f"--direct_num_workers={threads}", *job.config.beam_options])
     with _quiet():
@@ -31,7 +31,7 @@ def run_here(job: Job, tasks: Sequence[Task], pool: int | None, threads: int) ->
         _run(FnApiRunner(), options, job, tasks, pool)
 
 
-def run_elsewhere(runner: str, job: Job, tasks: Sequence[Task]) -> None:
+def run_on_cluster(runner: str, job: ShardingJob, tasks: Sequence[TokenizeTask]) -> None:
     words = job.config.beam_options
     if runner == "dask":
         with _quiet():
@@ -51,7 +51,7 @@ def run_elsewhere(runner: str, job: Job, tasks: Sequence[Task]) -> None:
     _run(instance, options, job, tasks)
 
 
-def _run_on_dask(words: list[str], job: Job, tasks: Sequence[Task]) -> None:
+def _run_on_dask(words: list[str], job: ShardingJob, tasks: Sequence[TokenizeTask]) -> None:
     try:
         import distributed
         from apache_beam.runners.dask.dask_runner import DaskRunner
@@ -78,7 +78,12 @@ def _run_on_dask(words: list[str], job: Job, tasks: Sequence[Task]) -> None:
 
 
 def _run(
-    runner: Any, options: PipelineOptions, job: Job, tasks: Sequence[Task], pool: int | None = None, width: int = 0
+    runner: Any,
+    options: PipelineOptions,
+    job: ShardingJob,
+    tasks: Sequence[TokenizeTask],
+    pool: int | None = None,
+    width: int = 0,
 ) -> None:
     pipeline, result = beam.Pipeline(runner, options), None
     graph.build(pipeline, job, tasks, pool, width)

@@ -12,8 +12,8 @@ import loky
 
 from bertscale import storage
 from bertscale.config.corpus import ShardConfig
-from bertscale.data.build.job import Job, Task, claim, clean_up, plan_job, scratch_folder
-from bertscale.data.inspection import summarize, warn
+from bertscale.data.build.job import ShardingJob, TokenizeTask, claim, clean_up, plan_job, scratch_folder
+from bertscale.data.inspection import log_warnings, summarize
 from bertscale.data.manifest import read_manifest, save_shard_tokenizer
 from bertscale.pipelines.progress import show_progress
 from bertscale.pipelines.workers import start_workers
@@ -41,21 +41,21 @@ def shard_corpus(config: ShardConfig) -> str:
                 _run(job, tasks, sum(map(text_bytes, sources)))
         manifest = read_manifest(job.output)
         clean_up(job)
-    warn(manifest)
+    log_warnings(manifest)
     return f"{summarize(manifest)}\n{'shards':<11} {storage.absolute(config.output)}"
 
 
-def _run(job: Job, tasks: Sequence[Task], size: int) -> None:
+def _run(job: ShardingJob, tasks: Sequence[TokenizeTask], size: int) -> None:
     options = dict(word.partition("=")[::2] for word in job.config.beam_options)
     runner = options.get("--runner", "direct").rpartition(".")[2].lower().removesuffix("runner")
     if runner not in ("direct", "fnapi"):
-        _import_runners().run_elsewhere(runner, job, tasks)
+        _import_runners().run_on_cluster(runner, job, tasks)
         return
     count = job.config.workers or max(1, min(loky.cpu_count(), size // _BYTES_WORTH_A_WORKER))
     has_own_workers = options.get("--direct_running_mode", "in_memory") != "in_memory"
     with start_workers(1 if has_own_workers else count) as pool:
         # Beam deals work to its threads in advance. With more threads than workers, a free worker takes the next task.
-        _import_runners().run_here(job, tasks, pool, threads=4 * count if pool else count)
+        _import_runners().run_locally(job, tasks, pool, threads=4 * count if pool else count)
 
 
 def _import_runners() -> ModuleType:

@@ -56,7 +56,7 @@ def inspect_shards(config: InspectConfig) -> str | dict[str, Any]:
         "examples": [
             _decode(shown.take(np.array([row])), tokenizer) for row in range(min(config.examples, len(shown)))
         ],
-        "warnings": warn(manifest),
+        "warnings": log_warnings(manifest),
     }
     return report if config.format == "json" else "\n".join([summarize(manifest), *_details(report)])
 
@@ -128,7 +128,7 @@ def _details(report: dict[str, Any]) -> list[str]:
     return lines
 
 
-def warn(manifest: Manifest) -> list[str]:
+def log_warnings(manifest: Manifest) -> list[str]:
     """Log, and return, each sign that training on these shards would be wasted."""
     found = figures(manifest)
     if "documents" not in found:

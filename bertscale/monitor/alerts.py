@@ -25,7 +25,7 @@ class Alert:
     text: str
 
 
-class MetricWatch:
+class MetricAlerts:
     def __init__(self, earlier: Iterable[Row]) -> None:
         self._losses: deque[float] = deque(maxlen=WINDOW)
         self._skipped = 0
@@ -67,7 +67,7 @@ class MetricWatch:
         return None if math.isfinite(row["train/loss"]) else f"the loss is {row['train/loss']}."
 
 
-class StallWatch:
+class StallWatchdog:
     """Calls `on_stall` from a thread of its own, since a stalled loop can call nothing."""
 
     def __init__(self, step: int, seconds: float, on_stall: Callable[[Alert], None]) -> None:

@@ -15,7 +15,7 @@ SECONDS_BETWEEN_LINES = 30
 logger = logging.getLogger(__name__)
 
 
-class Display:
+class ProgressDisplay:
     def __init__(self, start_step: int, total_steps: int) -> None:
         self._total_steps = total_steps
         self._first: tuple[int, float] | None = None  # pace is measured from here: the first step includes set-up

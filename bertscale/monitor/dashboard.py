@@ -6,7 +6,7 @@ from typing import Any
 from bertscale.config.monitor import DashboardConfig
 from bertscale.errors import UserError
 from bertscale.monitor.panels import FILLS, SECTIONS, STEP
-from bertscale.monitor.uploader import without_key
+from bertscale.monitor.uploader import redact_key
 
 
 def dashboard(config: DashboardConfig) -> str:
@@ -40,7 +40,7 @@ def dashboard(config: DashboardConfig) -> str:
             return str(workspace.save().url)
     except Exception as error:  # the client's errors have no common base
         raise UserError(
-            f"W&B did not save the workspace in {config.entity}/{config.project}: {without_key(str(error))}\n"
+            f"W&B did not save the workspace in {config.entity}/{config.project}: {redact_key(str(error))}\n"
             "Check the key and the network, and that the project exists: its first run, or `wandb sync`, creates it."
         ) from error
     raise UserError("No W&B key is set up. Run `wandb login`, or set WANDB_API_KEY.")

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from bertscale.config.monitor import WandbConfig
 from bertscale.monitor import journal
-from bertscale.monitor.alerts import Alert, MetricWatch, StallWatch
-from bertscale.monitor.console import Display
+from bertscale.monitor.alerts import Alert, MetricAlerts, StallWatchdog
+from bertscale.monitor.console import ProgressDisplay
 from bertscale.monitor.journal import Row
 from bertscale.monitor.report import REPORT, write_report
 from bertscale.monitor.uploader import Uploader
@@ -48,7 +48,7 @@ class Monitor:
         rows = [row for row in logged if row["step"] <= kept_until]
         events = [event for event in events if event.get("event") != "fills" or event["step"] <= kept_until]
         self._last_logged = rows[-1]["step"] if rows else -1
-        self._watch = MetricWatch(rows)
+        self._watch = MetricAlerts(rows)
 
         with ExitStack() as stack:
             self._metrics = journal.Writer(run / journal.METRICS, rows)
@@ -69,9 +69,9 @@ class Monitor:
             self._uploader = Uploader(run, wandb)
             stack.callback(lambda: self._uploader.close(self._last_logged, self._complete))
             self._uploader.keep_running(self._last_logged)
-            self._display = Display(start_step, total_steps)
+            self._display = ProgressDisplay(start_step, total_steps)
             stack.callback(self._display.close)
-            self._stall = StallWatch(start_step, wandb.stall_minutes * 60, self._alert)
+            self._stall = StallWatchdog(start_step, wandb.stall_minutes * 60, self._alert)
             stack.callback(self._stall.close)
             self._opened = stack.pop_all()
 

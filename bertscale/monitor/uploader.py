@@ -27,14 +27,14 @@ SECONDS_WHEN_STOPPED = 10
 SECONDS_WHEN_FINISHED = 120
 SECONDS_WITH_MODEL = 900
 MAX_LAUNCHES = 5
-CREDENTIALS = "WANDB_API_KEY"
+KEY_VARIABLE = "WANDB_API_KEY"
 MESSAGE = re.compile(r"bertscale: (?P<level>\w+) (?P<ours>.+)|wandb: (?:ERROR|WARNING) (?P<theirs>.+)")
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Orders:
+class UploaderArgs:
     """What the process is told. The rest it reads from the run folder."""
 
     run: str
@@ -52,7 +52,7 @@ class Uploader:
 
     def __init__(self, run: Path, config: WandbConfig) -> None:
         mode = (os.environ.get("WANDB_MODE") or "auto") if config.mode == "auto" else config.mode
-        self._orders = Orders(str(run.resolve()), mode, config.project, config.entity, config.log_model, -1, 0, 0)
+        self._args = UploaderArgs(str(run.resolve()), mode, config.project, config.entity, config.log_model, -1, 0, 0)
         self._launches_left = 0 if mode == "disabled" else MAX_LAUNCHES
         self._process: subprocess.Popen[bytes] | None = None
         self._relay: threading.Thread | None = None
@@ -63,10 +63,10 @@ class Uploader:
             return
         self._wait(0)
         self._launches_left -= 1
-        orders = replace(self._orders, last_step=last_step, launched=time.time(), trainer_pid=os.getpid())
+        args = replace(self._args, last_step=last_step, launched=time.time(), trainer_pid=os.getpid())
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, json.dumps(asdict(orders))],
+                [sys.executable, "-P", "-m", __name__, json.dumps(asdict(args))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -80,7 +80,7 @@ class Uploader:
 
     def close(self, last_step: int, complete: bool) -> None:
         """Let W&B take the rest. If its process fails, as when a launcher signals its service, try once more."""
-        seconds = SECONDS_WITH_MODEL if self._orders.log_model else SECONDS_WHEN_FINISHED
+        seconds = SECONDS_WITH_MODEL if self._args.log_model else SECONDS_WHEN_FINISHED
         deadline = time.monotonic() + (seconds if complete else SECONDS_WHEN_STOPPED)
         if self._wait(deadline - time.monotonic()):
             self.keep_running(last_step)
@@ -108,9 +108,9 @@ class Uploader:
         return status != 0
 
 
-def without_key(text: str) -> str:
-    key = os.environ.get(CREDENTIALS, "").strip()
-    return text.replace(key, f"${CREDENTIALS}") if key else text
+def redact_key(text: str) -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    return text.replace(key, f"${KEY_VARIABLE}") if key else text
 
 
 def _relay(output: IO[bytes]) -> None:
@@ -118,13 +118,13 @@ def _relay(output: IO[bytes]) -> None:
     seen = set()
     with output:
         for line in output:
-            if line not in seen and (match := MESSAGE.fullmatch(without_key(line.decode(errors="replace").strip()))):
+            if line not in seen and (match := MESSAGE.fullmatch(redact_key(line.decode(errors="replace").strip()))):
                 seen.add(line)
                 level = logging.INFO if match["level"] == "INFO" else logging.WARNING
                 logger.log(level, match["ours"] or f"W&B: {match['theirs']}")
 
 
-def _main(orders: Orders) -> None:
+def _main(args: UploaderArgs) -> None:
     # A launcher signals a rank together with its children, and the rank then still has a last step to log.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
         signal.signal(number, signal.SIG_IGN)
@@ -134,11 +134,11 @@ def _main(orders: Orders) -> None:
     handler.setFormatter(logging.Formatter("bertscale: %(levelname)s %(message)s"))
 
     over = threading.Event()
-    threading.Thread(target=_watch_trainer, args=(orders.trainer_pid, over), daemon=True).start()
+    threading.Thread(target=_watch_trainer, args=(args.trainer_pid, over), daemon=True).start()
     try:
         from bertscale.monitor.wandb_run import follow
 
-        follow(orders, over)
+        follow(args, over)
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         ours.warning(f"W&B failed ({cause}). Training is not affected, and metrics.jsonl has every step.")
@@ -158,4 +158,4 @@ def _watch_trainer(trainer_pid: int, over: threading.Event) -> None:
 
 
 if __name__ == "__main__":
-    _main(Orders(**json.loads(sys.argv[1])))
+    _main(UploaderArgs(**json.loads(sys.argv[1])))

@@ -16,7 +16,7 @@ import wandb
 from bertscale.monitor import journal
 from bertscale.monitor.journal import Row
 from bertscale.monitor.panels import FILLS, STEP
-from bertscale.monitor.uploader import Orders
+from bertscale.monitor.uploader import UploaderArgs
 
 SECONDS_BETWEEN_READS = 1
 SECONDS_TO_CONNECT = 30
@@ -24,25 +24,25 @@ SECONDS_TO_CONNECT = 30
 logger = logging.getLogger(__name__)
 
 
-def follow(orders: Orders, over: threading.Event) -> None:
+def follow(args: UploaderArgs, over: threading.Event) -> None:
     """Send what W&B lacks, then each new row, until `over` is set."""
-    folder = Path(orders.run) / "wandb"
+    folder = Path(args.run) / "wandb"
     folder.mkdir(exist_ok=True)
     with (folder / ".lock").open("w") as lock:
         with contextlib.suppress(OSError):  # some cluster file systems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX)  # a killed trainer's uploader may still be finishing
         start = journal.of_kind("start", journal.read_events(folder.parent))[-1]
-        if run := _open(orders, start, folder):
-            _copy(run, orders, start, over)
+        if run := _open(args, start, folder):
+            _copy(run, args, start, over)
 
 
-def _open(orders: Orders, start: Row, folder: Path) -> wandb.Run | None:
+def _open(args: UploaderArgs, start: Row, folder: Path) -> wandb.Run | None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     # Tables are staged here rather than under a node's home, so that the run folder can be synced from anywhere.
     os.environ.setdefault("WANDB_DATA_DIR", str(folder / "staged"))
     os.environ.pop("WANDB_SERVICE", None)
-    if orders.mode != "auto":
-        os.environ["WANDB_MODE"] = orders.mode
+    if args.mode != "auto":
+        os.environ["WANDB_MODE"] = args.mode
     mode = wandb.setup().settings.mode  # `wandb offline` and `wandb disabled` leave theirs in a settings file
     if mode == "disabled":
         return None
@@ -50,7 +50,7 @@ def _open(orders: Orders, start: Row, folder: Path) -> wandb.Run | None:
     if mode not in ("offline", "dryrun"):
         try:
             if wandb.login(prompt=False, verify=False):
-                run = _init(orders, start, online=True)
+                run = _init(args, start, online=True)
                 logger.info(f"W&B: {run.url}")
                 return run
             reason = ", as no key is set up"
@@ -60,25 +60,25 @@ def _open(orders: Orders, start: Row, folder: Path) -> wandb.Run | None:
     # An offline run cannot be continued, so each start writes the whole history again, in place of the last one's.
     for superseded in [*folder.glob(f"offline-run-*-{start['wandb']['id']}*"), folder / "staged"]:
         shutil.rmtree(superseded, ignore_errors=True)
-    run = _init(orders, start, online=False)
+    run = _init(args, start, online=False)
     logger.info(f"W&B is offline{reason}. To upload this run: wandb sync {shlex.quote(run.settings.sync_dir)}")
     return run
 
 
-def _init(orders: Orders, start: Row, online: bool) -> wandb.Run:
+def _init(args: UploaderArgs, start: Row, online: bool) -> wandb.Run:
     def stop_trainer() -> None:
-        if os.getppid() == orders.trainer_pid:
+        if os.getppid() == args.trainer_pid:
             logger.warning("Stop was pressed in W&B.")
-            os.kill(orders.trainer_pid, signal.SIGINT)
+            os.kill(args.trainer_pid, signal.SIGINT)
 
     return wandb.init(
         **start["wandb"],
-        project=orders.project,
-        entity=orders.entity,
+        project=args.project,
+        entity=args.entity,
         job_type=start["job"],
         config=start["settings"] | {"facts": start["facts"]},
         allow_val_change=True,
-        dir=orders.run,
+        dir=args.run,
         mode="online" if online else "offline",
         resume="allow" if online else None,
         settings=wandb.Settings(
@@ -88,19 +88,19 @@ def _init(orders: Orders, start: Row, online: bool) -> wandb.Run:
             init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", SECONDS_TO_CONNECT)),
             stop_fn=stop_trainer,
             stop_on_fatal_error=False,
-            x_stats_pid=orders.trainer_pid,
+            x_stats_pid=args.trainer_pid,
         ),
     )
 
 
-def _copy(run: wandb.Run, orders: Orders, start: Row, over: threading.Event) -> None:
+def _copy(run: wandb.Run, args: UploaderArgs, start: Row, over: threading.Event) -> None:
     # W&B drops a row whose own step goes backwards, as ours does at a restart, so ours is an ordinary column.
     run.define_metric(STEP)
     run.define_metric("*", step_metric=STEP)
-    sent_until = min(run.summary.get(STEP, -1), orders.last_step) if run.resumed else -1
-    alerted_until = orders.launched if run.resumed else 0
+    sent_until = min(run.summary.get(STEP, -1), args.last_step) if run.resumed else -1
+    alerted_until = args.launched if run.resumed else 0
 
-    metrics, events = (journal.Reader(Path(orders.run) / name) for name in (journal.METRICS, journal.EVENTS))
+    metrics, events = (journal.Reader(Path(args.run) / name) for name in (journal.METRICS, journal.EVENTS))
     fills: dict[int, list[Row]] = {}
     finish, last_round = None, False
     while not last_round:
@@ -118,7 +118,7 @@ def _copy(run: wandb.Run, orders: Orders, start: Row, over: threading.Event) -> 
                 values = {key: math.nan if value is None else value for key, value in row.items()}
                 run.log(values | ({FILLS: _table(fills.pop(row["step"]))} if row["step"] in fills else {}))
 
-    if finish and finish["model"] and orders.log_model:
+    if finish and finish["model"] and args.log_model:
         artifact = wandb.Artifact(f"model-{run.id}", type="model", metadata={STEP: finish["step"]})
         artifact.add_dir(finish["model"], skip_cache=True, policy="immutable")  # no copy of the weights is made
         run.log_artifact(artifact)

@@ -3,13 +3,13 @@ import random
 
 import pytest
 
-from bertscale.monitor.alerts import MetricWatch
+from bertscale.monitor.alerts import MetricAlerts
 from tests.helpers import wait_for
 from tests.monitor.runs import events, log_steps, monitor
 
 
 def alerts(rows, earlier=()):
-    watch = MetricWatch(earlier)
+    watch = MetricAlerts(earlier)
     return [(alert.step, alert.title) for step, row in enumerate(rows) for alert in watch.check({"step": step, **row})]
 
 

@@ -14,7 +14,7 @@ from tests.helpers import ROOT
 def test_a_log_file_gets_a_line_every_half_minute_and_at_each_evaluation(said, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 100 + 10 * step)
     monkeypatch.setattr(console, "time", clock)
-    display = console.Display(start_step=1000, total_steps=1008)
+    display = console.ProgressDisplay(start_step=1000, total_steps=1008)
     for step in range(1001, 1009):
         display.advance(step)
         scores = {"eval/mlm_loss": 3.14159, "eval/examples": 20000} if step == 1005 else {}

@@ -32,7 +32,7 @@ _MIN_SPILL_TOKENS, _MAX_SPILL_TOKENS = 1 << 22, 1 << 25
 
 
 @dataclass(frozen=True)
-class Job:
+class ShardingJob:
     """All that a worker needs to know."""
 
     config: ShardConfig
@@ -52,7 +52,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Task:
+class TokenizeTask:
     name: str
     pieces: tuple[Piece, ...]
 
@@ -67,7 +67,9 @@ def scratch_folder(config: ShardConfig) -> str:
     return f"{storage.absolute(config.scratch)}/bertscale-{digest(output)}" if config.scratch else f"{output}/scratch"
 
 
-def plan_job(config: ShardConfig, sources: Sequence[Source], fingerprint: str) -> tuple[Job, list[Task]]:
+def plan_job(
+    config: ShardConfig, sources: Sequence[Source], fingerprint: str
+) -> tuple[ShardingJob, list[TokenizeTask]]:
     # Sizes are powers of two and ignore the number of workers, so that a second run mostly has the same tasks.
     total = 1 << sum(map(text_bytes, sources)).bit_length()
     task_bytes = min(max(total // 128, _MIN_TASK_BYTES), _MAX_TASK_BYTES)
@@ -83,15 +85,15 @@ def plan_job(config: ShardConfig, sources: Sequence[Source], fingerprint: str) -
         size += piece_bytes
     depends_on = [__version__, fingerprint, spill_tokens]
     depends_on += [config.language, config.max_length, config.pair_task == "sop", config.max_record_mb]
-    tasks = [Task(digest([depends_on, batch]), tuple(batch)) for batch in batches]
+    tasks = [TokenizeTask(digest([depends_on, batch]), tuple(batch)) for batch in batches]
     name = digest([[task.name for task in tasks], config.recipe(), FAN_OUT])
-    return Job(
+    return ShardingJob(
         config, storage.absolute(config.output), scratch_folder(config), fingerprint, name, spill_tokens, FAN_OUT
     ), tasks
 
 
 @contextmanager
-def claim(job: Job, files: Sequence[InputFile]) -> Iterator[bool]:
+def claim(job: ShardingJob, files: Sequence[InputFile]) -> Iterator[bool]:
     """Take the output folder for this job, or refuse it. Yields whether the job has already been finished."""
     config, output = job.config, job.output
     if storage.stat(output).is_file:
@@ -153,7 +155,7 @@ def _locked(output: str) -> Iterator[None]:
         os.close(folder)
 
 
-def clean_up(job: Job) -> None:
+def clean_up(job: ShardingJob) -> None:
     """Remove the scratch folder, and the temporary files of workers that were killed."""
     storage.delete(job.scratch)
     for name in storage.list_files(job.output):

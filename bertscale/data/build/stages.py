@@ -19,7 +19,7 @@ from bertscale import storage
 from bertscale.config.corpus import ShardConfig
 from bertscale.data.build.buckets import SAMPLE_KEYS, KeyRange, plan_buckets
 from bertscale.data.build.documents import longest_sentence, tokenize_documents
-from bertscale.data.build.job import Job, Task
+from bertscale.data.build.job import ShardingJob, TokenizeTask
 from bertscale.data.build.pairs import Bucket, assemble, make_pairs
 from bertscale.data.build.spills import BY_KEY, count, read_range, write_spills
 from bertscale.data.examples import Examples
@@ -39,7 +39,7 @@ Group = tuple[KeyRange, ...]
 Located = tuple[KeyRange, str]  # a bucket, and the file that lists the spills which hold its documents
 
 
-def tokenize(job: Job, tasks: Iterable[Task]) -> list[tuple[int, str]]:
+def tokenize(job: ShardingJob, tasks: Iterable[TokenizeTask]) -> list[tuple[int, str]]:
     """Files to spills."""
     names = []
     for task in tasks:
@@ -49,13 +49,13 @@ def tokenize(job: Job, tasks: Iterable[Task]) -> list[tuple[int, str]]:
     return [(0, name) for name in names]
 
 
-def is_tokenized(job: Job, task: Task) -> bool:
+def is_tokenized(job: ShardingJob, task: TokenizeTask) -> bool:
     if not storage.exists(job.receipt(task.name)):
         return False
     return job.config.on_bad_record == "skip" or not storage.read_json(job.receipt(task.name))["faults"]
 
 
-def _tokenize(job: Job, task: Task) -> None:
+def _tokenize(job: ShardingJob, task: TokenizeTask) -> None:
     tokenizer, encoder = _tools(f"{job.output}/tokenizer", job.tokenizer_fingerprint, threading.get_ident())
     tally, totals, lowest = Tally(), Counter[str](), np.zeros(0, np.uint64)
     config = job.config
@@ -100,7 +100,7 @@ def _tools(folder: str, fingerprint: str, thread: int) -> tuple[Tokenizer, Corpu
     return tokenizer, CorpusEncoder(tokenizer)
 
 
-def plan(job: Job, task_names: Iterable[str]) -> list[tuple[int, Group]]:
+def plan(job: ShardingJob, task_names: Iterable[str]) -> list[tuple[int, Group]]:
     """With all the text counted, choose the buckets, in at most `fan_out` groups."""
     totals, dropped, lowest = Counter[str](), Counter[str](), np.zeros(0, np.uint64)
     spills, faults = [], []
@@ -143,7 +143,7 @@ def _check_pairs(config: ShardConfig, documents: int, pairable_share: float) -> 
         )
 
 
-def regroup(job: Job, groups: Iterable[Group]) -> list[tuple[int, Located]]:
+def regroup(job: ShardingJob, groups: Iterable[Group]) -> list[tuple[int, Located]]:
     """Gather the documents of several buckets into spills of their own, so that few tasks read each first spill."""
     (group,) = set(groups)  # a runner that retries may deliver it twice
     listing = job.work("spills.json")
@@ -156,7 +156,7 @@ def regroup(job: Job, groups: Iterable[Group]) -> list[tuple[int, Located]]:
     return [(2 * bucket.index + (bucket.split == "train"), (bucket, listing)) for bucket in group]
 
 
-def write_bucket(job: Job, located: Iterable[Located]) -> list[tuple[int, str]]:
+def write_bucket(job: ShardingJob, located: Iterable[Located]) -> list[tuple[int, str]]:
     """Pair, mask and shuffle one bucket, into a shard for each pass."""
     ((keys, listing),) = set(located)
     receipt = job.work(f"written/{keys.split}-{keys.index:05d}.json")
@@ -183,11 +183,11 @@ def write_bucket(job: Job, located: Iterable[Located]) -> list[tuple[int, str]]:
     return [(0, receipt)]
 
 
-def _all_there(job: Job, files: list[dict[str, Any]]) -> bool:
+def _all_there(job: ShardingJob, files: list[dict[str, Any]]) -> bool:
     return all(storage.stat(f"{job.output}/{file['path']}").size == file["bytes"] for file in files)
 
 
-def _load_bucket(job: Job, keys: KeyRange, listing: str, tokenizer: Tokenizer) -> tuple[Bucket, dict[str, int]]:
+def _load_bucket(job: ShardingJob, keys: KeyRange, listing: str, tokenizer: Tokenizer) -> tuple[Bucket, dict[str, int]]:
     tables, seen, found = [], set(), 0
     for table in read_range(storage.read_json(listing), keys.low, keys.high):
         is_new = []
@@ -214,7 +214,7 @@ def _load_bucket(job: Job, keys: KeyRange, listing: str, tokenizer: Tokenizer) -
     }
 
 
-def finish(job: Job, receipts: Iterable[str]) -> list[None]:
+def finish(job: ShardingJob, receipts: Iterable[str]) -> list[None]:
     """Write the manifest, once every document that was read is accounted for."""
     planned, totals, files = storage.read_json(job.work("plan.json")), Counter[str](), list[ShardFile]()
     receipts = sorted(set(receipts))
