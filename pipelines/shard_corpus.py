@@ -12,7 +12,8 @@ import loky
 
 from bertscale import storage
 from bertscale.config.corpus import ShardConfig
-from bertscale.data.build.job import ShardingJob, TokenizeTask, claim, clean_up, plan_job, scratch_folder
+from bertscale.data.build.job import ShardingJob, TokenizeTask, plan_job, scratch_folder
+from bertscale.data.build.output_folder import claim, clean_up
 from bertscale.data.inspection import log_warnings, summarize
 from bertscale.data.manifest import read_manifest, save_shard_tokenizer
 from bertscale.pipelines.progress import show_progress

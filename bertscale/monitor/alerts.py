@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from bertscale.monitor.console import duration
+from bertscale.monitor.formatting import format_duration
 from bertscale.monitor.journal import Row
 
 # A spike stands above the median of the recent losses by both of these margins.
@@ -89,5 +89,5 @@ class StallWatchdog:
             step, since = self._latest
             if step != reported and (waited := time.monotonic() - since) > seconds:
                 reported = step
-                text = f"no step has finished for {duration(waited)}. If that is usual here, raise wandb.stall_minutes."
+                text = f"no step has finished for {format_duration(waited)}. If that is usual here, raise wandb.stall_minutes."
                 on_stall(Alert(step, "Stall", text))

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bertscale.monitor.console import number
+from bertscale.monitor.formatting import abbreviate, format_metric
 
 WIDTH, HEIGHT = 320, 180
 LEFT, RIGHT, TOP, BOTTOM = 46, 306, 8, 158
@@ -65,22 +65,24 @@ def chart(title: str, series: Sequence[Series], last_step: int, restarts: Sequen
         lows, middles, highs = thin(one.points)
         if one.key == "perf/slowest_rank":  # names, not amounts: no line joins them
             dots = [(x(step), y(rank), f"step {step:,.0f}: rank {rank}") for step, rank in middles]
-            return Line(one.key, one.run, last=figure(one.points[-1][1]), path="", band="", dots=dots)
+            return Line(one.key, one.run, last=format_metric(one.points[-1][1]), path="", band="", dots=dots)
         dotted = len(one.points) == 1 or (one.key.startswith("eval/") and len(one.points) <= MAX_DOTS)
         return Line(
             key=one.key,
             run=one.run,
-            last=figure(one.points[-1][1], share),
+            last=format_metric(one.points[-1][1], share),
             path=path(middles),
             band=path([*highs, *reversed(lows)]) if len(middles) < len(one.points) else "",
-            dots=[(x(s), y(v), f"step {s:,}: {figure(v, share)}") for s, v in one.points] if dotted else [],
+            dots=[(x(s), y(v), f"step {s:,}: {format_metric(v, share)}") for s, v in one.points] if dotted else [],
         )
 
     return Chart(
         title=title,
         lines=[line(one) for one in series],
-        x_ticks=[(x(step), short(step)) for step in ticks(0, last_step) if step <= last_step and step == int(step)],
-        y_ticks=[(y(value), f"{value * 100:.4g}%" if share else short(value)) for value in y_ticks],
+        x_ticks=[
+            (x(step), abbreviate(step)) for step in ticks(0, last_step) if step <= last_step and step == int(step)
+        ],
+        y_ticks=[(y(value), f"{value * 100:.4g}%" if share else abbreviate(value)) for value in y_ticks],
         restarts=[x(step) for step in restarts if step <= last_step],
     )
 
@@ -104,16 +106,3 @@ def ticks(low: float, high: float) -> list[float]:
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * (1 - 1e-9))
     return [index * gap for index in range(math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9) + 1)]
-
-
-def figure(value: float, share: bool = False) -> str:
-    if share:
-        return f"{value:.1%}"
-    return short(value) if abs(value) >= 1e6 else number(value)
-
-
-def short(value: float) -> str:
-    for size, suffix in (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"):
-        if size <= abs(value) < 1e15:
-            return f"{value / size:.4g}{suffix}"
-    return f"{value:.4g}"

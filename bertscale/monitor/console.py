@@ -8,6 +8,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from bertscale.monitor.formatting import format_duration, format_number
 from bertscale.monitor.journal import Row
 
 SECONDS_BETWEEN_LINES = 30
@@ -52,7 +53,9 @@ class ProgressDisplay:
         elif due and self._figures:
             self._last_line = time.monotonic()
             logger.info(f"{place}  {self._status(step)}")
-        if scores := [f"{key.removeprefix('eval/')} {number(row[key])}" for key in row if key.startswith("eval/")]:
+        if scores := [
+            f"{key.removeprefix('eval/')} {format_number(row[key])}" for key in row if key.startswith("eval/")
+        ]:
             logger.info(f"{place}  eval: {'  '.join(scores)}")
 
     def close(self) -> None:
@@ -63,21 +66,5 @@ class ProgressDisplay:
         parts = list(self._figures.values())
         if self._first and self._first[0] < step < self._total_steps:
             seconds_per_step = (time.monotonic() - self._first[1]) / (step - self._first[0])
-            parts.append(f"{duration(seconds_per_step * (self._total_steps - step))} left")
+            parts.append(f"{format_duration(seconds_per_step * (self._total_steps - step))} left")
         return "  ".join(parts)
-
-
-def number(value: float) -> str:
-    """Four significant digits, and whole numbers in full."""
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days}d {hours}h"
-    if hours:
-        return f"{hours}h {minutes:02}m"
-    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"

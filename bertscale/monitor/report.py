@@ -16,6 +16,7 @@ from bertscale.config.monitor import ReportConfig
 from bertscale.errors import UserError
 from bertscale.files import write_text
 from bertscale.monitor import charts, journal
+from bertscale.monitor.formatting import abbreviate, format_metric
 from bertscale.monitor.journal import Row
 from bertscale.monitor.panels import SECTIONS, STEP, Panel
 
@@ -78,7 +79,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"utc": _utc, "thousands": "{:,}".format, "short": charts.short}
+    templates.filters |= {"utc": _utc, "thousands": "{:,}".format, "short": abbreviate}
     return templates.get_template(REPORT)
 
 
@@ -137,17 +138,17 @@ def _sections(runs: Sequence[Run]) -> dict[str, list[charts.Chart]]:
 def _headlines(run: Run) -> dict[str, str]:
     """The latest held-out scores, and the size and speed of the run."""
     headlines = {
-        f"{panel.title}, held out": charts.figure(run.curves[key][-1][1], panel.share)
+        f"{panel.title}, held out": format_metric(run.curves[key][-1][1], panel.share)
         for panel in _panels([run])["Quality"]
         for key in panel.keys
         if key.startswith("eval/") and key in run.curves and key != "eval/nsp_loss"
     }
     if tokens := run.curves.get("train/tokens"):
-        headlines["Tokens seen"] = charts.figure(tokens[-1][1])
+        headlines["Tokens seen"] = format_metric(tokens[-1][1])
     for key, title in ("perf/tokens_per_second", "Tokens a second"), ("perf/mfu", "FLOP utilisation"):
         if key in run.curves:
             median = statistics.median(value for _, value in run.curves[key])
-            headlines[f"{title}, median"] = charts.figure(median, share=key == "perf/mfu")
+            headlines[f"{title}, median"] = format_metric(median, share=key == "perf/mfu")
     return headlines
 
 

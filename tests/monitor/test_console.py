@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from bertscale.monitor import console
+from bertscale.monitor.formatting import format_duration
 from tests.helpers import ROOT
 
 
@@ -52,4 +53,4 @@ with monitor(Path({str(tmp_path)!r})) as run:
 
 @pytest.mark.parametrize(("seconds", "text"), [(59.6, "1m 00s"), (3725, "1h 02m"), (4 * 86400 + 7200, "4d 2h")])
 def test_durations(seconds, text):
-    assert console.duration(seconds) == text
+    assert format_duration(seconds) == text

@@ -1,0 +1,30 @@
+"""Numbers and durations, as the console, the alerts and the report write them."""
+
+
+def format_number(value: float) -> str:
+    """Four significant digits, and whole numbers in full."""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def format_metric(value: float, share: bool = False) -> str:
+    if share:
+        return f"{value:.1%}"
+    return abbreviate(value) if abs(value) >= 1e6 else format_number(value)
+
+
+def abbreviate(value: float) -> str:
+    for size, suffix in (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"):
+        if size <= abs(value) < 1e15:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:.4g}"
