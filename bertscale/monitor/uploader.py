@@ -10,8 +10,6 @@ import json
 import logging
 import os
 import re
-import select
-import signal
 import subprocess
 import sys
 import threading
@@ -66,7 +64,7 @@ class Uploader:
         args = replace(self._args, last_step=last_step, launched=time.time(), trainer_pid=os.getpid())
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, json.dumps(asdict(args))],
+                [sys.executable, "-P", "-m", "bertscale.monitor.uploader_process", json.dumps(asdict(args))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -122,40 +120,3 @@ def _relay(output: IO[bytes]) -> None:
                 seen.add(line)
                 level = logging.INFO if match["level"] == "INFO" else logging.WARNING
                 logger.log(level, match["ours"] or f"W&B: {match['theirs']}")
-
-
-def _main(args: UploaderArgs) -> None:
-    # A launcher signals a rank together with its children, and the rank then still has a last step to log.
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
-        signal.signal(number, signal.SIG_IGN)
-    ours = logging.getLogger("bertscale")
-    ours.setLevel(logging.INFO)
-    ours.addHandler(handler := logging.StreamHandler())
-    handler.setFormatter(logging.Formatter("bertscale: %(levelname)s %(message)s"))
-
-    over = threading.Event()
-    threading.Thread(target=_watch_trainer, args=(args.trainer_pid, over), daemon=True).start()
-    try:
-        from bertscale.monitor.wandb_run import follow
-
-        follow(args, over)
-    except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        ours.warning(f"W&B failed ({cause}). Training is not affected, and metrics.jsonl has every step.")
-        os._exit(1)  # W&B's exit hooks would wait for the service that has just failed
-
-
-def _watch_trainer(trainer_pid: int, over: threading.Event) -> None:
-    while os.getppid() == trainer_pid and not select.select([sys.stdin], [], [], 1)[0]:
-        pass
-    over.set()
-    while os.getppid() == trainer_pid:  # it ends this process when it has waited enough
-        time.sleep(0.01)
-    for stream in sys.stdout, sys.stderr:  # nothing reads them now, and W&B would fail at its next message
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    time.sleep(SECONDS_WHEN_STOPPED)
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    _main(UploaderArgs(**json.loads(sys.argv[1])))
