@@ -7,7 +7,7 @@ FROM apache/beam_python${PYTHON}_sdk:${BEAM}
 
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 RUN pip install --no-cache-dir -c /src/constraints.txt \
-    annotated-types huggingface_hub loky mwparserfromhell numpy pyarrow rich sentencex tokenizers
+    annotated-types filelock huggingface_hub loky mwparserfromhell numpy pyarrow rich sentencex tokenizers
 COPY bertscale /src/bertscale
 COPY conf /src/conf
 COPY pipelines /src/pipelines

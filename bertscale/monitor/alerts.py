@@ -89,5 +89,6 @@ class StallWatchdog:
             step, since = self._latest
             if step != reported and (waited := time.monotonic() - since) > seconds:
                 reported = step
-                text = f"no step has finished for {format_duration(waited)}. If that is usual here, raise wandb.stall_minutes."
+                duration = format_duration(waited)
+                text = f"no step has finished for {duration}. If that is usual here, raise wandb.stall_minutes."
                 on_stall(Alert(step, "Stall", text))

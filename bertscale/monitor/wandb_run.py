@@ -1,7 +1,5 @@
 """Copying a run's files into one W&B run. This runs in the uploader's process, never in the trainer's."""
 
-import contextlib
-import fcntl
 import logging
 import math
 import os
@@ -13,6 +11,7 @@ from pathlib import Path
 
 import wandb
 
+from bertscale.locks import locked
 from bertscale.monitor import journal
 from bertscale.monitor.journal import Row
 from bertscale.monitor.panels import FILLS, STEP
@@ -28,9 +27,7 @@ def follow(args: UploaderArgs, over: threading.Event) -> None:
     """Send what W&B lacks, then each new row, until `over` is set."""
     folder = Path(args.run) / "wandb"
     folder.mkdir(exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)  # a killed trainer's uploader may still be finishing
+    with locked(folder / ".lock", wait=True):  # a killed trainer's uploader may still be finishing
         start = journal.of_kind("start", journal.read_events(folder.parent))[-1]
         if run := _open(args, start, folder):
             _copy(run, args, start, over)

@@ -1,11 +1,7 @@
 """Taking possession of a run folder, and making sure that this job may go on with what is in it."""
 
 import dataclasses
-import errno
-import fcntl
 import logging
-import os
-import socket
 import time
 import uuid
 from collections.abc import Iterator
@@ -18,6 +14,7 @@ import yaml
 from bertscale import files
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError, check_format_version
+from bertscale.locks import LockHeld, locked
 from bertscale.train import checkpoint, schedule
 from bertscale.train.checkpoint import Progress
 from bertscale.train.cluster import Cluster
@@ -49,20 +46,12 @@ def _locked(output: str) -> Iterator[tuple[Path, str]]:
     if not (run / LOCK).exists() and _stored_config(run) is None:
         files.require_empty(run)
     run.mkdir(parents=True, exist_ok=True)
-    with (run / LOCK).open("a+") as lock:
+    token = uuid.uuid4().hex
+    with ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system lifts it when this process dies
-        except BlockingIOError:
-            lock.seek(0)
-            raise UserError(f"Another job ({lock.readline().strip()}) is writing to {run}.") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            logger.warning(f"The file system of {run} has no locks, so nothing keeps a second job out of it.")
-        token = uuid.uuid4().hex
-        lock.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}\n{token}", file=lock, flush=True)
-        os.fsync(lock.fileno())
+            stack.enter_context(locked(run / LOCK, note=token))
+        except LockHeld as error:
+            raise UserError(f"Another job ({error.holder}) is writing to {run}.") from None
         _stored_config(run)
         for folder in (run, run / "checkpoints"):
             files.sweep(folder)

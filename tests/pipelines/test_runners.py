@@ -104,7 +104,9 @@ def test_a_mistake_in_beam_options_does_not_run_the_job_somewhere_else(tmp_path,
 
 def test_the_worker_image_installs_all_that_a_worker_imports():
     files = [path for name in ("bertscale/text", "bertscale/data") for path in (ROOT / name).rglob("*.py")]
-    files += [ROOT / f"bertscale/{name}.py" for name in ("storage", "hub", "config/corpus", "pipelines/workers")]
+    files += [
+        ROOT / f"bertscale/{name}.py" for name in ("storage", "hub", "locks", "config/corpus", "pipelines/workers")
+    ]
     imported = set()
     for node in (node for path in files for node in ast.walk(ast.parse(path.read_bytes()))):
         if isinstance(node, ast.Import | ast.ImportFrom):

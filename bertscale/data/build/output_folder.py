@@ -1,10 +1,8 @@
 """Claiming the output folder for a sharding job, and cleaning it up afterwards."""
 
-import fcntl
 import logging
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,72 +12,31 @@ from bertscale.data.build.job import ShardingJob
 from bertscale.data.manifest import JOB, MANIFEST, SPLITS
 from bertscale.errors import UserError, check_format_version
 from bertscale.files import PARTIAL
+from bertscale.locks import LockHeld, locked
 from bertscale.text.inputs import InputFile
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+JobRecord = dict[str, Any]  # the content of job.json
 
 
 @contextmanager
 def claim(job: ShardingJob, files: Sequence[InputFile]) -> Iterator[bool]:
     """Take the output folder for this job, or refuse it. Yields whether the job has already been finished."""
-    config, output = job.config, job.output
-    if storage.stat(output).is_file:
-        raise UserError(f"output={config.output} is a file. Name a new or empty folder.")
-    reading = {name: value for name, value in config.reading().items() if name != "on_bad_record"}
-    settings = {"tokenizer": job.tokenizer_fingerprint, **config.recipe(), **reading}
-    record = {"format_version": 1, "name": job.name, "settings": settings, "input": [asdict(file) for file in files]}
-    with _locked(output):
-        if not storage.exists(f"{output}/{JOB}"):
-            if held := [name for name in storage.list_files(output) if not name.endswith(PARTIAL)]:
-                raise UserError(
-                    f"output={config.output} already holds other files ({held[0]}). Name a new or empty folder."
-                )
-        else:
-            earlier = storage.read_json(f"{output}/{JOB}")
-            version = earlier.get("format_version") if isinstance(earlier, dict) else None
-            check_format_version(version, 1, f"{output}/{JOB}")
-            changes = _changes(earlier, record)
-            if storage.exists(f"{output}/{MANIFEST}"):
-                if changes:
-                    raise UserError(f"{config.output} holds finished shards, and {changes}. Name another output=.")
-                yield True
-                return
-            if earlier["name"] != job.name:
-                changes = changes or "bertscale has changed"
-                log.warning(f"Since the unfinished job in {config.output}, {changes}. What depends on that is redone.")
-                for folder in (f"{job.scratch}/{earlier['name']}", *(f"{output}/{name}" for name in SPLITS)):
-                    storage.delete(folder)
-        storage.write_json(f"{output}/{JOB}", record)
-        yield False
-
-
-def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> str:
-    old, new = earlier["settings"], now["settings"]
-    changes = [f"{name} has changed from {old.get(name)} to {new[name]}" for name in new if old.get(name) != new[name]]
-    old, new = ({file["location"]: file for file in record["input"]} for record in (earlier, now))
-    if moved := sorted(name for name in old | new if old.get(name) != new.get(name)):
-        how = "is new" if moved[0] not in old else "is gone" if moved[0] not in new else "has changed"
-        changes.append(f"the input {moved[0]} {how}" + f" (and {len(moved) - 1:,} more differ)" * (len(moved) > 1))
-    return ", and ".join(changes)
-
-
-@contextmanager
-def _locked(output: str) -> Iterator[None]:
-    """Keep a second job out of a local folder. The lock ends with the process, however that ends."""
-    if storage.is_remote(output):
-        yield
-        return
-    Path(output).mkdir(parents=True, exist_ok=True)
-    folder = os.open(output, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems have no locks
+    if storage.stat(job.output).is_file:
+        raise UserError(f"output={job.config.output} is a file. Name a new or empty folder.")
+    record = _record_of(job, files)
+    with ExitStack() as stack:
+        if not storage.is_remote(job.output):  # an object store has no locks
+            folder = Path(job.output)
+            folder.mkdir(parents=True, exist_ok=True)
             try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise UserError(f"Another `bertscale shard` is writing to {output} now.") from error
-        yield
-    finally:
-        os.close(folder)
+                stack.enter_context(locked(folder))
+            except LockHeld as error:
+                raise UserError(f"Another `bertscale shard` is writing to {folder} now.") from error
+        yield _prepare(job, record)
 
 
 def clean_up(job: ShardingJob) -> None:
@@ -88,3 +45,78 @@ def clean_up(job: ShardingJob) -> None:
     for name in storage.list_files(job.output):
         if name.endswith(PARTIAL):
             storage.delete(f"{job.output}/{name}")
+
+
+def _record_of(job: ShardingJob, files: Sequence[InputFile]) -> JobRecord:
+    reading = {name: value for name, value in job.config.reading().items() if name != "on_bad_record"}
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": job.name,
+        "settings": {"tokenizer": job.tokenizer_fingerprint, **job.config.recipe(), **reading},
+        "input": [asdict(file) for file in files],
+    }
+
+
+def _prepare(job: ShardingJob, record: JobRecord) -> bool:
+    """Make the folder ready for the job, and return whether it already holds the job's finished shards."""
+    earlier = _read_record(job)
+    if earlier is None:
+        _require_empty(job)
+    elif storage.exists(f"{job.output}/{MANIFEST}"):
+        if changes := _describe_changes(earlier, record):
+            raise UserError(f"{job.config.output} holds finished shards, and {changes}. Name another output=.")
+        return True
+    elif earlier["name"] != job.name:
+        changes = _describe_changes(earlier, record) or "bertscale has changed"
+        logger.warning(f"Since the unfinished job in {job.config.output}, {changes}. What depends on that is redone.")
+        storage.delete(f"{job.scratch}/{earlier['name']}")
+        for split in SPLITS:
+            storage.delete(f"{job.output}/{split}")
+    storage.write_json(f"{job.output}/{JOB}", record)
+    return False
+
+
+def _read_record(job: ShardingJob) -> JobRecord | None:
+    location = f"{job.output}/{JOB}"
+    if not storage.exists(location):
+        return None
+    record = storage.read_json(location)
+    version = record.get("format_version") if isinstance(record, dict) else None
+    check_format_version(version, FORMAT_VERSION, location)
+    return record
+
+
+def _require_empty(job: ShardingJob) -> None:
+    others = [name for name in storage.list_files(job.output) if not name.endswith(PARTIAL)]
+    if others:
+        raise UserError(
+            f"output={job.config.output} already holds other files ({others[0]}). Name a new or empty folder."
+        )
+
+
+def _describe_changes(earlier: JobRecord, now: JobRecord) -> str:
+    """Say how the settings and the input differ, as part of a sentence. It is empty if they are the same."""
+    changes = []
+    for name, new in now["settings"].items():
+        old = earlier["settings"].get(name)
+        if old != new:
+            changes.append(f"{name} has changed from {old} to {new}")
+    if input_change := _describe_input_change(earlier, now):
+        changes.append(input_change)
+    return ", and ".join(changes)
+
+
+def _describe_input_change(earlier: JobRecord, now: JobRecord) -> str:
+    old = {file["location"]: file for file in earlier["input"]}
+    new = {file["location"]: file for file in now["input"]}
+    differing = sorted(location for location in old | new if old.get(location) != new.get(location))
+    if not differing:
+        return ""
+    first, *others = differing
+    if first not in old:
+        change = f"the input {first} is new"
+    elif first not in new:
+        change = f"the input {first} is gone"
+    else:
+        change = f"the input {first} has changed"
+    return f"{change} (and {len(others):,} more differ)" if others else change
