@@ -1,8 +1,9 @@
-"""Writing local files and folders so that a crash leaves the old or the new, never a part."""
+"""Writing local files and folders atomically: a crash leaves the old or the new, never a part."""
 
 import hashlib
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,24 +15,15 @@ PARTIAL = ".partial"
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path to write a file or a folder at; on success it is synced and takes the place of `target`.
+    """Yield a path to write a file or a folder at. On success it is synced and takes the place of `target`.
 
-    A folder cannot be renamed over a full one, so there `target` is briefly absent, but never half there.
+    The caller must be the only writer of `target`. A folder cannot be renamed over a full one, so there `target` is
+    briefly absent, but never half there.
     """
     target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}{PARTIAL}")
-    _delete(partial)
-    try:
+    with _replacing(target, target.with_name(f".{target.name}{PARTIAL}")) as partial:
         yield partial
-        for path in [*partial.rglob("*"), partial]:
-            _sync(path)
-        if target.is_dir():
-            remove(target)
-        partial.replace(target)
-        _sync(target.parent)
-    finally:
-        _delete(partial)
+    _sync(target.parent)
 
 
 def write_text(target: Path, text: str) -> None:
@@ -39,12 +31,23 @@ def write_text(target: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def write_shared(target: Path, data: bytes | memoryview) -> None:
+    """Write a file that other processes may be writing at the same time. One of them wins, with all its bytes."""
+    with _replacing(target, target.with_name(unique_partial_name(target.name))) as partial:
+        partial.write_bytes(data)
+
+
+def unique_partial_name(name: str) -> str:
+    """Return a temporary name for the file `name` that no other writer has."""
+    return f".{name}.{uuid.uuid4().hex}{PARTIAL}"
+
+
 def remove(folder: Path) -> None:
-    """Delete a folder, under another name, so that a crash leaves no part of it where it was."""
-    doomed = folder.with_name(f".{folder.name}.old{PARTIAL}")
-    _delete(doomed)
-    folder.rename(doomed)
-    _delete(doomed)
+    """Delete a folder under another name, so that a crash leaves no part of it where it was."""
+    renamed = folder.with_name(f".{folder.name}.old{PARTIAL}")
+    _delete(renamed)
+    folder.rename(renamed)
+    _delete(renamed)
 
 
 def sweep(folder: Path) -> None:
@@ -57,14 +60,30 @@ def require_empty(folder: Path) -> None:
     """Refuse an output folder that holds anything."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"output={folder} is a file. Name a new or empty folder.")
-    held = sorted(path.name for path in folder.glob("*") if not path.name.endswith(PARTIAL))
-    if held:
-        raise UserError(f"output={folder} already holds other files ({held[0]}). Name a new or empty folder.")
+    others = sorted(path.name for path in folder.glob("*") if not path.name.endswith(PARTIAL))
+    if others:
+        raise UserError(f"output={folder} already holds other files ({others[0]}). Name a new or empty folder.")
 
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def _replacing(target: Path, partial: Path) -> Iterator[Path]:
+    """Yield `partial` to be written, then sync it and rename it to `target`. Every atomic write ends here."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _delete(partial)
+    try:
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            _sync(path)
+        if partial.is_dir() and target.is_dir():
+            remove(target)
+        partial.replace(target)
+    finally:
+        _delete(partial)
 
 
 def _sync(path: Path) -> None:

@@ -1,9 +1,8 @@
-"""Files named by a local path, an s3:// or a gs:// URI, all through `pyarrow.fs`."""
+"""Reading and writing files that are named by a local path, an s3:// URI or a gs:// URI."""
 
 import functools
 import json
 import os
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,8 +12,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
+from bertscale import files
 from bertscale.errors import UserError
-from bertscale.files import PARTIAL
 
 T = TypeVar("T")
 _READS_AT_ONCE = 16
@@ -25,18 +24,22 @@ def is_remote(location: str) -> bool:
 
 
 def absolute(location: str) -> str:
-    """A name that means the same to a worker with another working folder."""
-    return location.rstrip("/") if is_remote(location) else os.path.normpath(Path(location).expanduser().absolute())
+    """Return a name that means the same to a worker with another working folder."""
+    if is_remote(location):
+        return location.rstrip("/")
+    return os.path.normpath(Path(location).expanduser().absolute())
 
 
 def resolve(location: str) -> tuple[fs.FileSystem, str]:
+    """Return the file system of a location, and the path within it."""
     if not is_remote(location):
         return fs.LocalFileSystem(), str(Path(location).expanduser().absolute())
     scheme, _, path = location.partition("://")
     if scheme not in ("s3", "gs"):
         raise UserError(f"{location}: {scheme}:// is not supported. Use a local path, s3:// or gs://.")
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    return _object_store(scheme, path.partition("/")[0], endpoint), path.rstrip("/")
+    bucket = path.partition("/")[0]
+    return _object_store(scheme, bucket, endpoint), path.rstrip("/")
 
 
 @functools.cache
@@ -58,14 +61,15 @@ def exists(location: str) -> bool:
 
 
 def list_files(folder: str, recursive: bool = True) -> dict[str, fs.FileInfo]:
-    """The files below a folder by their relative paths, sorted; none if there is no such folder."""
+    """List the files below a folder by their relative paths, sorted. A folder that does not exist has none."""
     filesystem, path = resolve(folder)
     found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
-    return {info.path[len(path) :].lstrip("/"): info for info in sorted(found, key=lambda i: i.path) if info.is_file}
+    found.sort(key=lambda info: info.path)
+    return {info.path[len(path) :].lstrip("/"): info for info in found if info.is_file}
 
 
 def open_file(location: str, mapped: bool = False) -> pa.NativeFile:
-    """A file that can be read at any offset, which on an object store is a ranged request."""
+    """Open a file for reading at any offset. On an object store each read is a ranged request."""
     filesystem, path = resolve(location)
     return pa.memory_map(path) if mapped and not is_remote(location) else filesystem.open_input_file(path)
 
@@ -83,7 +87,7 @@ def read_json(location: str) -> Any:
 
 
 def read_each(read: Callable[[str], T], locations: Sequence[str]) -> Iterator[T]:
-    """`map`, with a few reads under way at once on an object store, where each is mostly waiting."""
+    """Apply `read` to each location in order. On an object store, where a read mostly waits, several run at once."""
     if not any(map(is_remote, locations)):
         yield from map(read, locations)
         return
@@ -93,26 +97,30 @@ def read_each(read: Callable[[str], T], locations: Sequence[str]) -> Iterator[T]
 
 
 def write_bytes(location: str, data: bytes | pa.Buffer) -> None:
-    """The file appears whole or not at all, even when two workers write it at once."""
+    """Write a file that appears whole or not at all, even when two workers write it at once."""
     filesystem, path = resolve(location)
-    folder, _, name = path.rpartition("/")
-    partial = f"{folder}/.{name}.{uuid.uuid4().hex}{PARTIAL}"
     try:
         if is_remote(location):
-            with filesystem.open_output_stream(partial, compression=None) as stream:
-                stream.write(data)
+            _upload(filesystem, path, data)
         else:
-            filesystem.create_dir(folder)
-            with Path(partial).open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-        filesystem.move(partial, path)
+            files.write_shared(Path(path), memoryview(data))
     except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise UserError(f"Could not write {location}: {reason}. Fix that and run the command again.") from error
+
+
+def _upload(filesystem: fs.FileSystem, path: str, data: bytes | pa.Buffer) -> None:
+    """Upload under a temporary name, because closing a stream after an error publishes what it has so far."""
+    folder, _, name = path.rpartition("/")
+    partial = f"{folder}/{files.unique_partial_name(name)}"
+    try:
+        with filesystem.open_output_stream(partial, compression=None) as stream:
+            stream.write(data)
+        filesystem.move(partial, path)
+    except OSError:
         with suppress(OSError):
             filesystem.delete_file(partial)
-        reason = os.strerror(error.errno) if error.errno else error
-        raise UserError(f"Could not write {location}: {reason}. Put that right and run the command again.") from error
+        raise
 
 
 def write_json(location: str, value: Any) -> None:
