@@ -1,1 +1,1 @@
-"""Pairs, masking, the shard format and the order of examples. No torch."""
+"""What the trainer reads: the shard format, the manifest, the order of examples and masks. No torch is needed."""

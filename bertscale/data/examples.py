@@ -23,16 +23,17 @@ class Examples:
 
     @property
     def masked_indices(self) -> np.ndarray:
-        """Where the targets lie in `input_ids`."""
+        """The targets lie at these indices of `input_ids`."""
         return np.repeat(self.offsets[:-1], np.diff(self.masked_offsets)) + self.masked_positions
 
     def original_ids(self) -> np.ndarray:
-        """`input_ids` as they were before masking."""
+        """Return `input_ids` as they were before masking."""
         ids = self.input_ids.copy()
         ids[self.masked_indices] = self.masked_labels
         return ids
 
     def take(self, rows: np.ndarray) -> "Examples":
+        """Return these rows, in this order."""
         rows = np.asarray(rows) if len(rows) else np.zeros(0, np.int64)
         tokens, offsets = take_rows(self.offsets, rows)
         targets, masked_offsets = take_rows(self.masked_offsets, rows)

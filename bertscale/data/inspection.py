@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
@@ -16,9 +17,9 @@ from bertscale.data.manifest import SPLITS, Manifest, ShardFile, fetch_tokenizer
 from bertscale.data.shards import ShardReader
 from bertscale.text.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
-_BINS = 8
+_LENGTH_BINS = 8
 _LABELS = {"nsp": ("IsNext", "NotNext"), "sop": ("InOrder", "Swapped")}
 
 
@@ -26,60 +27,89 @@ def inspect_shards(config: InspectConfig) -> str | dict[str, Any]:
     manifest = read_manifest(config.data)
     tokenizer = fetch_tokenizer(f"{config.data.rstrip('/')}/tokenizer", manifest.tokenizer_fingerprint)
     files = manifest.train + manifest.validation
-    totals, lengths = Counter[str](), np.zeros(manifest.max_length + 1, np.int64)
-
-    def measure(file: ShardFile) -> tuple[dict[str, int], np.ndarray]:
-        return _measure(ShardReader(config.data, file).read_verified(), tokenizer, manifest.max_length)
-
-    console, pool = Console(stderr=True), ThreadPoolExecutor(4)
-    try:
-        results = pool.map(measure, files)
-        for counts, histogram in track(
-            results, "Verifying", len(files), console=console, transient=True, disable=not console.is_terminal
-        ):
-            totals.update(counts)
-            lengths += histogram
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-    edges = np.unique(np.linspace(0, manifest.max_length, _BINS + 1).astype(int)).tolist()
-    shown = ShardReader(config.data, files[0]).read_verified()
+    totals, lengths = _verify_and_count(config.data, files, tokenizer, manifest.max_length)
+    first_shard = ShardReader(config.data, files[0]).read_verified()
+    shown_rows = range(min(config.examples, len(first_shard)))
+    warnings = log_warnings(manifest)
     report = {
-        **figures(manifest),
+        **_manifest_statistics(manifest),
         "verified_files": len(files),
         "masking": {
             "rate": totals["targets"] / totals["text"],
             **{kind: totals[kind] / totals["targets"] for kind in ("mask", "random", "kept")},
         },
         "not_next_rate": totals["not_next"] / int(lengths.sum()),
-        "lengths": {f"{low + 1}-{high}": int(lengths[low + 1 : high + 1].sum()) for low, high in pairwise(edges)},
-        "examples": [
-            _decode(shown.take(np.array([row])), tokenizer) for row in range(min(config.examples, len(shown)))
-        ],
-        "warnings": log_warnings(manifest),
+        "lengths": _bin_lengths(lengths, manifest.max_length),
+        "examples": [_decode(first_shard.take(np.array([row])), tokenizer) for row in shown_rows],
+        "warnings": warnings,
     }
-    return report if config.format == "json" else "\n".join([summarize(manifest), *_details(report)])
+    if config.format == "json":
+        return report
+    return "\n".join([summarize(manifest), *_detail_lines(report)])
 
 
-def _measure(examples: Examples, tokenizer: Tokenizer, max_length: int) -> tuple[dict[str, int], np.ndarray]:
-    shown = examples.input_ids[examples.masked_indices]
-    masks, kept = int((shown == tokenizer.mask_id).sum()), int((shown == examples.masked_labels).sum())
-    lengths = np.diff(examples.offsets)
-    num_special = 2 * len(examples) + int((examples.first_length < lengths).sum())
-    counts = {"text": len(examples.input_ids) - num_special, "targets": len(shown), "mask": masks, "kept": kept}
-    counts |= {"random": len(shown) - masks - kept, "not_next": int(examples.next_sentence_label.sum())}
-    return counts, np.bincount(lengths, minlength=max_length + 1)
+def summarize(manifest: Manifest) -> str:
+    """Describe the documents, the text and each split in a few lines, from the manifest alone."""
+    stats = _manifest_statistics(manifest)
+    lines = []
+    if documents := stats.get("documents"):
+        reasons = [f"{count:,} {reason.replace('_', ' ')}" for reason, count in stats["dropped"].items()]
+        dropped = ", ".join(reasons) or "none"
+        if stats["damaged_files"]:
+            dropped += f"; damaged files: {stats['damaged_files']:,}"
+        lines += [
+            f"documents   {documents['read']:,} read, {documents['used']:,} used "
+            f"({documents['train']:,} for training, {documents['validation']:,} held out)",
+            f"dropped     {dropped}",
+            f"text        {stats['sentences']:,} sentences, {stats['tokens']:,} tokens, "
+            f"{stats['tokens_per_word']:.2f} tokens per word, {stats['unknown_rate']:.2%} [UNK]",
+        ]
+    for split in SPLITS:
+        totals = stats[split]
+        lines.append(
+            f"{split:<11} {totals['rows']:,} examples, {totals['tokens']:,} tokens, "
+            f"{totals['bytes'] / 1e6:,.1f} MB in {totals['files']:,} file(s)"
+        )
+    return "\n".join(lines)
 
 
-def _decode(example: Examples, tokenizer: Tokenizer) -> dict[str, Any]:
-    tokens = [tokenizer.tokens[index] for index in example.input_ids]
-    for position, label in zip(example.masked_positions, example.masked_labels, strict=True):
-        tokens[position] = f"{{{tokens[position]}→{tokenizer.tokens[label]}}}"
-    return {"text": " ".join(tokens), "next_sentence_label": int(example.next_sentence_label[0])}
+def log_warnings(manifest: Manifest) -> list[str]:
+    """Log, and return, each sign that training on these shards would be wasted."""
+    warnings = list(_find_warnings(manifest))
+    for warning in warnings:
+        logger.warning(warning)
+    return warnings
 
 
-def figures(manifest: Manifest) -> dict[str, Any]:
-    """What the manifest alone can tell."""
+def _find_warnings(manifest: Manifest) -> Iterator[str]:
+    stats = _manifest_statistics(manifest)
+    if "documents" not in stats:
+        return
+    unsuited = "The tokenizer does not suit this text: train one with `bertscale vocab`, or raise its size."
+    if stats["unknown_rate"] > 0.02:
+        yield f"{stats['unknown_rate']:.1%} of the tokens are [UNK]. {unsuited}"
+    pieces_per_word = stats["tokens"] / max(stats["word_starts"], 1)
+    if pieces_per_word > 2:
+        yield f"Words are cut into {pieces_per_word:.1f} pieces on average. {unsuited}"
+    articles = stats["documents"]["read"] - stats["dropped"].get("not_an_article", 0)
+    dropped_share = 1 - stats["documents"]["used"] / articles
+    if dropped_share > 0.2:
+        yield f"{dropped_share:.0%} of the documents were dropped. Check that the input is what you meant."
+    if stats["damaged_files"]:
+        yield f"{stats['damaged_files']:,} damaged file(s) were skipped, wholly or from the fault on."
+    if stats["not_next_rate"] > 0.6 and stats["documents"]["used"] > 20:
+        yield (
+            f"{stats['not_next_rate']:.0%} of the pairs are NotNext, because many documents are one sentence. "
+            "Check layout= and language=, or set pair_task=none."
+        )
+    if stats["settings"]["holdout"] and not manifest.validation:
+        yield "Nothing is held out for validation, because the corpus is one document. Check layout=."
+    for fault in stats["faults"]:
+        yield f"Skipped {fault}."
+
+
+def _manifest_statistics(manifest: Manifest) -> dict[str, Any]:
+    """Return what the manifest can tell without reading any shard."""
     summary = manifest.summary()
     counts = summary.pop("counts")
     if not counts:  # shards of examples that were made elsewhere
@@ -93,68 +123,79 @@ def figures(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def summarize(manifest: Manifest) -> str:
-    found, lines = figures(manifest), []
-    if documents := found.get("documents"):
-        dropped = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in found["dropped"].items())
-        lines += [
-            f"documents   {documents['read']:,} read, {documents['used']:,} used "
-            f"({documents['train']:,} for training, {documents['validation']:,} held out)",
-            f"dropped     {dropped or 'none'}"
-            + f"; damaged files: {found['damaged_files']:,}" * bool(found["damaged_files"]),
-            f"text        {found['sentences']:,} sentences, {found['tokens']:,} tokens, "
-            f"{found['tokens_per_word']:.2f} tokens per word, {found['unknown_rate']:.2%} [UNK]",
-        ]
-    row = "{:<11} {rows:,} examples, {tokens:,} tokens, {:,.1f} MB in {files:,} file(s)"
-    return "\n".join(lines + [row.format(split, found[split]["bytes"] / 1e6, **found[split]) for split in SPLITS])
+def _verify_and_count(
+    location: str, files: list[ShardFile], tokenizer: Tokenizer, max_length: int
+) -> tuple[Counter[str], np.ndarray]:
+    """Check every byte of the files. Return the sums of `_count`, and how many examples have each length."""
+
+    def measure(file: ShardFile) -> tuple[dict[str, int], np.ndarray]:
+        examples = ShardReader(location, file).read_verified()
+        histogram = np.bincount(np.diff(examples.offsets), minlength=max_length + 1)
+        return _count(examples, tokenizer), histogram
+
+    totals = Counter[str]()
+    lengths = np.zeros(max_length + 1, np.int64)
+    console = Console(stderr=True)
+    pool = ThreadPoolExecutor(4)
+    try:
+        results = pool.map(measure, files)
+        for counts, histogram in track(
+            results, "Verifying", len(files), console=console, transient=True, disable=not console.is_terminal
+        ):
+            totals.update(counts)
+            lengths += histogram
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return totals, lengths
 
 
-def _details(report: dict[str, Any]) -> list[str]:
-    most, labels = max(report["lengths"].values()), _LABELS.get(report["settings"].get("pair_task", "nsp"))
-    share = report["not_next_rate"]
+def _count(examples: Examples, tokenizer: Tokenizer) -> dict[str, int]:
+    shown = examples.input_ids[examples.masked_indices]
+    masked = int((shown == tokenizer.mask_id).sum())
+    kept = int((shown == examples.masked_labels).sum())
+    has_b = examples.first_length < np.diff(examples.offsets)
+    num_special = 2 * len(examples) + int(has_b.sum())
+    return {
+        "text": len(examples.input_ids) - num_special,
+        "targets": len(shown),
+        "mask": masked,
+        "kept": kept,
+        "random": len(shown) - masked - kept,
+        "not_next": int(examples.next_sentence_label.sum()),
+    }
+
+
+def _bin_lengths(lengths: np.ndarray, max_length: int) -> dict[str, int]:
+    edges = np.unique(np.linspace(0, max_length, _LENGTH_BINS + 1).astype(int)).tolist()
+    return {f"{low + 1}-{high}": int(lengths[low + 1 : high + 1].sum()) for low, high in pairwise(edges)}
+
+
+def _decode(example: Examples, tokenizer: Tokenizer) -> dict[str, Any]:
+    tokens = [tokenizer.tokens[index] for index in example.input_ids]
+    for position, label in zip(example.masked_positions, example.masked_labels, strict=True):
+        tokens[position] = f"{{{tokens[position]}→{tokenizer.tokens[label]}}}"
+    return {"text": " ".join(tokens), "next_sentence_label": int(example.next_sentence_label[0])}
+
+
+def _detail_lines(report: dict[str, Any]) -> list[str]:
+    masking = report["masking"]
+    labels = _LABELS.get(report["settings"].get("pair_task", "nsp"))
+    not_next = report["not_next_rate"]
+    pairs = f"{1 - not_next:.1%} {labels[0]}, {not_next:.1%} {labels[1]}" if labels else "none"
     lines = [
         f"checksums   all {report['verified_files']:,} files match",
-        "masking     {rate:.1%} of tokens: {mask:.1%} [MASK], {random:.1%} random, {kept:.1%} kept".format(
-            **report["masking"]
-        ),
-        f"pairs       {1 - share:.1%} {labels[0]}, {share:.1%} {labels[1]}" if labels else "pairs       none",
+        f"masking     {masking['rate']:.1%} of tokens: "
+        f"{masking['mask']:.1%} [MASK], {masking['random']:.1%} random, {masking['kept']:.1%} kept",
+        f"pairs       {pairs}",
         "lengths",
-        *(f"{span:>11} {'#' * round(40 * count / most):<40} {count:,}" for span, count in report["lengths"].items()),
     ]
+    largest_bin = max(report["lengths"].values())
+    for span, count in report["lengths"].items():
+        bar = "#" * round(40 * count / largest_bin)
+        lines.append(f"{span:>11} {bar:<40} {count:,}")
     if report["examples"]:
         lines.append("\nexamples, with each target as {shown→original}")
     for example in report["examples"]:
-        lines += ["", f"{labels[example['next_sentence_label']]}: {example['text']}" if labels else example["text"]]
+        label = f"{labels[example['next_sentence_label']]}: " if labels else ""
+        lines += ["", label + example["text"]]
     return lines
-
-
-def log_warnings(manifest: Manifest) -> list[str]:
-    """Log, and return, each sign that training on these shards would be wasted."""
-    found = figures(manifest)
-    if "documents" not in found:
-        return []
-    unsuited = "The tokenizer does not suit this text: train one with `bertscale vocab`, or raise its size."
-    lost = 1 - found["documents"]["used"] / (found["documents"]["read"] - found["dropped"].get("not_an_article", 0))
-    pieces = found["tokens"] / max(found["word_starts"], 1)
-    checks = [
-        (found["unknown_rate"] > 0.02, f"{found['unknown_rate']:.1%} of the tokens are [UNK]. {unsuited}"),
-        (pieces > 2, f"Words are cut into {pieces:.1f} pieces on average. {unsuited}"),
-        (lost > 0.2, f"{lost:.0%} of the documents were dropped. Check that the input is what you meant."),
-        (
-            found["damaged_files"],
-            f"{found['damaged_files']:,} damaged file(s) were skipped, wholly or from the fault on.",
-        ),
-        (
-            found["not_next_rate"] > 0.6 and found["documents"]["used"] > 20,
-            f"{found['not_next_rate']:.0%} of the pairs are NotNext, because many documents are one sentence. "
-            "Check layout= and language=, or set pair_task=none.",
-        ),
-        (
-            found["settings"]["holdout"] and not manifest.validation,
-            "Nothing is held out for validation, because the corpus is one document. Check layout=.",
-        ),
-    ]
-    warnings = [message for applies, message in checks if applies] + [f"Skipped {fault}." for fault in found["faults"]]
-    for warning in warnings:
-        log.warning(warning)
-    return warnings

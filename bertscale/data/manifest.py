@@ -47,22 +47,32 @@ class Manifest:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for folders that hold the same examples in the same order."""
-        content = [self.tokenizer_fingerprint, *([file.sha256 for file in getattr(self, split)] for split in SPLITS)]
+        """This hash is equal for folders that hold the same examples in the same order."""
+        content = [
+            self.tokenizer_fingerprint,
+            [file.sha256 for file in self.train],
+            [file.sha256 for file in self.validation],
+        ]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
     def summary(self) -> dict[str, Any]:
-        def totals(files: list[ShardFile]) -> dict[str, int]:
-            return {"files": len(files)} | {k: sum(getattr(f, k) for f in files) for k in ("rows", "tokens", "bytes")}
-
         return {
             "fingerprint": self.fingerprint,
             "tokenizer_fingerprint": self.tokenizer_fingerprint,
             "settings": self.settings,
             "counts": self.counts,
-            "train": totals(self.train),
-            "validation": totals(self.validation),
+            "train": _totals(self.train),
+            "validation": _totals(self.validation),
         }
+
+
+def _totals(files: list[ShardFile]) -> dict[str, int]:
+    return {
+        "files": len(files),
+        "rows": sum(file.rows for file in files),
+        "tokens": sum(file.tokens for file in files),
+        "bytes": sum(file.bytes for file in files),
+    }
 
 
 def write_manifest(location: str, manifest: Manifest) -> None:
@@ -70,16 +80,19 @@ def write_manifest(location: str, manifest: Manifest) -> None:
 
 
 def read_manifest(location: str) -> Manifest:
-    path = f"{str(location).rstrip('/')}/{MANIFEST}"
+    folder = str(location).rstrip("/")
+    path = f"{folder}/{MANIFEST}"
     if not storage.exists(path):
-        if storage.exists(path.removesuffix(MANIFEST) + JOB):
+        if storage.exists(f"{folder}/{JOB}"):
             raise UserError(f"The shards in {location} are unfinished. Run the same `bertscale shard` command again.")
         fault = f"has no {MANIFEST}" if storage.exists(str(location)) else "does not exist"
         raise UserError(f"{location} {fault}. Name a folder that `bertscale shard` wrote.")
     stored = storage.read_json(path)
-    check_format_version(stored.get("format_version") if isinstance(stored, dict) else None, FORMAT_VERSION, path)
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    check_format_version(version, FORMAT_VERSION, path)
     try:
-        train, validation = ([ShardFile.from_json(entry) for entry in stored[split]] for split in SPLITS)
+        train = [ShardFile.from_json(entry) for entry in stored["train"]]
+        validation = [ShardFile.from_json(entry) for entry in stored["validation"]]
         return Manifest(stored["settings"], stored["counts"], stored["tokenizer_fingerprint"], train, validation)
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or is not a manifest of shards: {error!r}") from error
@@ -91,12 +104,13 @@ def save_shard_tokenizer(location: str, tokenizer: Tokenizer, max_length: int) -
 
 
 def load_shard_tokenizer(location: str) -> Tokenizer:
-    """The tokenizer that the finished shards in `location` were made with."""
+    """Load the tokenizer that the finished shards in `location` were made with."""
     expected = read_manifest(location).tokenizer_fingerprint
     return fetch_tokenizer(f"{str(location).rstrip('/')}/tokenizer", expected)
 
 
 def fetch_tokenizer(folder: str, fingerprint: str) -> Tokenizer:
+    """Load a tokenizer from a local or remote folder, and refuse it unless it has this fingerprint."""
     with tempfile.TemporaryDirectory() as copy:
         for name in storage.list_files(folder, recursive=False).keys() & {"tokenizer.json", "tokenizer_config.json"}:
             Path(copy, name).write_bytes(storage.read_bytes(f"{folder}/{name}"))

@@ -19,78 +19,119 @@ def mask(examples: Examples, seeds: np.ndarray, tokenizer: Tokenizer, rate: floa
     `unit` is what is chosen: a "token", a "word", or a "span" of words.
     """
     ids = examples.original_ids()
-    starts, ends = examples.offsets[:-1], examples.offsets[1:]
-    is_text = np.ones(len(ids), bool)
-    is_text[starts] = is_text[starts + examples.first_length - 1] = is_text[ends - 1] = False
     if unit == "token":
-        sizes = ends - starts - np.where(examples.first_length < ends - starts, 3, 2)
-        is_target = np.zeros(len(ids), bool)
-        is_target[is_text] = _choose(sizes, _share(sizes, rate), draw(seeds, 0))
-        targets = np.flatnonzero(is_target)
+        chosen = _choose_tokens(examples, rate, draw(seeds, 0))
     else:
-        begins = tokenizer.word_starts(ids)
-        begins[1:] |= ~is_text[:-1]  # a segment may start inside a word
-        word_numbers = offsets_of(begins & is_text)
-        sizes = np.diff(word_numbers[examples.offsets])
-        choose = {"word": _choose, "span": _choose_spans}[unit]
-        chosen = choose(sizes, _share(sizes, rate), draw(seeds, 0))[word_numbers[1:] - 1]
-        targets = np.flatnonzero(np.logical_and(chosen, is_text))
-
+        chosen = _choose_words(examples, tokenizer.word_starts(ids), rate, unit, draw(seeds, 0))
+    targets = np.flatnonzero(chosen)  # (targets,) indices of ids
     masked_offsets = np.searchsorted(targets, examples.offsets)
     counts = np.diff(masked_offsets)
-    positions, labels = targets - np.repeat(starts, counts), ids[targets]
-    bits = draw(np.repeat(draw(seeds, 1), counts), positions)
-    # The tokens of a span share one fate, as in SpanBERT.
-    fates = draw(np.repeat(draw(seeds, 2), counts), chosen[targets]) if unit == "span" else bits << np.uint64(32)
-    tenth = below(fates, 10)
-    replaced = np.flatnonzero(tenth == 8)
-    shown = np.where(tenth < 8, tokenizer.mask_id, labels)  # 80% [MASK], 10% random, 10% as they were
-    shown[replaced] = tokenizer.ordinary_ids[below(bits[replaced], len(tokenizer.ordinary_ids))]
-    ids[targets] = shown
+    positions = targets - np.repeat(examples.offsets[:-1], counts)
+    labels = ids[targets]
+
+    token_bits = draw(np.repeat(draw(seeds, 1), counts), positions)
+    if unit == "span":  # all the tokens of a span are treated alike, as in SpanBERT
+        action_bits = draw(np.repeat(draw(seeds, 2), counts), chosen[targets])
+    else:
+        action_bits = token_bits << np.uint64(32)  # the half that the choice of a random token does not use
+    ids[targets] = _corrupt(labels, action_bits, token_bits, tokenizer)
     return replace(
         examples, input_ids=ids, masked_positions=positions, masked_labels=labels, masked_offsets=masked_offsets
     )
 
 
-def _share(sizes: np.ndarray, rate: float) -> np.ndarray:
+def _corrupt(labels: np.ndarray, action_bits: np.ndarray, token_bits: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """Return what the model sees for each target: 80% [MASK], 10% a random token and 10% the original."""
+    decile = below(action_bits, 10)
+    shown = np.where(decile < 8, tokenizer.mask_id, labels)
+    replaced = np.flatnonzero(decile == 8)
+    shown[replaced] = tokenizer.ordinary_ids[below(token_bits[replaced], len(tokenizer.ordinary_ids))]
+    return shown
+
+
+def _is_text(examples: Examples) -> np.ndarray:
+    """Flag every token but [CLS] and [SEP]."""
+    starts = examples.offsets[:-1]
+    is_text = np.ones(len(examples.input_ids), bool)
+    is_text[starts] = False
+    is_text[starts + examples.first_length - 1] = False
+    is_text[examples.offsets[1:] - 1] = False
+    return is_text
+
+
+def _choose_tokens(examples: Examples, rate: float, seeds: np.ndarray) -> np.ndarray:
+    """Flag the tokens that become targets."""
+    lengths = np.diff(examples.offsets)
+    num_special = np.where(examples.first_length < lengths, 3, 2)
+    sizes = lengths - num_special
+    is_target = np.zeros(len(examples.input_ids), bool)
+    is_target[_is_text(examples)] = _sample(sizes, _num_targets(sizes, rate), seeds)
+    return is_target
+
+
+def _choose_words(examples: Examples, starts_word: np.ndarray, rate: float, unit: str, seeds: np.ndarray) -> np.ndarray:
+    """Flag the tokens of the words that become targets. With spans, the flag is the number of the token's span."""
+    is_text = _is_text(examples)
+    starts_word[1:] |= ~is_text[:-1]  # a segment may start inside a word
+    words_before = offsets_of(starts_word & is_text)  # (tokens + 1,)
+    sizes = np.diff(words_before[examples.offsets])
+    sample = {"word": _sample, "span": _sample_spans}[unit]
+    chosen_words = sample(sizes, _num_targets(sizes, rate), seeds)
+    chosen = chosen_words[words_before[1:] - 1]
+    chosen[~is_text] = 0
+    return chosen
+
+
+def _num_targets(sizes: np.ndarray, rate: float) -> np.ndarray:
     return np.clip(np.floor(sizes * rate + 0.5).astype(np.int64), 1, sizes)
 
 
-def _choose(sizes: np.ndarray, counts: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """For rows of `sizes` items, laid end to end, a flag on a uniform sample of `counts` in each row.
+def _sample(sizes: np.ndarray, counts: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """Flag a uniform sample of `counts` items in each row. The rows have `sizes` items, and lie end to end.
 
-    Floyd's algorithm on all rows at once: it draws one number for each item chosen, not for each item.
+    This is Floyd's algorithm on all rows at once: it draws one number for each item chosen, not for each item.
     """
     offsets = offsets_of(sizes)
-    chosen = np.zeros(offsets[-1], bool)
     order = np.argsort(-counts)  # so that the rows that still need an item are a prefix
-    counts, starts, first_tops, seeds = counts[order], offsets[order], (sizes - counts)[order], seeds[order]
-    turns = np.arange(counts.max(initial=0))[:, None]
-    tops = first_tops + turns  # (turns, rows)
-    picks, tops = starts + below(draw(seeds, turns), tops + 1), starts + tops
-    for pick, top, rows in zip(picks, tops, np.searchsorted(-counts, -turns[:, 0]).tolist(), strict=True):
+    counts = counts[order]
+    starts = offsets[order]
+    turns = np.arange(counts.max(initial=0))
+    active_rows = np.searchsorted(-counts, -turns).tolist()  # for each turn
+
+    # At each turn a row picks any item up to its top one, and takes the top one if its pick is already chosen.
+    tops = sizes[order] - counts + turns[:, None]  # (turns, rows)
+    picks = starts + below(draw(seeds[order], turns[:, None]), tops + 1)
+    chosen = np.zeros(offsets[-1], bool)
+    for pick, top, rows in zip(picks, starts + tops, active_rows, strict=True):
         chosen[np.where(chosen[pick[:rows]], top[:rows], pick[:rows])] = True
     return chosen
 
 
-def _choose_spans(sizes: np.ndarray, counts: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """As `_choose`, in runs. An item gets the number of its span within the row, from 1, or 0 if it is in none."""
+def _sample_spans(sizes: np.ndarray, counts: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """Sample as `_sample` does, but in runs. An item gets the number of its span in the row, from 1, or else 0."""
     # Draw as many lengths as a row could need. The span that uses up its count is cut short, and the rest dropped.
-    row, nth = np.repeat(np.arange(len(sizes)), counts), ranges(np.zeros_like(counts), counts)
+    row = np.repeat(np.arange(len(sizes)), counts)
+    nth = ranges(np.zeros_like(counts), counts)
     lengths = 1 + np.searchsorted(_SPAN_CDF, uniform(draw(draw(seeds, 0)[row], nth)))
     used = offsets_of(lengths)[:-1]
-    used -= used[offsets_of(counts)[row]]
-    needed = used < counts[row]
-    row, nth, used = row[needed], nth[needed], used[needed]
-    lengths = np.minimum(lengths[needed], counts[row] - used)
+    used -= used[offsets_of(counts)[row]]  # by the row's earlier spans
+    is_needed = used < counts[row]
+    row = row[is_needed]
+    nth = nth[is_needed]
+    used = used[is_needed]
+    lengths = np.minimum(lengths[is_needed], counts[row] - used)
 
     # With each span shrunk to one slot, any choice of slots is an arrangement in which no two overlap.
     num_spans = np.bincount(row, minlength=len(sizes))
-    slots = sizes - counts + num_spans
-    starts = np.flatnonzero(_choose(slots, num_spans, draw(seeds, 1))) - offsets_of(slots)[row] + used - nth
-    # Each row is then turned like a ring, so that items near its ends are chosen as often as any other.
+    num_slots = sizes - counts + num_spans
+    slots = np.flatnonzero(_sample(num_slots, num_spans, draw(seeds, 1))) - offsets_of(num_slots)[row]
+    starts = slots + used - nth
+    # Each row is then rotated like a ring, so that items near its ends are chosen as often as any other.
     starts += below(draw(seeds, 2), sizes)[row]
-    offsets, row = offsets_of(sizes), np.repeat(row, lengths)
-    numbers = np.zeros(offsets[-1], np.int32)
-    numbers[offsets[row] + ranges(starts, lengths) % sizes[row]] = np.repeat(nth + 1, lengths)
-    return numbers
+
+    offsets = offsets_of(sizes)
+    item_row = np.repeat(row, lengths)
+    items = offsets[item_row] + ranges(starts, lengths) % sizes[item_row]
+    span_numbers = np.zeros(offsets[-1], np.int32)
+    span_numbers[items] = np.repeat(nth + 1, lengths)
+    return span_numbers

@@ -6,6 +6,7 @@ reads little more than its own examples.
 """
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 
 def _permutation(size: int, *key: int) -> np.ndarray:
-    """From a bit generator's raw stream, which, unlike `Generator`'s methods, is the same in every NumPy."""
+    """Shuffle by a bit generator's raw stream, which, unlike `Generator`'s methods, is the same in every NumPy."""
     return np.random.PCG64([len(key), *key]).random_raw(size).argsort(kind="stable")
 
 
@@ -37,28 +38,31 @@ class Order:
         self._window = functools.lru_cache(2)(self._plan_window)
 
     def locate(self, start: int, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
-        """The shard, the block and the rows in it, for each run of positions from `start` up to `stop`."""
+        """Yield the shard, the block and the rows in it, for each run of positions from `start` up to `stop`."""
         while start < stop:
             epoch, offset = divmod(start, self.epoch_size)
-            window, offset = _find(self._epoch(epoch)[1], offset)
+            _, window_starts = self._epoch(epoch)
+            window, offset = _find(window_starts, offset)
             shards, blocks, starts = self._window(epoch, window)
             index, offset = _find(starts, offset)
-            shard, block = int(shards[index]), int(blocks[index])
+            shard = int(shards[index])
+            block = int(blocks[index])
             rows = _permutation(starts[index + 1] - starts[index], *self._seed, epoch, shard, block)
             rows = rows[offset : offset + stop - start]
             yield shard, block, rows
             start += len(rows)
 
     def _plan_epoch(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each window's shards, and the position at which each window starts."""
+        """Return each window's shards, and the position at which each window starts."""
         shards = _permutation(len(self._rows), *self._seed, epoch)
-        windows = np.array_split(shards, -(-len(shards) // WINDOW_SHARDS))
+        windows = np.array_split(shards, math.ceil(len(shards) / WINDOW_SHARDS))
         return windows, np.cumsum([0, *(self._rows[window].sum() for window in windows)])
 
     def _plan_window(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The shard and the number of each block, in order, and the position at which each starts."""
-        members = self._epoch(epoch)[0][window]
-        counts = -(-self._rows[members] // BLOCK_ROWS)
+        """Return the shard and the number of each block, in order, and the position at which each starts."""
+        windows, _ = self._epoch(epoch)
+        members = windows[window]
+        counts = (self._rows[members] + BLOCK_ROWS - 1) // BLOCK_ROWS  # of blocks
         order = _permutation(counts.sum(), *self._seed, epoch, window)
         shards = np.repeat(members, counts)[order]
         blocks = np.concatenate([np.arange(count) for count in counts])[order]
@@ -67,12 +71,13 @@ class Order:
 
 
 def _find(starts: np.ndarray, offset: int) -> tuple[int, int]:
+    """Return the index of the range that holds `offset`, and the offset within that range."""
     index = int(starts.searchsorted(offset, side="right")) - 1
     return index, offset - int(starts[index])
 
 
 class ExampleStream:
-    """Shards read in `Order`, by any number of threads, through a bounded cache."""
+    """Reads shards in `Order` through a bounded cache, from any number of threads."""
 
     def __init__(self, location: str, files: Sequence[ShardFile], seed: Sequence[int]) -> None:
         self.seed = seed
@@ -81,12 +86,12 @@ class ExampleStream:
         self._block = _shared_cache(lambda shard, block: self._reader(shard).block(block), CACHED_BLOCKS)
 
     def read(self, start: int, stop: int) -> Examples:
-        pieces = self.order.locate(start, stop)
-        return Examples.concatenate([self._block(shard, block).take(rows) for shard, block, rows in pieces])
+        runs = self.order.locate(start, stop)
+        return Examples.concatenate([self._block(shard, block).take(rows) for shard, block, rows in runs])
 
 
 def _shared_cache(fetch: Callable[..., T], size: int) -> Callable[..., T]:
-    """An LRU cache in which threads that miss on the same key wait for one fetch."""
+    """Wrap `fetch` in an LRU cache in which threads that miss on the same key wait for one fetch."""
     cached = functools.lru_cache(size)(fetch)
     locks = [threading.Lock() for _ in range(61)]
 

@@ -29,6 +29,7 @@ def id_dtype(vocab_size: int) -> type[np.unsignedinteger]:
 
 
 def write_shard(location: str, path: str, examples: Examples, vocab_size: int) -> ShardFile:
+    """Write one shard at `path` within the folder `location`, and return its entry for the manifest."""
     table = _to_table(examples, vocab_size)
     blocks = _blocks(_serialize(table))  # a draft, since the header that describes the blocks comes before them
     metadata = {
@@ -41,20 +42,30 @@ def write_shard(location: str, path: str, examples: Examples, vocab_size: int) -
     storage.write_bytes(f"{location}/{path}", data)
     header = data[: _message_ends(data, limit=1)[0]]
     return ShardFile(
-        path, len(examples), len(examples.input_ids), len(data), _sha256(data), len(header), _sha256(header)
+        path=path,
+        rows=len(examples),
+        tokens=len(examples.input_ids),
+        bytes=len(data),
+        sha256=_sha256(data),
+        header_bytes=len(header),
+        header_sha256=_sha256(header),
     )
 
 
 def write_shards(
     output: Path, tokenizer: Tokenizer, max_length: int, train: Sequence[Examples], validation: Sequence[Examples]
 ) -> None:
-    """A finished folder of shards from examples that were made elsewhere, one file for each item, rows as given."""
-    save_shard_tokenizer(str(output), tokenizer, max_length)
-    files = [
-        [write_shard(str(output), f"{split}/{i:05d}.arrow", part, tokenizer.size) for i, part in enumerate(parts)]
-        for split, parts in (("train", train), ("validation", validation))
-    ]
-    write_manifest(str(output), Manifest({"max_length": max_length}, {}, tokenizer.fingerprint, *files))
+    """Write a finished folder of shards from examples that were made elsewhere: a file for each item, rows as given."""
+    location = str(output)
+
+    def write_split(split: str, parts: Sequence[Examples]) -> list[ShardFile]:
+        return [write_shard(location, f"{split}/{i:05d}.arrow", part, tokenizer.size) for i, part in enumerate(parts)]
+
+    save_shard_tokenizer(location, tokenizer, max_length)
+    train_files = write_split("train", train)
+    validation_files = write_split("validation", validation)
+    manifest = Manifest({"max_length": max_length}, {}, tokenizer.fingerprint, train_files, validation_files)
+    write_manifest(location, manifest)
 
 
 class ShardReader:
@@ -66,16 +77,15 @@ class ShardReader:
         try:
             self._file = storage.open_file(self._name, mapped=True)
         except FileNotFoundError as error:
-            raise self._fault("is missing") from error
+            raise self._error("is missing") from error
         if self._file.size() != file.bytes:
-            raise self._fault(f"was cut or replaced: it has {self._file.size():,} bytes, not {file.bytes:,}")
+            raise self._error(f"was cut or replaced: it has {self._file.size():,} bytes, not {file.bytes:,}")
         header = self._read(0, file.header_bytes)
         if _sha256(header) != file.header_sha256:
-            raise self._fault("is damaged, or is another file than the manifest lists")
+            raise self._error("is damaged, or is another file than the manifest lists")
         self._schema = pa.ipc.read_schema(pa.py_buffer(header)[_MAGIC_BYTES:])
-        self._sizes, self._checksums = (
-            np.fromstring(self._schema.metadata[key], np.int64, sep=",") for key in (b"block_bytes", b"block_crc32")
-        )
+        self._sizes = np.fromstring(self._schema.metadata[b"block_bytes"], np.int64, sep=",")
+        self._checksums = np.fromstring(self._schema.metadata[b"block_crc32"], np.int64, sep=",")
         self._starts = file.header_bytes + offsets_of(self._sizes)[:-1]
 
     @property
@@ -83,17 +93,17 @@ class ShardReader:
         return len(self._sizes)
 
     def block(self, index: int) -> Examples:
-        """Offsets are int64, and all else int32."""
+        """Read and check one block. Its offsets are int64, and its other arrays int32."""
         data = self._read(int(self._starts[index]), int(self._sizes[index]))
         if zlib.crc32(data) != self._checksums[index]:
-            raise self._fault(f"is damaged in block {index}")
+            raise self._error(f"is damaged in block {index}")
         return _from_batch(pa.ipc.read_record_batch(pa.py_buffer(data), self._schema))
 
     def read_verified(self) -> Examples:
-        """The whole file, after checking every byte of it."""
+        """Return the whole file, after checking every byte of it."""
         data = pa.py_buffer(self._read(0, self._expected.bytes))
         if _sha256(data) != self._expected.sha256:
-            raise self._fault("is damaged: its checksum is not the one in the manifest")
+            raise self._error("is damaged: its checksum is not the one in the manifest")
         batches = pa.ipc.open_file(data).read_all().combine_chunks().to_batches()
         return Examples.concatenate([_from_batch(batch) for batch in batches])
 
@@ -103,7 +113,7 @@ class ShardReader:
         except OSError as error:
             raise UserError(f"The shard {self._name} could not be read: {error}") from error
 
-    def _fault(self, what: str) -> UserError:
+    def _error(self, what: str) -> UserError:
         return UserError(f"The shard {self._name} {what}. Copy it again, or make the shards again.")
 
 
@@ -127,7 +137,9 @@ def _to_table(examples: Examples, vocab_size: int) -> pa.Table:
 
 
 def _from_batch(batch: pa.RecordBatch) -> Examples:
-    ids, positions, labels = batch["input_ids"], batch["masked_positions"], batch["masked_labels"]
+    ids = batch["input_ids"]
+    positions = batch["masked_positions"]
+    labels = batch["masked_labels"]
     return Examples(
         input_ids=ids.values.to_numpy().astype(np.int32),
         offsets=ids.offsets.to_numpy().astype(np.int64),
@@ -148,7 +160,7 @@ def _serialize(table: pa.Table) -> pa.Buffer:
 
 
 def _message_ends(data: pa.Buffer, limit: int | None = None) -> list[int]:
-    """The offsets at which the schema and then each record batch end."""
+    """Return the offsets at which the schema and then each record batch end."""
     stream = pa.BufferReader(data)
     stream.seek(_MAGIC_BYTES)
     return [stream.tell() for _ in islice(pa.ipc.MessageReader.open_stream(stream), limit)]
