@@ -1,7 +1,7 @@
 """The Beam graph: tokenize, plan, regroup, write, manifest."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -23,19 +23,25 @@ _STAGES: dict[str, Callable[..., list[Any]]] = {
 def build(
     pipeline: beam.Pipeline, job: ShardingJob, tasks: Sequence[TokenizeTask], pool: int | None, width: int
 ) -> None:
-    """One line of steps, with no side input, second output or Reshuffle, since the Dask runner gets those wrong."""
+    """Add a single chain of steps. The Dask runner gets side inputs, second outputs and Reshuffle wrong.
+
+    `pool` is the key of the local worker processes that do the work, or None where the runner's own workers do it.
+    """
     # That runner also gives no step more partitions than the first has elements, so the first is padded to `width`.
-    padded = [*tasks, *[None] * (width - len(tasks))]
-    step = pipeline | "Tasks" >> beam.Create(list(enumerate(padded)), reshuffle=False).with_output_types(
-        tuple[int, Any]
-    )
+    padding = [None] * (width - len(tasks))
+    elements = list(enumerate([*tasks, *padding]))
+    step = pipeline | "Tasks" >> beam.Create(elements, reshuffle=False).with_output_types(tuple[int, Any])
     for name, stage in _STAGES.items():
         step |= f"Group for {name}" >> beam.GroupByKey()
         step |= name >> beam.FlatMap(_run_stage, stage, job, pool).with_output_types(tuple[int, Any])
 
 
-def _run_stage(element, stage, job, pool):  # type: ignore[no-untyped-def]  # Beam would check annotations as types
-    values = [value for value in element[1] if value is not None]
+@beam.typehints.no_annotations  # Beam would otherwise take the annotations for the step's element types
+def _run_stage(
+    element: tuple[int, Iterable[Any]], stage: Callable[..., list[Any]], job: ShardingJob, pool: int | None
+) -> list[Any]:
+    _, grouped = element
+    values = [value for value in grouped if value is not None]
     try:
         return workers.call(pool, stage, job, values) if values else []
     except (UserError, OSError) as error:
@@ -44,7 +50,7 @@ def _run_stage(element, stage, job, pool):  # type: ignore[no-untyped-def]  # Be
         raise RuntimeError(f"{error} (bertscale-message-{encoded})") from None
 
 
-def message_in(failure: str) -> str | None:
-    """What a stage had to tell the user, from a runner's account of the failure."""
+def user_message_in(failure: str) -> str | None:
+    """Extract what a stage had to tell the user, from a runner's account of the failure."""
     found = re.search(r"bertscale-message-((?:[0-9a-f]{2})+)", failure)
     return bytes.fromhex(found[1]).decode(errors="replace") if found else None

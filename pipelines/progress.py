@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -12,37 +13,51 @@ from rich.progress import MofNCompleteColumn, Progress
 from bertscale import storage
 from bertscale.data.build.job import ShardingJob, TokenizeTask
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 15  # where there is no terminal to draw a bar on
+_MIN_PAUSE_SECONDS = 0.25
+
+
+class _Status(NamedTuple):
+    stage: str
+    done: int
+    total: int
 
 
 @contextmanager
 def show_progress(job: ShardingJob, tasks: Sequence[TokenizeTask]) -> Iterator[None]:
+    """Show a bar on a terminal, or else log a line now and then, until the `with` block ends."""
     receipts = {f"{task.name}.json" for task in tasks}
-    stage, done, total = _state(job, receipts)
-    if done or stage != "Tokenizing":
-        log.info("Going on with an unfinished job. %s: %d of %d tasks are done.", stage, done, total)
-    console, stop = Console(stderr=True), threading.Event()
+    first = _read_status(job, receipts)
+    if first.done or first.stage != "Tokenizing":
+        logger.info(f"Resuming an unfinished job. {first.stage}: {first.done} of {first.total} tasks are done.")
+    console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    rows = {stage: bar.add_task(stage, total=total, completed=done)}
+    rows = {first.stage: bar.add_task(first.stage, total=first.total, completed=first.done)}
+    stop = threading.Event()
+
+    def draw(status: _Status) -> None:
+        if status.stage not in rows:
+            for row in rows.values():
+                bar.update(row, visible=False)
+            rows[status.stage] = bar.add_task(status.stage, total=status.total)
+        bar.update(rows[status.stage], completed=status.done)
 
     def watch() -> None:
-        logged, pause = time.monotonic(), 0.25
+        last_line = time.monotonic()
+        pause = _MIN_PAUSE_SECONDS
         while not stop.wait(pause):
             started = time.monotonic()
             with suppress(OSError):  # the job itself reports storage that fails
-                stage, done, total = _state(job, receipts)
-                if stage not in rows:
-                    for row in rows.values():
-                        bar.update(row, visible=False)
-                    rows[stage] = bar.add_task(stage, total=total)
-                bar.update(rows[stage], completed=done)
-                if bar.disable and started - logged > _SECONDS_BETWEEN_LINES:
-                    log.info("%s: %d of %d", stage, done, total)
-                    logged = started
-            pause = max(0.25, 20 * (time.monotonic() - started))
+                status = _read_status(job, receipts)
+                draw(status)
+                if bar.disable and started - last_line > _SECONDS_BETWEEN_LINES:
+                    logger.info(f"{status.stage}: {status.done} of {status.total}")
+                    last_line = started
+            # Listing many receipts is slow, so it gets at most a twentieth of the time.
+            pause = max(_MIN_PAUSE_SECONDS, 20 * (time.monotonic() - started))
 
     watcher = threading.Thread(target=watch, daemon=True)
     with bar:
@@ -54,8 +69,10 @@ def show_progress(job: ShardingJob, tasks: Sequence[TokenizeTask]) -> Iterator[N
             watcher.join()
 
 
-def _state(job: ShardingJob, receipts: set[str]) -> tuple[str, int, int]:
-    if not storage.exists(job.work("plan.json")):
-        return "Tokenizing", len(receipts & storage.list_files(f"{job.scratch}/tokenized").keys()), len(receipts)
-    written = sum(name.endswith(".json") for name in storage.list_files(job.work("written")))
-    return "Writing shards", written, storage.read_json(job.work("plan.json"))["buckets"]
+def _read_status(job: ShardingJob, receipts: set[str]) -> _Status:
+    plan = job.work_path("plan.json")
+    if not storage.exists(plan):
+        tokenized = receipts & storage.list_files(f"{job.scratch}/tokenized").keys()
+        return _Status("Tokenizing", len(tokenized), len(receipts))
+    written = [name for name in storage.list_files(job.work_path("written")) if name.endswith(".json")]
+    return _Status("Writing shards", len(written), storage.read_json(plan)["buckets"])

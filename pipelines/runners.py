@@ -3,35 +3,37 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
-from apache_beam.runners.runner import PipelineState, create_runner
+from apache_beam.runners.runner import PipelineRunner, PipelineState, create_runner
 
 from bertscale import storage
 from bertscale.data.build.job import ShardingJob, TokenizeTask
 from bertscale.errors import UserError
 from bertscale.pipelines import graph
+from bertscale.pipelines.options import parse_options
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _CLUSTER_OPTIONS = ("--dask_", "--flink_", "--spark_", "--job_endpoint")
 
 
 def run_locally(job: ShardingJob, tasks: Sequence[TokenizeTask], pool: int | None, threads: int) -> None:
-    """Always on a named runner, since Beam's default one first downloads a program from the internet."""
+    """Run on `FnApiRunner`. It is named, since Beam's default runner first downloads a program from the internet."""
     options = PipelineOptions([f"--direct_num_workers={threads}", *job.config.beam_options])
     with _quiet():
         unknown = options.get_all_options(retain_unknown_options=True).keys() - options.get_all_options().keys()
-        unknown |= {word[2:].partition("=")[0] for word in job.config.beam_options if word.startswith(_CLUSTER_OPTIONS)}
+        given = parse_options(job.config.beam_options)
+        unknown |= {option.removeprefix("--") for option in given if option.startswith(_CLUSTER_OPTIONS)}
         if unknown:
             raise UserError(f"--{min(unknown)} is no option of the local runner. Correct it, or name a --runner=.")
         _run(FnApiRunner(), options, job, tasks, pool)
 
 
 def run_on_cluster(runner: str, job: ShardingJob, tasks: Sequence[TokenizeTask]) -> None:
+    """Run on another runner. `runner` is its name in lower case, without "Runner"."""
     words = job.config.beam_options
     if runner == "dask":
         with _quiet():
@@ -57,8 +59,9 @@ def _run_on_dask(words: list[str], job: ShardingJob, tasks: Sequence[TokenizeTas
         from apache_beam.runners.dask.dask_runner import DaskRunner
     except ImportError as error:
         raise UserError("--runner=DaskRunner needs Dask: pip install 'bertscale[dask]'.") from error
-    given = dict(word.partition("=")[::2] for word in words)
-    address, scheduler_file = given.get("--dask_client_address"), given.get("--dask_scheduler_file")
+    given = parse_options(words)
+    address = given.get("--dask_client_address")
+    scheduler_file = given.get("--dask_scheduler_file")
     if not (address or scheduler_file):
         raise UserError("--runner=DaskRunner needs --dask_client_address=tcp://HOST:8786, the scheduler's address.")
     try:
@@ -67,7 +70,7 @@ def _run_on_dask(words: list[str], job: ShardingJob, tasks: Sequence[TokenizeTas
     except (OSError, ValueError) as error:
         raise UserError(f"No Dask scheduler answers at {address or scheduler_file}: {error}") from error
     if not threads:
-        log.warning("The Dask cluster has no worker yet. The job starts when one joins.")
+        logger.warning("The Dask cluster has no worker yet. The job starts when one joins.")
     # Each exchange costs Dask up to the square of the partitions, so there are only enough to keep every thread busy.
     width = min(4 * (threads or 16), 1024)
     sizing = [] if given.keys() & {"--dask_npartitions", "--dask_partition_size"} else [f"--dask_npartitions={width}"]
@@ -78,20 +81,21 @@ def _run_on_dask(words: list[str], job: ShardingJob, tasks: Sequence[TokenizeTas
 
 
 def _run(
-    runner: Any,
+    runner: PipelineRunner,
     options: PipelineOptions,
     job: ShardingJob,
     tasks: Sequence[TokenizeTask],
     pool: int | None = None,
     width: int = 0,
 ) -> None:
-    pipeline, result = beam.Pipeline(runner, options), None
+    pipeline = beam.Pipeline(runner, options)
     graph.build(pipeline, job, tasks, pool, width)
+    result = None
     try:
         result = pipeline.run()
         state = result.wait_until_finish()
     except Exception as error:
-        if message := graph.message_in(str(error)):
+        if message := graph.user_message_in(str(error)):
             raise UserError(message) from None
         raise
     finally:
@@ -104,8 +108,8 @@ def _run(
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Beam logs the traceback of an error that it also raises, and advice that does not apply to this graph."""
-    logger = logging.getLogger("apache_beam")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    beam_logger = logging.getLogger("apache_beam")
+    level = beam_logger.level
+    beam_logger.setLevel(logging.CRITICAL)
     yield
-    logger.setLevel(level)  # not after a failure or Ctrl-C, when Beam's other threads are still about to fail
+    beam_logger.setLevel(level)  # not after a failure or Ctrl-C, when Beam's other threads are still about to fail

@@ -16,6 +16,7 @@ from bertscale.data.build.job import ShardingJob, TokenizeTask, plan_job, scratc
 from bertscale.data.build.output_folder import claim, clean_up
 from bertscale.data.inspection import log_warnings, summarize
 from bertscale.data.manifest import read_manifest, save_shard_tokenizer
+from bertscale.pipelines.options import parse_options, runner_name
 from bertscale.pipelines.progress import show_progress
 from bertscale.pipelines.workers import start_workers
 from bertscale.text.corpus import text_bytes
@@ -23,7 +24,7 @@ from bertscale.text.detect import detect
 from bertscale.text.inputs import find_inputs
 from bertscale.text.tokenizer import load_tokenizer
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _BYTES_WORTH_A_WORKER = 4_000_000
 
@@ -35,7 +36,7 @@ def shard_corpus(config: ShardConfig) -> str:
     job, tasks = plan_job(config, sources, tokenizer.fingerprint)
     with claim(job, files) as is_finished:
         if is_finished:
-            log.info("%s already holds these shards.", config.output)
+            logger.info(f"{config.output} already holds these shards.")
         else:
             save_shard_tokenizer(job.output, tokenizer, config.max_length)
             with show_progress(job, tasks):
@@ -46,23 +47,25 @@ def shard_corpus(config: ShardConfig) -> str:
     return f"{summarize(manifest)}\n{'shards':<11} {storage.absolute(config.output)}"
 
 
-def _run(job: ShardingJob, tasks: Sequence[TokenizeTask], size: int) -> None:
-    options = dict(word.partition("=")[::2] for word in job.config.beam_options)
-    runner = options.get("--runner", "direct").rpartition(".")[2].lower().removesuffix("runner")
+def _run(job: ShardingJob, tasks: Sequence[TokenizeTask], total_bytes: int) -> None:
+    options = parse_options(job.config.beam_options)
+    runner = runner_name(options)
     if runner not in ("direct", "fnapi"):
         _import_runners().run_on_cluster(runner, job, tasks)
         return
-    count = job.config.workers or max(1, min(loky.cpu_count(), size // _BYTES_WORTH_A_WORKER))
+    num_workers = job.config.workers or max(1, min(loky.cpu_count(), total_bytes // _BYTES_WORTH_A_WORKER))
     has_own_workers = options.get("--direct_running_mode", "in_memory") != "in_memory"
-    with start_workers(1 if has_own_workers else count) as pool:
+    with start_workers(1 if has_own_workers else num_workers) as pool:
         # Beam deals work to its threads in advance. With more threads than workers, a free worker takes the next task.
-        _import_runners().run_locally(job, tasks, pool, threads=4 * count if pool else count)
+        threads = 4 * num_workers if pool else num_workers
+        _import_runners().run_locally(job, tasks, pool, threads)
 
 
 def _import_runners() -> ModuleType:
     """Importing Beam takes seconds, so it comes last: mistakes are reported first, and workers start meanwhile."""
     # On import, Beam warns the root logger of cloud clients that are absent, which would also give it a handler.
-    silence, level = logging.NullHandler(), logging.root.level
+    silence = logging.NullHandler()
+    level = logging.root.level
     logging.root.addHandler(silence)
     logging.root.setLevel(logging.ERROR)
     try:

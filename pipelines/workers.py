@@ -25,7 +25,7 @@ _first_failures: dict[int, Exception] = {}
 
 @contextmanager
 def start_workers(count: int) -> Iterator[int | None]:
-    """Yield the key of a pool of `count` processes; or None for one worker, which is this process."""
+    """Yield the key of a pool of `count` processes. For one worker, which is this process, yield None."""
     if count == 1:
         added = _ONE_THREAD.keys() - os.environ.keys()
         os.environ.update({name: _ONE_THREAD[name] for name in added})
@@ -35,7 +35,7 @@ def start_workers(count: int) -> Iterator[int | None]:
             for name in added:
                 del os.environ[name]
         return
-    pool = loky.ProcessPoolExecutor(count, initializer=_start, initargs=(os.getpid(),), env=_ONE_THREAD)
+    pool = loky.ProcessPoolExecutor(count, initializer=_init_worker, initargs=(os.getpid(),), env=_ONE_THREAD)
     _pools[id(pool)] = pool
     try:
         pool.submit(int)  # the workers start now, while this process imports Beam
@@ -47,24 +47,25 @@ def start_workers(count: int) -> Iterator[int | None]:
 
 
 def call(pool: int | None, function: Callable[..., Any], *arguments: Any) -> Any:
-    """The first failure ends all calls, and is what each of them raises."""
+    """Call a function in a worker of the pool. The first failure ends all calls, and is what each of them raises."""
     if pool is None:
         return function(*arguments)
     try:
         return _pools[pool].submit(function, *arguments).result()
     except Exception as error:
         failure = UserError(_DIED) if isinstance(error, loky.BrokenProcessPool) else error
-        if _first_failures.setdefault(pool, failure) is failure and pool in _pools:
+        first_failure = _first_failures.setdefault(pool, failure)
+        if first_failure is failure and pool in _pools:
             _pools[pool].shutdown(kill_workers=True)
-        raise _first_failures.get(pool, failure)  # noqa: B904 (it carries the worker's traceback as its cause)
+        raise first_failure  # noqa: B904 (it carries the worker's traceback as its cause)
 
 
-def _start(parent: int) -> None:
-    def leave_with_parent() -> None:
+def _init_worker(parent: int) -> None:
+    def exit_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    threading.Thread(target=leave_with_parent, daemon=True).start()
-    import bertscale.data.build.stages  # noqa: F401
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    import bertscale.data.build.stages  # noqa: F401 (now, while the parent imports Beam)

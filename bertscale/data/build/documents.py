@@ -17,24 +17,28 @@ _LONGEST_WORD = 8  # how many tokens a cut moves back to fall between words
 
 
 def longest_sentence(max_length: int, pair_task: str) -> int:
-    """Three quarters of an example's text, so that B has room to say something; half where any two must fit whole."""
-    return (max_length - 3) // 2 if pair_task == "sop" else (max_length - 3) * 3 // 4
+    """Return the most tokens that a sentence may have before it is cut up."""
+    room = max_length - 3
+    if pair_task == "sop":  # any two sentences must fit whole
+        return room // 2
+    return room * 3 // 4  # B must have room to say something
 
 
 def tokenize_documents(
     documents: Sequence[Document], tokenizer: Tokenizer, encoder: CorpusEncoder, language: str, longest: int
 ) -> pa.Table:
-    """A row for each document that has any token. No sentence is empty, or has more than `longest` tokens."""
+    """Return a row for each document that has any token. No sentence is empty, or has more than `longest` tokens."""
     split = [split_sentences(document.text, language) for document in documents]
     if encoder.reads_spaces:
         split = [with_spaces(document.text, sentences) for document, sentences in zip(documents, split, strict=True)]
     ids, lengths, words = encoder.encode([sentence for sentences in split for sentence in sentences])
     num_sentences = np.array([len(sentences) for sentences in split], np.int64)
-    first_sentences, bounds = offsets_of(num_sentences), offsets_of(lengths)
+    first_sentences = offsets_of(num_sentences)  # (documents + 1,)
+    bounds = offsets_of(lengths)  # (sentences + 1,) where each starts in ids
 
-    is_bare = [len(sentences) == 1 and not SENTENCE_END.search(sentences[0]) for sentences in split]
-    limits = np.repeat(np.where(is_bare, min(longest, _UNPUNCTUATED_TOKENS), longest), num_sentences)
-    cuts = _cuts(bounds, limits, tokenizer.word_starts(ids))
+    is_unpunctuated = [len(sentences) == 1 and not SENTENCE_END.search(sentences[0]) for sentences in split]
+    limits = np.repeat(np.where(is_unpunctuated, min(longest, _UNPUNCTUATED_TOKENS), longest), num_sentences)
+    cuts = _cut_points(bounds, limits, tokenizer.word_starts(ids))
     piece_bounds = np.unique(np.concatenate([bounds, cuts]))  # this also drops sentences with no token
     document_bounds = bounds[first_sentences]
 
@@ -53,12 +57,13 @@ def tokenize_documents(
     return table if has_tokens.all() else table.filter(has_tokens)
 
 
-def _cuts(bounds: np.ndarray, limits: np.ndarray, word_starts: np.ndarray) -> np.ndarray:
-    """Where to cut each sentence that is over its limit into even pieces of at most half the limit or so."""
+def _cut_points(bounds: np.ndarray, limits: np.ndarray, word_starts: np.ndarray) -> np.ndarray:
+    """Find where to cut each sentence that is over its limit into even pieces of at most half the limit or so."""
     lengths = np.diff(bounds)
     long = np.flatnonzero(lengths > limits)
-    num_pieces = -(-lengths[long] // (limits[long] // 2))
-    owner = np.repeat(long, num_pieces - 1)
+    piece_limits = limits[long] // 2
+    num_pieces = (lengths[long] + piece_limits - 1) // piece_limits
+    owner = np.repeat(long, num_pieces - 1)  # (cuts,) the sentence that each cut is in
     nth = ranges(np.ones_like(long), num_pieces - 1)
     even = bounds[owner] + lengths[owner] * nth // np.repeat(num_pieces, num_pieces - 1)
     cuts = even.copy()

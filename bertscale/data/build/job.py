@@ -16,13 +16,15 @@ from bertscale.text.corpus import Piece, split, text_bytes
 from bertscale.text.source import Source
 
 FAN_OUT = 1000  # the most readers of one scratch file
-_MIN_TASK_BYTES, _MAX_TASK_BYTES = 1 << 21, 1 << 28
-_MIN_SPILL_TOKENS, _MAX_SPILL_TOKENS = 1 << 22, 1 << 25
+_MIN_TASK_BYTES = 1 << 21
+_MAX_TASK_BYTES = 1 << 28
+_MIN_SPILL_TOKENS = 1 << 22
+_MAX_SPILL_TOKENS = 1 << 25
 
 
 @dataclass(frozen=True)
 class ShardingJob:
-    """All that a worker needs to know."""
+    """A worker needs to know nothing but this and its task."""
 
     config: ShardConfig
     output: str
@@ -32,50 +34,76 @@ class ShardingJob:
     spill_tokens: int
     fan_out: int
 
-    def receipt(self, task: str) -> str:
-        return f"{self.scratch}/tokenized/{task}.json"
+    def receipt_path(self, task_name: str) -> str:
+        """Name the file that a tokenizing task writes when it is done."""
+        return f"{self.scratch}/tokenized/{task_name}.json"
 
-    def work(self, path: str) -> str:
-        """A file of the stages after tokenizing, which depend on the whole input."""
+    def work_path(self, path: str) -> str:
+        """Name a file of the stages after tokenizing, which depend on the whole input."""
         return f"{self.scratch}/{self.name}/{path}"
 
 
 @dataclass(frozen=True)
 class TokenizeTask:
-    name: str
+    """One worker tokenizes these files, or parts of files, in one go."""
+
+    name: str  # a hash of all that its result depends on
     pieces: tuple[Piece, ...]
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=asdict).encode()).hexdigest()[:20]
-
-
 def scratch_folder(config: ShardConfig) -> str:
-    """Always a folder of this job's own, since it is deleted at the end."""
+    """Name the scratch folder. It is always one of this job's own, since it is deleted at the end."""
     output = storage.absolute(config.output)
-    return f"{storage.absolute(config.scratch)}/bertscale-{digest(output)}" if config.scratch else f"{output}/scratch"
+    if config.scratch:
+        return f"{storage.absolute(config.scratch)}/bertscale-{_digest(output)}"
+    return f"{output}/scratch"
 
 
 def plan_job(
     config: ShardConfig, sources: Sequence[Source], fingerprint: str
 ) -> tuple[ShardingJob, list[TokenizeTask]]:
     # Sizes are powers of two and ignore the number of workers, so that a second run mostly has the same tasks.
-    total = 1 << sum(map(text_bytes, sources)).bit_length()
-    task_bytes = min(max(total // 128, _MIN_TASK_BYTES), _MAX_TASK_BYTES)
+    total_bytes = 1 << sum(map(text_bytes, sources)).bit_length()
+    task_bytes = min(max(total_bytes // 128, _MIN_TASK_BYTES), _MAX_TASK_BYTES)
     spill_tokens = min(max(task_bytes // 4, _MIN_SPILL_TOKENS), _MAX_SPILL_TOKENS)
+    # Every setting that changes the result of tokenizing must be here, or a restart would reuse stale spills.
+    depends_on = [
+        __version__,
+        fingerprint,
+        spill_tokens,
+        config.language,
+        config.max_length,
+        config.pair_task == "sop",
+        config.max_record_mb,
+    ]
+    batches = _batch_pieces(sources, task_bytes, scan_bytes=total_bytes // 8)
+    tasks = [TokenizeTask(_digest([depends_on, batch]), tuple(batch)) for batch in batches]
+    job = ShardingJob(
+        config=config,
+        output=storage.absolute(config.output),
+        scratch=scratch_folder(config),
+        tokenizer_fingerprint=fingerprint,
+        name=_digest([[task.name for task in tasks], config.recipe(), FAN_OUT]),
+        spill_tokens=spill_tokens,
+        fan_out=FAN_OUT,
+    )
+    return job, tasks
+
+
+def _batch_pieces(sources: Sequence[Source], task_bytes: int, scan_bytes: int) -> list[list[Piece]]:
+    """Split large files and gather small ones, into batches of about `task_bytes` of text."""
     batches: list[list[Piece]] = []
-    size = task_bytes
-    for piece in (piece for source in sources for piece in split(source, task_bytes, total // 8)):
-        piece_bytes = text_bytes(piece.source) // piece.parts
-        if size + piece_bytes > task_bytes or not batches:
-            batches.append([])
-            size = 0
-        batches[-1].append(piece)
-        size += piece_bytes
-    depends_on = [__version__, fingerprint, spill_tokens]
-    depends_on += [config.language, config.max_length, config.pair_task == "sop", config.max_record_mb]
-    tasks = [TokenizeTask(digest([depends_on, batch]), tuple(batch)) for batch in batches]
-    name = digest([[task.name for task in tasks], config.recipe(), FAN_OUT])
-    return ShardingJob(
-        config, storage.absolute(config.output), scratch_folder(config), fingerprint, name, spill_tokens, FAN_OUT
-    ), tasks
+    size = 0
+    for source in sources:
+        for piece in split(source, task_bytes, scan_bytes):
+            piece_bytes = text_bytes(piece.source) // piece.parts
+            if not batches or size + piece_bytes > task_bytes:
+                batches.append([])
+                size = 0
+            batches[-1].append(piece)
+            size += piece_bytes
+    return batches
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=asdict).encode()).hexdigest()[:20]

@@ -2,12 +2,13 @@
 
 Each pass walks through each document, and every token of it lands in an A or in the B that adjoins it. All documents
 and passes take their steps together, so the loop runs once for each example of the longest document, not once for
-each example.
+each example. A walker is one document in one pass, and its cursor is the sentence that it has reached.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,12 +23,22 @@ PAIR = np.dtype(
     [(name, np.int64) for name in ("a_start", "a_length", "b_start", "b_length", "label", "pass")]
     + [("seed", np.uint64)]
 )
-Step = tuple[np.ndarray, ...]  # the first five fields of each walker's `PAIR`, and the sentence that it goes on from
+
+
+class _NextPairs(NamedTuple):
+    """Every walker's next example. The first five fields are those of a `PAIR`."""
+
+    a_start: np.ndarray
+    a_length: np.ndarray
+    b_start: np.ndarray
+    b_length: np.ndarray
+    label: np.ndarray
+    next_cursor: np.ndarray  # the sentence that the walker goes on from
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """The documents of one split that may lend each other a random B, in the order of their keys."""
+    """These documents of one split may lend each other a random B. They are in the order of their keys."""
 
     ids: np.ndarray  # every token, and then [CLS] and [SEP], so that one gather builds whole examples
     bounds: np.ndarray  # (sentences + 1,) where each sentence starts in ids
@@ -48,105 +59,134 @@ class Bucket:
 
     @cached_property
     def document_ends(self) -> np.ndarray:
-        """For each sentence, the first one after its document."""
+        """This gives each sentence the first one after its document."""
         return np.repeat(self.first_sentences[1:], np.diff(self.first_sentences))
 
     @cached_property
     def copies(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each document, the first sentence of its copies, and the first one after them."""
-        first, past = np.searchsorted(self.keys, self.keys), np.searchsorted(self.keys, self.keys, "right")
+        """This gives each document the first sentence of its copies, and the first one after them."""
+        first = np.searchsorted(self.keys, self.keys)
+        past = np.searchsorted(self.keys, self.keys, "right")
         return self.first_sentences[first], self.first_sentences[past]
 
     def fewest_holding(self, start: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """The sentence after the fewest from `start` that hold `tokens`, or the end of the document."""
+        """Find the sentence after the fewest from `start` that hold `tokens`, or the end of the document."""
         return np.minimum(np.searchsorted(self.bounds, self.bounds[start] + tokens), self.document_ends[start])
 
     def most_within(self, start: np.ndarray, tokens: np.ndarray | int) -> np.ndarray:
-        """The sentence after the most from `start` that fit in `tokens`, or the end of the document."""
+        """Find the sentence after the most from `start` that fit in `tokens`, or the end of the document."""
         past = np.searchsorted(self.bounds, self.bounds[start] + tokens, "right")
         return np.minimum(past - 1, self.document_ends[start])
 
 
 def make_pairs(
-    bucket: Bucket, passes: Sequence[int], max_length: int, short_rate: float, seed: int, task: str = "nsp"
+    bucket: Bucket, passes: Sequence[int], max_length: int, short_rate: float, seed: int, pair_task: str = "nsp"
 ) -> np.ndarray:
-    """The `PAIR`s of these passes, shuffled.
+    """Return the `PAIR`s of these passes, shuffled.
 
     For "nsp" the bucket must hold two different documents, and for "sop" each document two sentences.
     """
-    step = {"nsp": _next_or_random, "sop": _in_order_or_swapped, "none": _alone}[task]
-    firsts, keys = bucket.first_sentences, bucket.keys
-    room = max_length - (2 if task == "none" else 3)
+    next_pairs = {"nsp": _next_or_random, "sop": _in_order_or_swapped, "none": _single_segment}[pair_task]
+    room = max_length - (2 if pair_task == "none" else 3)  # what [CLS] and [SEP] leave for text
+    keys = bucket.keys
     copy_number = np.arange(len(keys)) - np.searchsorted(keys, keys)
     document_seeds = draw(keys ^ draw(np.array([seed], np.uint64), 0), copy_number)
 
-    # A walker is one document in one pass.
-    document, pass_number = np.repeat(np.arange(len(keys)), len(passes)), np.tile(passes, len(keys))
-    cursor, seeds = firsts[document], draw(document_seeds[document], pass_number)
-    steps = []
+    # Each of these has an entry for every walker that has not reached the end of its document.
+    document = np.repeat(np.arange(len(keys)), len(passes))
+    pass_number = np.tile(passes, len(keys))
+    cursor = bucket.first_sentences[document]
+    seeds = draw(document_seeds[document], pass_number)
+    rows = []
     while len(cursor):
-        short, length, *bits, example_seed, seeds = draw(seeds, np.arange(7)[:, None])
-        target = np.where(uniform(short) < short_rate, 2 + below(length, room - 1), room)
-        *columns, cursor = step(bucket, document, cursor, target, room, bits)
-        steps.append(np.stack([*columns, pass_number, example_seed.view(np.int64)], axis=1))
-        going = cursor < firsts[document + 1]
-        cursor, document, pass_number, seeds = cursor[going], document[going], pass_number[going], seeds[going]
-    pairs = np.concatenate(steps).view(PAIR).ravel()
+        short_bits, length_bits, *bits, example_seeds, seeds = draw(seeds, np.arange(7)[:, None])
+        target = np.where(uniform(short_bits) < short_rate, 2 + below(length_bits, room - 1), room)
+        *columns, cursor = next_pairs(bucket, document, cursor, target, room, bits)
+        rows.append(np.stack([*columns, pass_number, example_seeds.view(np.int64)], axis=1))
+        unfinished = cursor < bucket.first_sentences[document + 1]
+        document = document[unfinished]
+        pass_number = pass_number[unfinished]
+        cursor = cursor[unfinished]
+        seeds = seeds[unfinished]
+    pairs = np.concatenate(rows).view(PAIR).ravel()
     return pairs.take(np.argsort(pairs["seed"], kind="stable"))
 
 
 def _next_or_random(
     bucket: Bucket, document: np.ndarray, cursor: np.ndarray, target: np.ndarray, room: int, bits: list[np.ndarray]
-) -> Step:
+) -> _NextPairs:
     """A is whole sentences, and B runs on until the example is full. A sentence that this cuts short is read again."""
-    bounds, (split, coin, other) = bucket.bounds, bits
+    split_bits, coin_bits, foreign_bits = bits
+    bounds = bucket.bounds
     end = bucket.document_ends[cursor]
     longest_a = bucket.most_within(cursor, longest_sentence(room + 3, "nsp"))
     choices = np.minimum(bucket.fewest_holding(cursor, target) - 1, longest_a) - cursor
-    a_end = cursor + 1 + below(split, np.maximum(choices, 1))
+    a_end = cursor + 1 + below(split_bits, np.maximum(choices, 1))
     a_length = bounds[a_end] - bounds[cursor]
-    wanted, b_room = np.maximum(target - a_length, 1), room - a_length
+    b_target = np.maximum(target - a_length, 1)
+    b_room = room - a_length
 
-    true_end = bucket.fewest_holding(np.minimum(a_end, end - 1), wanted)
-    after_true = true_end - (bounds[true_end] - bounds[a_end] > b_room)
+    true_end = bucket.fewest_holding(np.minimum(a_end, end - 1), b_target)
+    is_cut_short = bounds[true_end] - bounds[a_end] > b_room
+    after_true = true_end - is_cut_short
     # A last sentence that is left alone can only get a random B. The odds make up for that, so half are true.
-    true_weight, random_weight = 1 + (a_end == end - 1), 1 - (after_true == end - 1)
-    is_random = (a_end == end) | (below(coin, true_weight + random_weight) >= true_weight)
+    true_weight = np.where(a_end == end - 1, 2, 1)
+    random_weight = np.where(after_true == end - 1, 0, 1)
+    is_random = (a_end == end) | (below(coin_bits, true_weight + random_weight) >= true_weight)
 
-    # Any sentence of another document is as likely as any other, or short documents would be seen far too often.
-    own_start, own_end = (edge[document] for edge in bucket.copies)
-    foreign = below(other, len(bounds) - 1 - (own_end - own_start))
-    foreign += np.where(foreign >= own_start, own_end - own_start, 0)
-    b_start = np.where(is_random, foreign, a_end)
-    b_length = np.minimum(bounds[bucket.fewest_holding(b_start, wanted)] - bounds[b_start], b_room)
-    return bounds[cursor], a_length, bounds[b_start], b_length, is_random, np.where(is_random, a_end, after_true)
+    b_start = np.where(is_random, _foreign_sentence(bucket, document, foreign_bits), a_end)
+    b_length = np.minimum(bounds[bucket.fewest_holding(b_start, b_target)] - bounds[b_start], b_room)
+    next_cursor = np.where(is_random, a_end, after_true)
+    return _NextPairs(bounds[cursor], a_length, bounds[b_start], b_length, is_random, next_cursor)
+
+
+def _foreign_sentence(bucket: Bucket, document: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    """Draw a sentence of another document. Each is equally likely, or short documents would be seen far too often."""
+    copies_start, copies_end = bucket.copies
+    own_start = copies_start[document]
+    own_count = copies_end[document] - own_start
+    sentence = below(bits, len(bucket.bounds) - 1 - own_count)
+    return sentence + np.where(sentence >= own_start, own_count, 0)
 
 
 def _in_order_or_swapped(
     bucket: Bucket, document: np.ndarray, cursor: np.ndarray, target: np.ndarray, room: int, bits: list[np.ndarray]
-) -> Step:
-    """ALBERT's pairs. Both segments are whole sentences, since one that is cut short would give its place away."""
-    bounds, (split, coin, _) = bucket.bounds, bits
+) -> _NextPairs:
+    """Make ALBERT's pairs. Both segments are whole sentences, since one that is cut short would give its place away."""
+    split_bits, coin_bits, _ = bits
+    bounds = bucket.bounds
     start = np.minimum(cursor, bucket.document_ends[cursor] - 2)  # a last sentence is paired with the one before
     end = np.maximum(bucket.most_within(start, target), start + 2)
-    middle = start + 1 + below(split, end - start - 1)
-    is_swapped = below(coin, 2)
-    earlier, later = ((bounds[low], bounds[high] - bounds[low]) for low, high in [(start, middle), (middle, end)])
-    return *np.where(is_swapped, [*later, *earlier], [*earlier, *later]), is_swapped, end
+    middle = start + 1 + below(split_bits, end - start - 1)
+    earlier_length = bounds[middle] - bounds[start]
+    later_length = bounds[end] - bounds[middle]
+    is_swapped = below(coin_bits, 2)
+    return _NextPairs(
+        a_start=bounds[np.where(is_swapped, middle, start)],
+        a_length=np.where(is_swapped, later_length, earlier_length),
+        b_start=bounds[np.where(is_swapped, start, middle)],
+        b_length=np.where(is_swapped, earlier_length, later_length),
+        label=is_swapped,
+        next_cursor=end,
+    )
 
 
-def _alone(
+def _single_segment(
     bucket: Bucket, document: np.ndarray, cursor: np.ndarray, target: np.ndarray, room: int, bits: list[np.ndarray]
-) -> Step:
-    """As many whole sentences as fit, and no B."""
-    end, nothing = np.maximum(bucket.most_within(cursor, target), cursor + 1), np.zeros_like(cursor)
-    return bucket.bounds[cursor], bucket.bounds[end] - bucket.bounds[cursor], nothing, nothing, nothing, end
+) -> _NextPairs:
+    """A is as many whole sentences as fit, and there is no B."""
+    end = np.maximum(bucket.most_within(cursor, target), cursor + 1)
+    a_start = bucket.bounds[cursor]
+    zeros = np.zeros_like(cursor)
+    return _NextPairs(a_start, bucket.bounds[end] - a_start, zeros, zeros, zeros, end)
 
 
 def assemble(bucket: Bucket, pairs: np.ndarray) -> Examples:
-    """[CLS] A [SEP] B [SEP] for each pair, or [CLS] A [SEP] where it has no B; not yet masked."""
-    one, cls = np.ones(len(pairs), np.int64), np.full(len(pairs), bucket.bounds[-1])
-    starts = np.stack([cls, pairs["a_start"], cls + 1, pairs["b_start"], cls + 1], axis=1)
+    """Build [CLS] A [SEP] B [SEP] for each pair, or [CLS] A [SEP] where it has no B. Nothing is masked yet."""
+    cls = np.full(len(pairs), bucket.bounds[-1])  # where [CLS] is in bucket.ids
+    sep = cls + 1
+    one = np.ones(len(pairs), np.int64)
+    starts = np.stack([cls, pairs["a_start"], sep, pairs["b_start"], sep], axis=1)
     lengths = np.stack([one, pairs["a_length"], one, pairs["b_length"], pairs["b_length"] > 0], axis=1)
     ids = bucket.ids.take(ranges(starts.ravel(), lengths.ravel()))
     return Examples(

@@ -1,4 +1,4 @@
-"""Scratch files of tokenized documents, sorted by key, from which a range of keys is read without the rest."""
+"""Spills are scratch files of tokenized documents. They are sorted by key, so a range of keys can be read alone."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ import pyarrow as pa
 from bertscale import storage
 from bertscale.errors import UserError
 
-KEYS = 1 << 64
+NUM_KEYS = 1 << 64
 BY_KEY = [("key", "ascending"), ("key_tail", "ascending")]
 _BATCH_TOKENS = 32_000
 
@@ -29,7 +29,8 @@ def write_spills(tables: Iterable[pa.Table], prefix: str, spill_tokens: int) -> 
     tokens = 0
     for table in filter(len, tables):
         held.append(table)
-        if (tokens := tokens + count(table, "tokens")) >= spill_tokens:
+        tokens += column_sum(table, "tokens")
+        if tokens >= spill_tokens:
             flush()
             tokens = 0
     if held:
@@ -37,12 +38,13 @@ def write_spills(tables: Iterable[pa.Table], prefix: str, spill_tokens: int) -> 
     return written
 
 
-def count(table: pa.Table, column: str) -> int:
+def column_sum(table: pa.Table, column: str) -> int:
     return int(table[column].to_numpy().sum())
 
 
 def _serialize(table: pa.Table) -> pa.Buffer:
-    rows = max(1, len(table) * _BATCH_TOKENS // count(table, "tokens"))
+    """Lay the table out in small record batches, and list the first key of each in the schema's metadata."""
+    rows = max(1, len(table) * _BATCH_TOKENS // column_sum(table, "tokens"))
     first_keys = ",".join(map(str, table["key"].to_numpy()[::rows].tolist()))
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, table.schema.with_metadata({"first_keys": first_keys})) as writer:
@@ -51,15 +53,16 @@ def _serialize(table: pa.Table) -> pa.Buffer:
 
 
 def read_range(spills: Sequence[str], low: int, high: int) -> Iterator[pa.Table]:
-    """From each spill that has any, the documents with `low <= key < high`."""
+    """Yield the documents with `low <= key < high`, as one table for each spill that has any."""
 
     def read(spill: str) -> pa.Table:
         try:
             with storage.open_file(spill) as file:
                 reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
                 first_keys = reader.schema.metadata[b"first_keys"].split(b",")
-                start, end = (bisect_left(first_keys, key, key=int) for key in (low, high))
-                batches = [reader.get_batch(index) for index in range(max(start - 1, 0), end)]
+                start = max(bisect_left(first_keys, low, key=int) - 1, 0)
+                end = bisect_left(first_keys, high, key=int)
+                batches = [reader.get_batch(index) for index in range(start, end)]
         except (FileNotFoundError, pa.ArrowInvalid) as error:
             remedy = "Every worker must see the same scratch folder. If they do, delete it and run the command again."
             raise UserError(f"The scratch file {spill} is missing or damaged. {remedy}") from error
