@@ -58,7 +58,9 @@ def _run_on_dask(words: list[str], job: ShardingJob, tasks: Sequence[TokenizeTas
         import distributed
         from apache_beam.runners.dask.dask_runner import DaskRunner
     except ImportError as error:
-        raise UserError("--runner=DaskRunner needs Dask: pip install 'bertscale[dask]'.") from error
+        raise UserError(
+            "--runner=DaskRunner needs Dask. In bertscale's source folder, run: pip install '.[dask]'"
+        ) from error
     given = parse_options(words)
     address = given.get("--dask_client_address")
     scheduler_file = given.get("--dask_scheduler_file")

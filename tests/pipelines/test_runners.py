@@ -102,6 +102,12 @@ def test_a_mistake_in_beam_options_does_not_run_the_job_somewhere_else(tmp_path,
         api.shard(*words, option, input=corpus, output=tmp_path)
 
 
+def test_without_dask_the_message_installs_it_from_the_source_folder(tmp_path, words, corpus, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(UserError, match=r"pip install '\.\[dask\]'"):
+        api.shard(*words, "--runner=DaskRunner", input=corpus, output=tmp_path)
+
+
 def test_the_worker_image_installs_all_that_a_worker_imports():
     files = [path for name in ("bertscale/text", "bertscale/data") for path in (ROOT / name).rglob("*.py")]
     files += [
