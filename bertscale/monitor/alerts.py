@@ -12,10 +12,10 @@ from bertscale.monitor.formatting import format_duration
 from bertscale.monitor.journal import Row
 
 # A spike stands above the median of the recent losses by both of these margins.
-SPIKE_DEVIATIONS = 6
+SPIKE_STDS = 6  # standard deviations
 SPIKE_FLOOR = 0.5
 WINDOW = 20
-MAD_TO_DEVIATION = 1.4826  # for normal noise
+MAD_TO_STD = 1.4826  # from the median absolute deviation, for normal noise
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Alert:
 
 
 class MetricAlerts:
+    """Checks each logged row against the rows before it, starting from those of an earlier start."""
+
     def __init__(self, earlier: Iterable[Row]) -> None:
         self._losses: deque[float] = deque(maxlen=WINDOW)
         self._skipped = 0
@@ -34,18 +36,19 @@ class MetricAlerts:
             self._remember(row)
 
     def check(self, row: Row) -> list[Alert]:
+        """Return an alert for each kind of trouble that this row shows and the last one did not."""
         if "train/loss" not in row:
             return []
-        found = {"Loss spike": self._spike(row), "Non-finite steps": self._non_finite(row)}
-        begun = [
-            Alert(row["step"], title, text) for title, text in found.items() if text and title not in self._ongoing
-        ]
-        self._ongoing = {title for title, text in found.items() if text}
+        findings = {"Loss spike": self._spike(row), "Non-finite steps": self._non_finite(row)}
+        troubles = {title: text for title, text in findings.items() if text}
+        alerts = [Alert(row["step"], title, text) for title, text in troubles.items() if title not in self._ongoing]
+        self._ongoing = set(troubles)
         self._remember(row)
-        return begun
+        return alerts
 
     def _remember(self, row: Row) -> None:
-        if (loss := row.get("train/loss")) is not None and math.isfinite(loss):
+        loss = row.get("train/loss")
+        if loss is not None and math.isfinite(loss):
             self._losses.append(loss)
         self._skipped = row.get("train/skipped_steps", self._skipped)
 
@@ -54,8 +57,8 @@ class MetricAlerts:
         if len(self._losses) < WINDOW // 2 or not math.isfinite(loss):
             return None
         usual = statistics.median(self._losses)
-        deviation = MAD_TO_DEVIATION * statistics.median(abs(earlier - usual) for earlier in self._losses)
-        if loss <= usual + max(SPIKE_DEVIATIONS * deviation, SPIKE_FLOOR):
+        std = MAD_TO_STD * statistics.median(abs(earlier - usual) for earlier in self._losses)
+        if loss <= usual + max(SPIKE_STDS * std, SPIKE_FLOOR):
             return None
         return f"the loss is {loss:.3f}, up from about {usual:.3f}. If it does not come back, lower optimizer.lr."
 
@@ -87,7 +90,8 @@ class StallWatchdog:
         reported = None
         while not self._closed.wait(min(seconds / 4, 5)):
             step, since = self._latest
-            if step != reported and (waited := time.monotonic() - since) > seconds:
+            waited = time.monotonic() - since
+            if step != reported and waited > seconds:
                 reported = step
                 duration = format_duration(waited)
                 text = f"no step has finished for {duration}. If that is usual here, raise wandb.stall_minutes."

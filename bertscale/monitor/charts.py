@@ -10,8 +10,13 @@ from dataclasses import dataclass
 
 from bertscale.monitor.formatting import abbreviate, format_metric
 
-WIDTH, HEIGHT = 320, 180
-LEFT, RIGHT, TOP, BOTTOM = 46, 306, 8, 158
+WIDTH = 320
+HEIGHT = 180
+# The edges of the area that the curves are drawn in.
+LEFT = 46
+RIGHT = 306
+TOP = 8
+BOTTOM = 158
 MAX_POINTS = 260
 MAX_DOTS = 40
 
@@ -44,64 +49,86 @@ class Chart:
     restarts: list[float]
 
 
-def chart(title: str, series: Sequence[Series], last_step: int, restarts: Sequence[int], share: bool) -> Chart:
-    values = [value for one in series for _, value in one.points]
-    low, high = min(values), max(values)
-    if 0 <= low <= high / 2 or math.isclose(low, high, rel_tol=0.005):  # closer, and the labels would be alike
-        low, high = min(low, 0), max(high, 0)
-    y_ticks = ticks(low, high if high > low else 1)
+@dataclass(frozen=True)
+class _Axes:
+    """Turns steps and values into coordinates."""
+
+    last_step: int
+    low: float
+    high: float
+
+    def x(self, step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / self.last_step, 1)
+
+    def y(self, value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - self.low) / (self.high - self.low), 1)
+
+    def path(self, points: Sequence[Point]) -> str:
+        return " ".join(f"{self.x(step)},{self.y(value)}" for step, value in points)
+
+
+def chart(title: str, series: Sequence[Series], last_step: int, restarts: Sequence[int], percent: bool) -> Chart:
     last_step = max(last_step, 1)
-
-    def x(step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * step / last_step, 1)
-
-    def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
-
-    def path(points: Sequence[Point]) -> str:
-        return " ".join(f"{x(step)},{y(value)}" for step, value in points)
-
-    def line(one: Series) -> Line:
-        lows, middles, highs = thin(one.points)
-        if one.key == "perf/slowest_rank":  # names, not amounts: no line joins them
-            dots = [(x(step), y(rank), f"step {step:,.0f}: rank {rank}") for step, rank in middles]
-            return Line(one.key, one.run, last=format_metric(one.points[-1][1]), path="", band="", dots=dots)
-        dotted = len(one.points) == 1 or (one.key.startswith("eval/") and len(one.points) <= MAX_DOTS)
-        return Line(
-            key=one.key,
-            run=one.run,
-            last=format_metric(one.points[-1][1], share),
-            path=path(middles),
-            band=path([*highs, *reversed(lows)]) if len(middles) < len(one.points) else "",
-            dots=[(x(s), y(v), f"step {s:,}: {format_metric(v, share)}") for s, v in one.points] if dotted else [],
-        )
-
+    x_ticks = [step for step in _round_ticks(0, last_step) if step <= last_step and step == int(step)]
+    y_ticks = _value_ticks([value for one in series for _, value in one.points])
+    axes = _Axes(last_step, y_ticks[0], y_ticks[-1])
     return Chart(
         title=title,
-        lines=[line(one) for one in series],
-        x_ticks=[
-            (x(step), abbreviate(step)) for step in ticks(0, last_step) if step <= last_step and step == int(step)
-        ],
-        y_ticks=[(y(value), f"{value * 100:.4g}%" if share else abbreviate(value)) for value in y_ticks],
-        restarts=[x(step) for step in restarts if step <= last_step],
+        lines=[_line(one, axes, percent) for one in series],
+        x_ticks=[(axes.x(step), abbreviate(step)) for step in x_ticks],
+        y_ticks=[(axes.y(value), f"{value * 100:.4g}%" if percent else abbreviate(value)) for value in y_ticks],
+        restarts=[axes.x(step) for step in restarts if step <= last_step],
     )
 
 
-def thin(points: Sequence[Point]) -> tuple[list[Point], list[Point], list[Point]]:
-    """The lowest, median and highest value of each stretch of a long curve, so that no spike is lost."""
+def _line(series: Series, axes: _Axes, percent: bool) -> Line:
+    points = series.points
+    lows, medians, highs = _downsample(points)
+    _, last_value = points[-1]
+    if series.key == "perf/slowest_rank":  # ranks are names, not amounts, so no line joins them
+        dots = [(axes.x(step), axes.y(rank), f"step {step:,.0f}: rank {rank}") for step, rank in medians]
+        return Line(series.key, series.run, last=format_metric(last_value), path="", band="", dots=dots)
+    dots = []
+    if len(points) == 1 or (series.key.startswith("eval/") and len(points) <= MAX_DOTS):
+        for step, value in points:
+            dots.append((axes.x(step), axes.y(value), f"step {step:,}: {format_metric(value, percent)}"))
+    return Line(
+        key=series.key,
+        run=series.run,
+        last=format_metric(last_value, percent),
+        path=axes.path(medians),
+        band=axes.path([*highs, *reversed(lows)]) if len(medians) < len(points) else "",
+        dots=dots,
+    )
+
+
+def _downsample(points: Sequence[Point]) -> tuple[list[Point], list[Point], list[Point]]:
+    """Return the lowest, median and highest value of each stretch of a long curve, so that no spike is lost."""
     size = math.ceil(len(points) / MAX_POINTS)
-    lows, middles, highs = [], [], []
+    lows = []
+    medians = []
+    highs = []
     for first in range(0, len(points), size):
         steps, values = zip(*points[first : first + size], strict=True)
         step = statistics.fmean(steps)
         lows.append((step, min(values)))
-        middles.append((step, statistics.median_low(values)))
+        medians.append((step, statistics.median_low(values)))
         highs.append((step, max(values)))
-    return lows, middles, highs
+    return lows, medians, highs
 
 
-def ticks(low: float, high: float) -> list[float]:
-    """Three to seven round values that enclose `low` and `high`."""
+def _value_ticks(values: Sequence[float]) -> list[float]:
+    """Choose the ticks of the y axis. It includes 0 if the values come near it, or if its labels would look alike."""
+    low = min(values)
+    high = max(values)
+    if 0 <= low <= high / 2 or math.isclose(low, high, rel_tol=0.005):
+        low = min(low, 0)
+        high = max(high, 0)
+    return _round_ticks(low, high if high > low else 1)
+
+
+def _round_ticks(low: float, high: float) -> list[float]:
+    """Return three to seven round values that enclose `low` and `high`."""
     rough = (high - low) / 5
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * (1 - 1e-9))

@@ -12,6 +12,7 @@ from bertscale.monitor.formatting import format_duration, format_number
 from bertscale.monitor.journal import Row
 
 SECONDS_BETWEEN_LINES = 30
+_SHOWN = {"train/loss": "loss {:.3f}", "perf/tokens_per_second": "{:,.0f} tokens/s"}
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +38,15 @@ class ProgressDisplay:
             self._bar.start()
 
     def advance(self, step: int) -> None:
-        self._first = self._first or (step, time.monotonic())
+        if self._first is None:
+            self._first = (step, time.monotonic())
         if self._live:
             self._bar.update(self._task, completed=step, description=self._status(step))
 
     def show(self, row: Row) -> None:
         step = row["step"]
         place = f"step {step:,}/{self._total_steps:,}"
-        for key, form in ("train/loss", "loss {:.3f}"), ("perf/tokens_per_second", "{:,.0f} tokens/s"):
+        for key, form in _SHOWN.items():
             if key in row:
                 self._figures[key] = form.format(row[key])
         due = time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES or step == self._total_steps
@@ -53,9 +55,8 @@ class ProgressDisplay:
         elif due and self._figures:
             self._last_line = time.monotonic()
             logger.info(f"{place}  {self._status(step)}")
-        if scores := [
-            f"{key.removeprefix('eval/')} {format_number(row[key])}" for key in row if key.startswith("eval/")
-        ]:
+        scores = [f"{key.removeprefix('eval/')} {format_number(row[key])}" for key in row if key.startswith("eval/")]
+        if scores:
             logger.info(f"{place}  eval: {'  '.join(scores)}")
 
     def close(self) -> None:
@@ -64,7 +65,9 @@ class ProgressDisplay:
 
     def _status(self, step: int) -> str:
         parts = list(self._figures.values())
-        if self._first and self._first[0] < step < self._total_steps:
-            seconds_per_step = (time.monotonic() - self._first[1]) / (step - self._first[0])
-            parts.append(f"{format_duration(seconds_per_step * (self._total_steps - step))} left")
+        if self._first:
+            first_step, first_time = self._first
+            if first_step < step < self._total_steps:
+                seconds_per_step = (time.monotonic() - first_time) / (step - first_step)
+                parts.append(f"{format_duration(seconds_per_step * (self._total_steps - step))} left")
         return "  ".join(parts)

@@ -33,11 +33,13 @@ def dashboard(config: DashboardConfig) -> str:
     except ValueError as error:
         raise UserError(f"name={config.name}: W&B takes no emoji in the name of a view.") from error
 
-    if (mode := wandb.setup().settings.mode) in ("offline", "dryrun", "disabled"):
+    mode = wandb.setup().settings.mode
+    if mode in ("offline", "dryrun", "disabled"):
         raise UserError(f"W&B is set to {mode}, and a workspace lives on its server. Run with WANDB_MODE=online.")
     try:
         if wandb.login(prompt=False, verify=False):
-            return str(workspace.save().url)
+            saved = workspace.save()
+            return str(saved.url)
     except Exception as error:  # the client's errors have no common base
         raise UserError(
             f"W&B did not save the workspace in {config.entity}/{config.project}: {redact_key(str(error))}\n"

@@ -2,7 +2,7 @@
 
 
 def format_number(value: float) -> str:
-    """Four significant digits, and whole numbers in full."""
+    """Give four significant digits, or all the digits before the point."""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
@@ -17,13 +17,14 @@ def format_duration(seconds: float) -> str:
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
 
 
-def format_metric(value: float, share: bool = False) -> str:
-    if share:
+def format_metric(value: float, percent: bool = False) -> str:
+    if percent:
         return f"{value:.1%}"
     return abbreviate(value) if abs(value) >= 1e6 else format_number(value)
 
 
 def abbreviate(value: float) -> str:
+    """Write 12,000 as "12k", and so on up to trillions."""
     for size, suffix in (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"):
         if size <= abs(value) < 1e15:
             return f"{value / size:.4g}{suffix}"

@@ -33,10 +33,11 @@ class Reader:
         self._line_number = 0
 
     def new_rows(self) -> list[Row]:
-        """The rows completed since the last call. A last line without its newline is still being written, or torn."""
+        """Return the rows completed since the last call. A last line without its newline is left for later."""
         if not self._path.exists():
             return []
-        rows, damaged = [], []
+        rows = []
+        damaged = []
         with self._path.open("rb") as file:
             file.seek(self._offset)
             for line in file:
@@ -80,7 +81,8 @@ class Writer:
     def _write(self, sync: bool) -> None:
         try:
             while self._unwritten:
-                del self._unwritten[: self._file.write(self._unwritten)]
+                written = self._file.write(self._unwritten)
+                del self._unwritten[:written]
             if sync:
                 os.fsync(self._file.fileno())
         except OSError as error:

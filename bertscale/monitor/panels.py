@@ -10,14 +10,14 @@ FILLS = "eval/filled_masks"  # a table in W&B; not a key of metrics.jsonl
 class Panel:
     title: str
     keys: tuple[str, ...]
-    share: bool = False  # from 0 to 1, shown as a percentage
+    percent: bool = False  # the values run from 0 to 1, and are shown as percentages
 
 
 SECTIONS = {
     "Quality": (
         Panel("MLM loss", ("train/mlm_loss", "eval/mlm_loss")),
-        Panel("MLM accuracy", ("train/mlm_accuracy", "eval/mlm_accuracy"), share=True),
-        Panel("NSP accuracy", ("train/nsp_accuracy", "eval/nsp_accuracy"), share=True),
+        Panel("MLM accuracy", ("train/mlm_accuracy", "eval/mlm_accuracy"), percent=True),
+        Panel("NSP accuracy", ("train/nsp_accuracy", "eval/nsp_accuracy"), percent=True),
         Panel("NSP loss", ("train/nsp_loss", "eval/nsp_loss")),
     ),
     "Optimisation": (
@@ -28,9 +28,9 @@ SECTIONS = {
     ),
     "Speed": (
         Panel("Tokens a second", ("perf/tokens_per_second",)),
-        Panel("Model FLOP utilisation", ("perf/mfu",), share=True),
+        Panel("Model FLOP utilisation", ("perf/mfu",), percent=True),
         Panel("Seconds a step", ("perf/step_seconds",)),
-        Panel("Time waiting for data", ("perf/data_wait",), share=True),
+        Panel("Time waiting for data", ("perf/data_wait",), percent=True),
     ),
     "Health": (
         Panel("Skipped steps", ("train/skipped_steps",)),

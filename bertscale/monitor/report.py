@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -24,8 +24,16 @@ REPORT = "report.html"
 NOT_CHARTED = {STEP, "train/examples", "eval/examples"}
 
 
+class TableRow(NamedTuple):
+    key: str
+    values: list[str]  # one for each run
+    differs: bool
+
+
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
+    """The page shows this much of one run."""
+
     name: str
     curves: dict[str, list[charts.Point]]  # the finite values of each key
     step: int
@@ -36,7 +44,7 @@ class Run:
 
     @property
     def start(self) -> Row:
-        """The latest start. A folder with a bare metrics.jsonl has none."""
+        """This is the latest start. A folder with a bare metrics.jsonl has none."""
         return self.starts[-1] if self.starts else {"settings": {}, "facts": {}}
 
 
@@ -83,19 +91,21 @@ def _template() -> jinja2.Template:
     return templates.get_template(REPORT)
 
 
-def _load(folder: Path, name: str) -> Run:
+def _load(folder: Path, name: str) -> RunRecord:
     if not (folder / journal.METRICS).is_file():
         inside = sorted(str(path.parent) for path in folder.glob(f"*/{journal.METRICS}"))
         remedy = f"For the runs inside it: run=[{','.join(inside)}]" if inside else "Name the output= folder of a run."
-        raise UserError(f"run={folder} {'has no metrics.jsonl' if folder.exists() else 'does not exist'}. {remedy}")
-    events, rows = journal.read_events(folder), journal.read_metrics(folder)
+        problem = "has no metrics.jsonl" if folder.exists() else "does not exist"
+        raise UserError(f"run={folder} {problem}. {remedy}")
+    events = journal.read_events(folder)
+    rows = journal.read_metrics(folder)
     curves: dict[str, list[charts.Point]] = {}
     for row in rows:
         for key, value in row.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 curves.setdefault(key, []).append((row[STEP], value))
     fills = journal.of_kind("fills", events)
-    return Run(
+    return RunRecord(
         name=name,
         curves=curves,
         step=max((row[STEP] for row in rows), default=0),
@@ -106,17 +116,18 @@ def _load(folder: Path, name: str) -> Run:
     )
 
 
-def _panels(runs: Sequence[Run]) -> dict[str, list[Panel]]:
-    """The usual panels, and one for each other key that was logged, such as a fine-tuning task's scores."""
+def _panels(runs: Sequence[RunRecord]) -> dict[str, list[Panel]]:
+    """Return the usual panels, and one for each other key that was logged, such as a fine-tuning task's scores."""
     panels = {name: list(usual) for name, usual in SECTIONS.items()}
     charted = NOT_CHARTED | {key for usual in panels.values() for panel in usual for key in panel.keys}
     for key in dict.fromkeys(key for run in runs for key in run.curves if key not in charted):
         title = key.partition("/")[2].replace("_", " ").capitalize() or key
-        panels["Quality" if key.startswith("eval/") else "Health"].append(Panel(title, (key,)))
+        section = "Quality" if key.startswith("eval/") else "Health"
+        panels[section].append(Panel(title, (key,)))
     return panels
 
 
-def _sections(runs: Sequence[Run]) -> dict[str, list[charts.Chart]]:
+def _sections(runs: Sequence[RunRecord]) -> dict[str, list[charts.Chart]]:
     last_step = max(run.step for run in runs)
     restarts = [start[STEP] for run in runs for start in run.starts[1:]] if len(runs) == 1 else []
     sections: dict[str, list[charts.Chart]] = {}
@@ -129,35 +140,36 @@ def _sections(runs: Sequence[Run]) -> dict[str, list[charts.Chart]]:
                 if key in run.curves
             ]
             if series:
-                sections.setdefault(name, []).append(
-                    charts.chart(panel.title, series, last_step, restarts, panel.share)
-                )
+                chart = charts.chart(panel.title, series, last_step, restarts, panel.percent)
+                sections.setdefault(name, []).append(chart)
     return sections
 
 
-def _headlines(run: Run) -> dict[str, str]:
-    """The latest held-out scores, and the size and speed of the run."""
-    headlines = {
-        f"{panel.title}, held out": format_metric(run.curves[key][-1][1], panel.share)
-        for panel in _panels([run])["Quality"]
-        for key in panel.keys
-        if key.startswith("eval/") and key in run.curves and key != "eval/nsp_loss"
-    }
-    if tokens := run.curves.get("train/tokens"):
-        headlines["Tokens seen"] = format_metric(tokens[-1][1])
-    for key, title in ("perf/tokens_per_second", "Tokens a second"), ("perf/mfu", "FLOP utilisation"):
+def _headlines(run: RunRecord) -> dict[str, str]:
+    """Return the latest held-out scores, and the size and speed of the run."""
+    latest = {key: points[-1][1] for key, points in run.curves.items()}
+    headlines = {}
+    for panel in _panels([run])["Quality"]:
+        for key in panel.keys:
+            if key.startswith("eval/") and key in latest and key != "eval/nsp_loss":
+                headlines[f"{panel.title}, held out"] = format_metric(latest[key], panel.percent)
+    if "train/tokens" in latest:
+        headlines["Tokens seen"] = format_metric(latest["train/tokens"])
+    for key, title in {"perf/tokens_per_second": "Tokens a second", "perf/mfu": "FLOP utilisation"}.items():
         if key in run.curves:
             median = statistics.median(value for _, value in run.curves[key])
-            headlines[f"{title}, median"] = format_metric(median, share=key == "perf/mfu")
+            headlines[f"{title}, median"] = format_metric(median, percent=key == "perf/mfu")
     return headlines
 
 
-def _side_by_side(mappings: Sequence[Mapping[str, Any]]) -> list[tuple[str, list[str], bool]]:
-    """A row for each dotted key: its value in every run, and whether they differ. Those that do come first."""
+def _side_by_side(mappings: Sequence[Mapping[str, Any]]) -> list[TableRow]:
+    """Make a row for each dotted key, with its value in every run. Rows whose values differ come first."""
     columns = [dict(_flatten(mapping)) for mapping in mappings]
-    keys = dict.fromkeys(key for column in columns for key in column)
-    cells = {key: [column.get(key, "") for column in columns] for key in keys}
-    return sorted(((key, row, len(set(row)) > 1) for key, row in cells.items()), key=lambda row: not row[2])
+    rows = []
+    for key in dict.fromkeys(key for column in columns for key in column):
+        values = [column.get(key, "") for column in columns]
+        rows.append(TableRow(key, values, differs=len(set(values)) > 1))
+    return sorted(rows, key=lambda row: not row.differs)
 
 
 def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""What the step loop calls. It takes plain numbers, so it never waits for a device, and never waits for W&B."""
+"""The training loop calls `Monitor`. It takes plain numbers, so it waits neither for a device nor for W&B."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class Monitor:
-    """The record of one start of a run. Make it on rank 0 only, and use it in a `with` statement.
+    """Records one start of a run. Make it on rank 0 only, and use it in a `with` statement.
 
     `start_step` is the checkpoint resumed from, or 0. `facts` are what the settings do not say, such as the data's
     summary. If `parent` is the model folder of another run, W&B groups the two.
@@ -42,13 +42,14 @@ class Monitor:
         self._run = run
         self._step = start_step
         self._complete = False
-        events, logged = journal.read_events(run), journal.read_metrics(run)
+        events = journal.read_events(run)
+        logged = journal.read_metrics(run)
         # Steps after the checkpoint are about to be run again. A step 0 has no checkpoint, so it is run again too.
-        kept_until = start_step or -1
+        kept_until = start_step if start_step > 0 else -1
         rows = [row for row in logged if row["step"] <= kept_until]
         events = [event for event in events if event.get("event") != "fills" or event["step"] <= kept_until]
         self._last_logged = rows[-1]["step"] if rows else -1
-        self._watch = MetricAlerts(rows)
+        self._metric_alerts = MetricAlerts(rows)
 
         with ExitStack() as stack:
             self._metrics = journal.Writer(run / journal.METRICS, rows)
@@ -62,7 +63,7 @@ class Monitor:
                 job=job,
                 total_steps=total_steps,
                 reached=max(start_step, logged[-1]["step"] if logged else 0),
-                wandb=_identity(run, wandb, events, parent),
+                wandb=_wandb_identity(run, wandb, events, parent),
                 settings=settings,
                 facts=facts,
             )
@@ -82,7 +83,7 @@ class Monitor:
         self._opened.close()
 
     def advance(self, step: int) -> None:
-        """Call after every step, and again for each pass of an evaluation."""
+        """Call after every step, and again for each micro-batch of an evaluation."""
         self._step = step
         self._stall.advance(step)
         self._display.advance(step)
@@ -97,7 +98,7 @@ class Monitor:
         if fills:  # before the row, so that whoever reads the row finds them
             self._record("fills", step, fills=fills)
         self._metrics.append(row)
-        for alert in self._watch.check(row):
+        for alert in self._metric_alerts.check(row):
             self._alert(alert)
 
     def sync(self) -> None:
@@ -110,7 +111,7 @@ class Monitor:
         """The run is complete: write its report, and let W&B finish."""
         self._stall.close()
         self._display.close()
-        self._record("finish", self._step, model=model and str(model.resolve()))
+        self._record("finish", self._step, model=str(model.resolve()) if model else None)
         self.sync()
         try:
             write_report([self._run], self._run / REPORT)
@@ -127,18 +128,22 @@ class Monitor:
         self._events.append({"event": event, "step": step, "time": time.time(), **details})
 
 
-def _identity(run: Path, wandb: WandbConfig, events: list[Row], parent: Path | None) -> Row:
-    """The run's id, name and group in W&B. The id and the group are chosen at the first start."""
+def _wandb_identity(run: Path, wandb: WandbConfig, events: list[Row], parent: Path | None) -> Row:
+    """Return the run's id, name and group in W&B. The id and the group are chosen at the first start."""
     name = wandb.name or os.environ.get("WANDB_NAME") or run.resolve().name
     if starts := journal.of_kind("start", events):
         return starts[0]["wandb"] | {"name": name}
     run_id = uuid.uuid4().hex[:12]
-    group = os.environ.get("WANDB_RUN_GROUP") or (parent and _group_of(parent)) or f"{name[:64]}-{run_id}"
+    group = os.environ.get("WANDB_RUN_GROUP") or _group_of(parent) or f"{name[:64]}-{run_id}"
     return {"id": run_id, "name": name, "group": group}
 
 
-def _group_of(model: Path) -> str | None:
+def _group_of(model: Path | None) -> str | None:
+    """Return the W&B group of the run that holds this model folder, if there is one."""
+    if model is None:
+        return None
     try:
-        return journal.of_kind("start", journal.read_events(model.resolve().parent))[0]["wandb"]["group"]
+        starts = journal.of_kind("start", journal.read_events(model.resolve().parent))
+        return starts[0]["wandb"]["group"]
     except Exception:  # not a run of ours, or not one that we may read: no reason to refuse its model
         return None

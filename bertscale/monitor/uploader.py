@@ -1,8 +1,7 @@
-"""W&B in a process of its own, which follows the run's files.
+"""The trainer's side of W&B: it starts and ends uploader_process.py, which follows the run's files.
 
-The W&B client can raise, block on the network, install exit hooks and lose its service process. Out here none of that
-reaches training, and nothing is lost by it: a new process starts again from metrics.jsonl. It finishes when the trainer
-writes to its standard input, or is gone.
+The W&B client can raise, block on the network, install exit hooks and lose its service process. In a process of its
+own none of that reaches training, and nothing is lost by it: a new process starts again from metrics.jsonl.
 """
 
 import contextlib
@@ -14,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
@@ -33,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class UploaderArgs:
-    """What the process is told. The rest it reads from the run folder."""
+    """The process gets these on its command line. It reads the rest from the run folder."""
 
     run: str
     mode: str
@@ -41,27 +40,40 @@ class UploaderArgs:
     entity: str | None
     log_model: bool
     last_step: int  # the last row of metrics.jsonl at launch; W&B may hold later ones from before a restart
-    launched: float
+    launch_time: float
     trainer_pid: int
 
 
 class Uploader:
-    """The trainer's handle on that process. No method raises, or waits without a limit."""
+    """Keeps that process running. No method raises, or waits without a limit."""
 
     def __init__(self, run: Path, config: WandbConfig) -> None:
-        mode = (os.environ.get("WANDB_MODE") or "auto") if config.mode == "auto" else config.mode
-        self._args = UploaderArgs(str(run.resolve()), mode, config.project, config.entity, config.log_model, -1, 0, 0)
-        self._launches_left = 0 if mode == "disabled" else MAX_LAUNCHES
+        self._run = run.resolve()
+        self._config = config
+        self._mode: str = config.mode
+        if config.mode == "auto":
+            self._mode = os.environ.get("WANDB_MODE") or "auto"
+        self._launches_left = 0 if self._mode == "disabled" else MAX_LAUNCHES
         self._process: subprocess.Popen[bytes] | None = None
         self._relay: threading.Thread | None = None
 
     def keep_running(self, last_step: int) -> None:
         """Launch the process, or launch it again if it has died."""
-        if not self._launches_left or (self._process and self._process.poll() is None):
+        is_running = self._process is not None and self._process.poll() is None
+        if is_running or not self._launches_left:
             return
-        self._wait(0)
+        self._stop(0)
         self._launches_left -= 1
-        args = replace(self._args, last_step=last_step, launched=time.time(), trainer_pid=os.getpid())
+        args = UploaderArgs(
+            run=str(self._run),
+            mode=self._mode,
+            project=self._config.project,
+            entity=self._config.entity,
+            log_model=self._config.log_model,
+            last_step=last_step,
+            launch_time=time.time(),
+            trainer_pid=os.getpid(),
+        )
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "bertscale.monitor.uploader_process", json.dumps(asdict(args))],
@@ -73,20 +85,29 @@ class Uploader:
         except OSError as error:
             logger.warning(f"W&B could not be started: {error}. Training goes on without it.")
             return
-        self._relay = threading.Thread(target=_relay, args=(self._process.stdout,), name="wandb-relay", daemon=True)
+        self._relay = threading.Thread(
+            target=_relay_messages, args=(self._process.stdout,), name="wandb-relay", daemon=True
+        )
         self._relay.start()
 
     def close(self, last_step: int, complete: bool) -> None:
         """Let W&B take the rest. If its process fails, as when a launcher signals its service, try once more."""
-        seconds = SECONDS_WITH_MODEL if self._args.log_model else SECONDS_WHEN_FINISHED
-        deadline = time.monotonic() + (seconds if complete else SECONDS_WHEN_STOPPED)
-        if self._wait(deadline - time.monotonic()):
+        if not complete:
+            seconds = SECONDS_WHEN_STOPPED
+        elif self._config.log_model:
+            seconds = SECONDS_WITH_MODEL
+        else:
+            seconds = SECONDS_WHEN_FINISHED
+        deadline = time.monotonic() + seconds
+        has_failed = self._stop(seconds)
+        if has_failed:
             self.keep_running(last_step)
-            self._wait(deadline - time.monotonic())
+            self._stop(deadline - time.monotonic())
 
-    def _wait(self, seconds: float) -> bool:
-        """End the process, and tell whether it failed by itself."""
-        process, self._process = self._process, None
+    def _stop(self, seconds: float) -> bool:
+        """Tell the process to finish, and kill it after `seconds`. Return whether it failed by itself."""
+        process = self._process
+        self._process = None
         if not (process and process.stdin and self._relay):
             return False
         with contextlib.suppress(BrokenPipeError), process.stdin:
@@ -107,16 +128,18 @@ class Uploader:
 
 
 def redact_key(text: str) -> str:
+    """Replace the W&B API key by the name of its variable."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
     return text.replace(key, f"${KEY_VARIABLE}") if key else text
 
 
-def _relay(output: IO[bytes]) -> None:
+def _relay_messages(output: IO[bytes]) -> None:
     """Pass on our own messages and the client's complaints, each once, by a way that does not tear the progress bar."""
     seen = set()
     with output:
         for line in output:
-            if line not in seen and (match := MESSAGE.fullmatch(redact_key(line.decode(errors="replace").strip()))):
+            match = MESSAGE.fullmatch(redact_key(line.decode(errors="replace").strip()))
+            if match and line not in seen:
                 seen.add(line)
                 level = logging.INFO if match["level"] == "INFO" else logging.WARNING
                 logger.log(level, match["ours"] or f"W&B: {match['theirs']}")

@@ -16,27 +16,31 @@ def _main(args: UploaderArgs) -> None:
     # A launcher signals a rank together with its children, and the rank then still has a last step to log.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
         signal.signal(number, signal.SIG_IGN)
-    ours = logging.getLogger("bertscale")
-    ours.setLevel(logging.INFO)
-    ours.addHandler(handler := logging.StreamHandler())
-    handler.setFormatter(logging.Formatter("bertscale: %(levelname)s %(message)s"))
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("bertscale: %(levelname)s %(message)s"))  # `Uploader` relays such lines
+    logger = logging.getLogger("bertscale")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
 
-    over = threading.Event()
-    threading.Thread(target=_watch_trainer, args=(args.trainer_pid, over), daemon=True).start()
+    trainer_done = threading.Event()
+    threading.Thread(target=_watch_trainer, args=(args.trainer_pid, trainer_done), daemon=True).start()
     try:
-        from bertscale.monitor.wandb_run import follow
+        from bertscale.monitor.wandb_run import follow  # here, so that a W&B that cannot be imported is a warning
 
-        follow(args, over)
+        follow(args, trainer_done)
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
-        ours.warning(f"W&B failed ({cause}). Training is not affected, and metrics.jsonl has every step.")
+        logger.warning(f"W&B failed ({cause}). Training is not affected, and metrics.jsonl has every step.")
         os._exit(1)  # W&B's exit hooks would wait for the service that has just failed
 
 
-def _watch_trainer(trainer_pid: int, over: threading.Event) -> None:
-    while os.getppid() == trainer_pid and not select.select([sys.stdin], [], [], 1)[0]:
-        pass
-    over.set()
+def _watch_trainer(trainer_pid: int, trainer_done: threading.Event) -> None:
+    """Set `trainer_done` when the trainer says so or dies. If it dies, end this process a little later."""
+    while os.getppid() == trainer_pid:
+        readable, _, _ = select.select([sys.stdin], [], [], 1)
+        if readable:
+            break
+    trainer_done.set()
     while os.getppid() == trainer_pid:  # it ends this process when it has waited enough
         time.sleep(0.01)
     for stream in sys.stdout, sys.stderr:  # nothing reads them now, and W&B would fail at its next message

@@ -23,17 +23,19 @@ SECONDS_TO_CONNECT = 30
 logger = logging.getLogger(__name__)
 
 
-def follow(args: UploaderArgs, over: threading.Event) -> None:
-    """Send what W&B lacks, then each new row, until `over` is set."""
+def follow(args: UploaderArgs, trainer_done: threading.Event) -> None:
+    """Send what W&B lacks, then each new row, until `trainer_done` is set."""
     folder = Path(args.run) / "wandb"
     folder.mkdir(exist_ok=True)
     with locked(folder / ".lock", wait=True):  # a killed trainer's uploader may still be finishing
         start = journal.of_kind("start", journal.read_events(folder.parent))[-1]
-        if run := _open(args, start, folder):
-            _copy(run, args, start, over)
+        run = _open_run(args, start, folder)
+        if run is not None:
+            _upload(run, args, start, trainer_done)
 
 
-def _open(args: UploaderArgs, start: Row, folder: Path) -> wandb.Run | None:
+def _open_run(args: UploaderArgs, start: Row, folder: Path) -> wandb.Run | None:
+    """Open the W&B run online if that is allowed and works, and otherwise offline. Return None if W&B is disabled."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     # Tables are staged here rather than under a node's home, so that the run folder can be synced from anywhere.
     os.environ.setdefault("WANDB_DATA_DIR", str(folder / "staged"))
@@ -90,18 +92,20 @@ def _init(args: UploaderArgs, start: Row, online: bool) -> wandb.Run:
     )
 
 
-def _copy(run: wandb.Run, args: UploaderArgs, start: Row, over: threading.Event) -> None:
+def _upload(run: wandb.Run, args: UploaderArgs, start: Row, trainer_done: threading.Event) -> None:
     # W&B drops a row whose own step goes backwards, as ours does at a restart, so ours is an ordinary column.
     run.define_metric(STEP)
     run.define_metric("*", step_metric=STEP)
     sent_until = min(run.summary.get(STEP, -1), args.last_step) if run.resumed else -1
-    alerted_until = args.launched if run.resumed else 0
+    alerted_until = args.launch_time if run.resumed else 0
 
-    metrics, events = (journal.Reader(Path(args.run) / name) for name in (journal.METRICS, journal.EVENTS))
+    metrics = journal.Reader(Path(args.run) / journal.METRICS)
+    events = journal.Reader(Path(args.run) / journal.EVENTS)
     fills: dict[int, list[Row]] = {}
-    finish, last_round = None, False
+    finish = None
+    last_round = False
     while not last_round:
-        last_round = over.wait(SECONDS_BETWEEN_READS)
+        last_round = trainer_done.wait(SECONDS_BETWEEN_READS)
         rows = metrics.new_rows()  # first, since a row's fills are written before it
         for event in events.new_rows():
             if event["event"] == "fills" and event["step"] > sent_until:
@@ -113,7 +117,9 @@ def _copy(run: wandb.Run, args: UploaderArgs, start: Row, over: threading.Event)
         for row in rows:
             if row["step"] > sent_until:
                 values = {key: math.nan if value is None else value for key, value in row.items()}
-                run.log(values | ({FILLS: _table(fills.pop(row["step"]))} if row["step"] in fills else {}))
+                if row["step"] in fills:
+                    values[FILLS] = _table(fills.pop(row["step"]))
+                run.log(values)
 
     if finish and finish["model"] and args.log_model:
         artifact = wandb.Artifact(f"model-{run.id}", type="model", metadata={STEP: finish["step"]})
