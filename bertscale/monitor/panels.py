@@ -27,9 +27,9 @@ SECTIONS = {
         Panel("Tokens seen", ("train/tokens",)),
     ),
     "Speed": (
-        Panel("Tokens a second", ("perf/tokens_per_second",)),
+        Panel("Tokens per second", ("perf/tokens_per_second",)),
         Panel("Model FLOP utilisation", ("perf/mfu",), percent=True),
-        Panel("Seconds a step", ("perf/step_seconds",)),
+        Panel("Seconds per step", ("perf/step_seconds",)),
         Panel("Time waiting for data", ("perf/data_wait",), percent=True),
     ),
     "Health": (

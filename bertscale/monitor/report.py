@@ -155,7 +155,7 @@ def _headlines(run: RunRecord) -> dict[str, str]:
                 headlines[f"{panel.title}, held out"] = format_metric(latest[key], panel.percent)
     if "train/tokens" in latest:
         headlines["Tokens seen"] = format_metric(latest["train/tokens"])
-    for key, title in {"perf/tokens_per_second": "Tokens a second", "perf/mfu": "FLOP utilisation"}.items():
+    for key, title in {"perf/tokens_per_second": "Tokens per second", "perf/mfu": "FLOP utilisation"}.items():
         if key in run.curves:
             median = statistics.median(value for _, value in run.curves[key])
             headlines[f"{title}, median"] = format_metric(median, percent=key == "perf/mfu")
