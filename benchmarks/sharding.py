@@ -3,8 +3,8 @@
     python -m venv peers && peers/bin/pip install bert-tensorflow tensorflow-cpu datasets 'tokenizers<1'
     python benchmarks/sharding.py CORPUS_FOLDER --peers peers/bin/python
 
-The folder holds *.jsonl.gz with a `text` field. Our time is the whole command's, start-up included. The peers get an
-even sample, since Google's script needs 74 bytes of memory for each byte of text; their imports are not counted, and
+The folder holds *.jsonl.gz with a `text` field. Our time is the whole command's, start-up included. The baselines get
+an even sample, since Google's script needs 74 bytes of memory for each byte of text. Their imports are not counted, and
 Google's script gets its sentences already split.
 """
 
@@ -30,7 +30,7 @@ from bertscale.text.sentences import split_sentences
 from bertscale.text.tokenizer import load_tokenizer
 
 TOKENIZER = "google-bert/bert-base-uncased"
-PEER_BYTES = {"google": 2_000_000, "datasets": 10_000_000}
+SAMPLE_BYTES = {"google": 2_000_000, "datasets": 10_000_000}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class Cost:
 
 def measure(*words: object) -> Cost:
     """Run a bertscale command."""
-    start, before, peak = time.perf_counter(), os.times(), 0
+    start = time.perf_counter()
+    before = os.times()
+    peak = 0
     command = psutil.Popen([sys.executable, "-m", "bertscale", *map(str, words)], stdout=subprocess.DEVNULL)
     while command.poll() is None:
         with suppress(psutil.Error):
@@ -61,9 +63,9 @@ def texts_of(files: list[Path]) -> Iterator[str]:
             yield from (json.loads(line)["text"] for line in lines)
 
 
-def run_peer(python: str, name: str, texts: list[str], folder: Path) -> float:
-    """MB of text for each CPU second."""
-    sample = texts[:: max(1, sum(map(len, texts)) // PEER_BYTES[name])]
+def run_baseline(python: str, name: str, texts: list[str], folder: Path) -> float:
+    """Run a baseline on a sample, and return its MB of text per CPU second."""
+    sample = texts[:: max(1, sum(map(len, texts)) // SAMPLE_BYTES[name])]
     if name == "google":
         content = "\n\n".join("\n".join(map(str.strip, split_sentences(text, "en"))) for text in sample)
     else:
@@ -72,8 +74,8 @@ def run_peer(python: str, name: str, texts: list[str], folder: Path) -> float:
         Path(work, "input").write_text(content, encoding="utf-8")
         script = Path(__file__).with_name("sharding_peers.py")
         command = [python, script, name, f"{work}/input", folder / "tokenizer", f"{work}/output"]
-        alone = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | alone)
+        isolation = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | isolation)
     if done.returncode:
         sys.exit(done.stderr)
     return sum(len(text.encode()) for text in sample) / 1e6 / float(done.stdout)
@@ -82,8 +84,8 @@ def run_peer(python: str, name: str, texts: list[str], folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--peers", help="a Python that has the peers; without it, only bertscale runs")
-    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2], help="each is run; the first meets the peers")
+    parser.add_argument("--peers", help="a Python that has the baselines; without it, only bertscale runs")
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2], help="the first meets the baselines")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     files = sorted(options.corpus.glob("*.jsonl.gz"))
@@ -100,8 +102,8 @@ def main() -> None:
                 shutil.rmtree(folder / "shards")
                 results[f"bertscale, workers={workers}: MB per CPU second"].append(megabytes / cost.cpu)
                 results[f"bertscale, workers={workers}: seconds"].append(cost.wall)
-            for peer in PEER_BYTES if options.peers else []:
-                results[f"{peer}: MB per CPU second"].append(run_peer(options.peers, peer, texts, folder))
+            for baseline in SAMPLE_BYTES if options.peers else []:
+                results[f"{baseline}: MB per CPU second"].append(run_baseline(options.peers, baseline, texts, folder))
 
     print(f"{megabytes:.0f} MB of text; the median of {options.repeats}, with the range")
     median = {name: statistics.median(values) for name, values in results.items()}
@@ -111,9 +113,9 @@ def main() -> None:
     for other in others:
         speed_up = median[f"{first}: seconds"] / median[f"{other}: seconds"]
         print(f"{other + ', against the first':<45} {speed_up:7.2f} times")
-    for peer in PEER_BYTES if options.peers else []:
-        ratio = median[f"{first}: MB per CPU second"] / median[f"{peer}: MB per CPU second"]
-        print(f"{'bertscale against ' + peer:<45} {ratio:7.2f} times")
+    for baseline in SAMPLE_BYTES if options.peers else []:
+        ratio = median[f"{first}: MB per CPU second"] / median[f"{baseline}: MB per CPU second"]
+        print(f"{'bertscale against ' + baseline:<45} {ratio:7.2f} times")
 
 
 if __name__ == "__main__":

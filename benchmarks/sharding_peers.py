@@ -1,4 +1,4 @@
-"""One peer of `bertscale shard`, run by benchmarks/sharding.py with the peer's own Python.
+"""One baseline for `bertscale shard`, run by benchmarks/sharding.py with the baseline's own Python.
 
 Prints the CPU seconds that the work took, not counting imports.
 """
@@ -33,4 +33,7 @@ def datasets_map(jsonl: str, tokenizer: str, output: str) -> float:
 
 
 if __name__ == "__main__":
-    print({"google": google, "datasets": datasets_map}[sys.argv[1]](*sys.argv[2:]))
+    name, *paths = sys.argv[1:]
+    baseline = {"google": google, "datasets": datasets_map}[name]
+    seconds = baseline(*paths)
+    print(seconds)

@@ -36,13 +36,13 @@ def main() -> None:
     settings = {"shard": [f"tokenizer={TOKENIZER}", "workers=2", f"dupe_factor={options.passes}"], "vocab": []}
     costs = {}
     with tempfile.TemporaryDirectory() as name:
-        corpus, output = Path(name, "corpus.jsonl"), Path(name, "output")
+        corpus = Path(name, "corpus.jsonl")
+        output = Path(name, "output")
         for copies in (1, 10):
             write_copies(options.files, copies, corpus)
             for command in options.commands:
-                cost = costs[command, copies] = measure(
-                    command, f"input={corpus}", f"output={output}", *settings[command]
-                )
+                cost = measure(command, f"input={corpus}", f"output={output}", *settings[command])
+                costs[command, copies] = cost
                 shutil.rmtree(output)
                 print(
                     f"{command}, {corpus.stat().st_size / 1e6:.0f} MB: {cost.wall:.0f} s, {cost.cpu:.0f} CPU s, "
@@ -50,7 +50,8 @@ def main() -> None:
                     flush=True,
                 )
     for command in options.commands:
-        small, large = costs[command, 1], costs[command, 10]
+        small = costs[command, 1]
+        large = costs[command, 10]
         print(
             f"{command}, ten times the text: {large.peak_mb / small.peak_mb:.2f} times the memory, "
             f"{large.wall / small.wall:.1f} times the time, {large.cpu / small.cpu:.1f} times the CPU time"

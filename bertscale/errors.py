@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A fault in the input, the settings or the machine. The message names the cause and the remedy."""
+    """Something is wrong with the input, the settings or the machine. The message names the cause and the remedy."""
 
     exit_status = 1
 
@@ -17,7 +17,7 @@ class Stopped(UserError):
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`, or "" when none is near."""
+    """Return a sentence that offers the nearest of `known`, or "" when none is near."""
     nearest = difflib.get_close_matches(typed, list(known), n=1, cutoff=0.5)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 

@@ -9,7 +9,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def find_file(source: str, name: str) -> Path | None:
-    """The local path of the file `name` of `source`, downloaded if need be; None if `source` has no such file."""
+    """Return the local path of the file `name` of `source`, downloaded if need be, or None if it has no such file."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder / name if (folder / name).is_file() else None
@@ -26,7 +26,8 @@ def find_file(source: str, name: str) -> Path | None:
         return None
     except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
         # A mirror of the Hub reports an absent file with a bare 404, which huggingface_hub takes for an outage.
-        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+        response = getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", None) == 404:
             return None
         cached = try_to_load_from_cache(source, name)
         if cached is not None and not isinstance(cached, str):  # offline, and the cache knows the file is absent

@@ -24,29 +24,39 @@ from bertscale.errors import UserError, did_you_mean
 
 Schema = TypeVar("Schema")
 
+# These read command-line words, which are not YAML: a path in a list may hold `: `, `#` or `*` without quotes.
+_LIST_ITEM = re.compile(r"""\s*"[^"]*"|\s*'[^']*'|[^,]+""")
+_QUOTED = re.compile(r"""(["'])(?P<text>(?:(?!\1).)*)\1""")
+_SCIENTIFIC_NOTATION = re.compile(r"[\d.]+e\+?\d{1,2}", re.IGNORECASE)
+
 
 def compose(
     schema: type[Schema], command: str, overrides: Sequence[str] = (), settings: Mapping[str, Any] | None = None
 ) -> Schema:
-    """The defaults in conf/`command`.yaml, then `overrides` as typed on a command line, then Python `settings`."""
+    """Start from conf/`command`.yaml, then apply `overrides` as typed on a command line, then Python `settings`."""
     given = [*map(_split, overrides), *_flatten(settings or {})]
     groups = groups_of(command)
+    chosen = {}
     for key, value in given:
-        if key in groups and value not in choices(key):
-            raise UserError(f"{key}={value} is not known. Choose one of: {', '.join(choices(key))}.")
-    defaults = _defaults(command, *(f"{key}={value}" for key, value in dict(given).items() if key in groups))
-    config, known = OmegaConf.create(defaults), [*dict(_flatten(defaults)), *groups]
+        if key in groups:
+            if value not in choices(key):
+                raise UserError(f"{key}={value} is not known. Choose one of: {', '.join(choices(key))}.")
+            chosen[key] = value
+    defaults = _defaults(command, *(f"{group}={choice}" for group, choice in chosen.items()))
+    config = OmegaConf.create(defaults)
     try:
         for key, value in given:
-            if key not in groups:
-                kind = _type_of(schema, key)
-                if kind is None:
-                    raise UserError(f"'{key}' is not a setting of `bertscale {command}`.{_nearest(key, known)}")
-                OmegaConf.update(config, key, _read(value, kind), merge=False)
+            if key in groups:
+                continue
+            annotation = _type_of(schema, key)
+            if annotation is None:
+                known = [*dict(_flatten(defaults)), *groups]
+                raise UserError(f"'{key}' is not a setting of `bertscale {command}`.{_suggestion(key, known)}")
+            OmegaConf.update(config, key, _parse_value(value, annotation), merge=False)
         if missing := sorted(OmegaConf.missing_keys(config)):
             wanted = " and ".join(f"{key}=" for key in missing)
             raise UserError(f"`bertscale {command}` needs {wanted}. See `bertscale {command} --help`.")
-        return pydantic.TypeAdapter(schema).validate_python(_plain(config, resolve=True))
+        return pydantic.TypeAdapter(schema).validate_python(_to_dict(config, resolve=True))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     except pydantic.ValidationError as error:
@@ -54,17 +64,17 @@ def compose(
 
 
 def as_typed(overrides: Sequence[str], settings: Mapping[str, Any]) -> list[str]:
-    """The words of a command line that would set the same."""
+    """Return the words of a command line that would set the same."""
     return [*overrides, *(f"{key}={'null' if value is None else value}" for key, value in _flatten(settings))]
 
 
 @functools.cache
 def _defaults(command: str, *chosen: str) -> dict[str, Any]:
     with hydra.initialize_config_dir(str(CONF), version_base=None):
-        return _plain(hydra.compose(command, list(chosen)), resolve=False)
+        return _to_dict(hydra.compose(command, list(chosen)), resolve=False)
 
 
-def _plain(config: Any, resolve: bool) -> dict[str, Any]:
+def _to_dict(config: Any, resolve: bool) -> dict[str, Any]:
     return typing.cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve))
 
 
@@ -85,64 +95,85 @@ def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield prefix + key, value
 
 
-def _nearest(key: str, known: list[str]) -> str:
-    """A right name in the wrong section (`lr`, `train.lr`) is nearer than any respelling."""
+def _suggestion(key: str, known: list[str]) -> str:
+    """Offer the nearest setting. A right name in the wrong section (`lr`, `train.lr`) is nearer than any respelling."""
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     inside = [name for name in known if name.startswith(f"{key}.")]
     candidates = same_leaf or inside
     return f" Did you mean '{candidates[0]}'?" if candidates else did_you_mean(key, known)
 
 
-def _alternatives(kind: Any) -> list[Any]:
-    """`Count | None` as [int, NoneType]."""
-    if typing.get_origin(kind) is typing.Annotated:
-        return _alternatives(typing.get_args(kind)[0])
-    if typing.get_origin(kind) in (typing.Union, types.UnionType):
-        return [alternative for part in typing.get_args(kind) for alternative in _alternatives(part)]
-    return [kind]
+def _union_members(annotation: Any) -> list[Any]:
+    """List the types that an annotation allows: `Count | None` gives [int, NoneType]."""
+    origin = typing.get_origin(annotation)
+    if origin is typing.Annotated:
+        return _union_members(typing.get_args(annotation)[0])
+    if origin in (typing.Union, types.UnionType):
+        return [member for part in typing.get_args(annotation) for member in _union_members(part)]
+    return [annotation]
 
 
-def _type_of(kind: Any, key: str) -> Any:
-    """The type of the single value at a dotted key; None if the schema has none there."""
+def _item_type(members: list[Any]) -> Any:
+    """Return the type of the items, if one of these types is a list or a tuple, and otherwise None."""
+    for member in members:
+        if typing.get_origin(member) in (list, tuple):
+            return typing.get_args(member)[0]
+    return None
+
+
+def _type_of(schema: Any, key: str) -> Any:
+    """Return the type of the single value at a dotted key, or None if the schema has none there."""
+    annotation = schema
     for name in key.split("."):
-        if dataclasses.is_dataclass(kind):
-            kind = typing.get_type_hints(kind).get(name)
-        elif typing.get_origin(kind) is dict:
-            kind = typing.get_args(kind)[1]
-        elif kind is not Any:
+        if dataclasses.is_dataclass(annotation):
+            annotation = typing.get_type_hints(annotation).get(name)
+        elif typing.get_origin(annotation) is dict:
+            annotation = typing.get_args(annotation)[1]
+        elif annotation is not Any:
             return None
-    return None if dataclasses.is_dataclass(kind) else kind
+    return None if dataclasses.is_dataclass(annotation) else annotation
 
 
-def _read(value: Any, kind: Any) -> Any:
+def _parse_value(value: Any, annotation: Any) -> Any:
     """Undo what a command line does to a value. Pydantic then turns text into numbers and booleans."""
-    kinds = _alternatives(kind)
-    items = next((typing.get_args(k)[0] for k in kinds if typing.get_origin(k) in (list, tuple)), None)
+    members = _union_members(annotation)
+    item_type = _item_type(members)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, list | tuple):
-        return [_read(item, items or Any) for item in value]
+        return [_parse_value(item, item_type or Any) for item in value]
     if not isinstance(value, str):
         return value
-    if value == "null" and type(None) in kinds:
+    if value == "null" and type(None) in members:
         return None
-    if items is not None:
-        if value.startswith("[") and value.endswith("]") and not os.path.lexists(value):
-            return [_read(item.strip(), items) for item in re.findall(r"""\s*"[^"]*"|\s*'[^']*'|[^,]+""", value[1:-1])]
-        return [_read(value, items)]
-    if Any in kinds or any(typing.get_origin(k) is dict for k in kinds):
-        try:
-            return _plain(OmegaConf.create(f"value: {value}"), resolve=False)["value"]
-        except yaml.YAMLError:
-            return value
-    if quoted := re.fullmatch(r"""(["'])((?:(?!\1).)*)\1""", value):
-        return quoted[2]
-    if int in kinds and re.fullmatch(r"[\d.]+e\+?\d{1,2}", value, re.IGNORECASE):
+    if item_type is not None:
+        return [_parse_value(item, item_type) for item in _split_list(value)]
+    if Any in members or any(typing.get_origin(member) is dict for member in members):
+        return _parse_yaml(value)
+    if quoted := _QUOTED.fullmatch(value):
+        return quoted["text"]
+    if int in members and _SCIENTIFIC_NOTATION.fullmatch(value):
         return float(value)
     return os.path.expanduser(value) if value.startswith("~/") else value  # noqa: PTH111 (Path would tidy a glob)
 
 
+def _split_list(text: str) -> list[str]:
+    """Split `[a,b]` into its items. Anything else is one item, and so is the name of a file that exists."""
+    if text.startswith("[") and text.endswith("]") and not os.path.lexists(text):
+        return [item.strip() for item in _LIST_ITEM.findall(text[1:-1])]
+    return [text]
+
+
+def _parse_yaml(text: str) -> Any:
+    """Read a value whose type the schema leaves open. What is not YAML stays text."""
+    try:
+        return _to_dict(OmegaConf.create(f"value: {text}"), resolve=False)["value"]
+    except yaml.YAMLError:
+        return text
+
+
 def _explain(error: pydantic.ValidationError) -> str:
+    """Say in one line what is wrong with the first setting that Pydantic refused."""
     first = error.errors()[0]
     # Past the field names, a location holds list indices and the branches of a union.
     key = ".".join(part for part in first["loc"] if isinstance(part, str) and re.fullmatch(r"[a-z_0-9]+", part))
