@@ -23,7 +23,7 @@ def mask(examples: Examples, seeds: np.ndarray, tokenizer: Tokenizer, rate: floa
         chosen = _choose_tokens(examples, rate, draw(seeds, 0))
     else:
         chosen = _choose_words(examples, tokenizer.word_starts(ids), rate, unit, draw(seeds, 0))
-    targets = np.flatnonzero(chosen)  # (targets,) indices of ids
+    targets = np.flatnonzero(chosen.astype(bool))  # NumPy searches booleans much faster than span numbers
     masked_offsets = np.searchsorted(targets, examples.offsets)
     counts = np.diff(masked_offsets)
     positions = targets - np.repeat(examples.offsets[:-1], counts)
