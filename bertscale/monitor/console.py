@@ -8,14 +8,16 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from bertscale.monitor.formatting import format_duration, format_number
 from bertscale.monitor.journal import Row
 
 SECONDS_BETWEEN_LINES = 30
+_SHOWN = {"train/loss": "loss {:.3f}", "perf/tokens_per_second": "{:,.0f} tokens/s"}
 
 logger = logging.getLogger(__name__)
 
 
-class Display:
+class ProgressDisplay:
     def __init__(self, start_step: int, total_steps: int) -> None:
         self._total_steps = total_steps
         self._first: tuple[int, float] | None = None  # pace is measured from here: the first step includes set-up
@@ -36,14 +38,15 @@ class Display:
             self._bar.start()
 
     def advance(self, step: int) -> None:
-        self._first = self._first or (step, time.monotonic())
+        if self._first is None:
+            self._first = (step, time.monotonic())
         if self._live:
             self._bar.update(self._task, completed=step, description=self._status(step))
 
     def show(self, row: Row) -> None:
         step = row["step"]
         place = f"step {step:,}/{self._total_steps:,}"
-        for key, form in ("train/loss", "loss {:.3f}"), ("perf/tokens_per_second", "{:,.0f} tokens/s"):
+        for key, form in _SHOWN.items():
             if key in row:
                 self._figures[key] = form.format(row[key])
         due = time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES or step == self._total_steps
@@ -52,7 +55,8 @@ class Display:
         elif due and self._figures:
             self._last_line = time.monotonic()
             logger.info(f"{place}  {self._status(step)}")
-        if scores := [f"{key.removeprefix('eval/')} {number(row[key])}" for key in row if key.startswith("eval/")]:
+        scores = [f"{key.removeprefix('eval/')} {format_number(row[key])}" for key in row if key.startswith("eval/")]
+        if scores:
             logger.info(f"{place}  eval: {'  '.join(scores)}")
 
     def close(self) -> None:
@@ -61,23 +65,9 @@ class Display:
 
     def _status(self, step: int) -> str:
         parts = list(self._figures.values())
-        if self._first and self._first[0] < step < self._total_steps:
-            seconds_per_step = (time.monotonic() - self._first[1]) / (step - self._first[0])
-            parts.append(f"{duration(seconds_per_step * (self._total_steps - step))} left")
+        if self._first:
+            first_step, first_time = self._first
+            if first_step < step < self._total_steps:
+                seconds_per_step = (time.monotonic() - first_time) / (step - first_step)
+                parts.append(f"{format_duration(seconds_per_step * (self._total_steps - step))} left")
         return "  ".join(parts)
-
-
-def number(value: float) -> str:
-    """Four significant digits, and whole numbers in full."""
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days}d {hours}h"
-    if hours:
-        return f"{hours}h {minutes:02}m"
-    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"

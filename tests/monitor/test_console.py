@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 
 from bertscale.monitor import console
+from bertscale.monitor.formatting import format_duration
 from tests.helpers import ROOT
 
 
 def test_a_log_file_gets_a_line_every_half_minute_and_at_each_evaluation(said, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 100 + 10 * step)
     monkeypatch.setattr(console, "time", clock)
-    display = console.Display(start_step=1000, total_steps=1008)
+    display = console.ProgressDisplay(start_step=1000, total_steps=1008)
     for step in range(1001, 1009):
         display.advance(step)
         scores = {"eval/mlm_loss": 3.14159, "eval/examples": 20000} if step == 1005 else {}
@@ -52,4 +53,4 @@ with monitor(Path({str(tmp_path)!r})) as run:
 
 @pytest.mark.parametrize(("seconds", "text"), [(59.6, "1m 00s"), (3725, "1h 02m"), (4 * 86400 + 7200, "4d 2h")])
 def test_durations(seconds, text):
-    assert console.duration(seconds) == text
+    assert format_duration(seconds) == text

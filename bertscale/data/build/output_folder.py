@@ -1,0 +1,122 @@
+"""Claiming the output folder for a sharding job, and cleaning it up afterwards."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from bertscale import storage
+from bertscale.data.build.job import ShardingJob
+from bertscale.data.manifest import JOB, MANIFEST, SPLITS
+from bertscale.errors import UserError, check_format_version
+from bertscale.files import PARTIAL
+from bertscale.locks import LockHeld, locked
+from bertscale.readers.inputs import InputFile
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+JobRecord = dict[str, Any]  # the content of job.json
+
+
+@contextmanager
+def claim(job: ShardingJob, files: Sequence[InputFile]) -> Iterator[bool]:
+    """Take the output folder for this job, or refuse it. Yields whether the job has already been finished."""
+    if storage.stat(job.output).is_file:
+        raise UserError(f"output={job.config.output} is a file. Name a new or empty folder.")
+    record = _record_of(job, files)
+    with ExitStack() as stack:
+        if not storage.is_remote(job.output):  # an object store has no locks
+            folder = Path(job.output)
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(locked(folder))
+            except LockHeld as error:
+                raise UserError(f"Another `bertscale shard` is writing to {folder} now.") from error
+        yield _prepare(job, record)
+
+
+def clean_up(job: ShardingJob) -> None:
+    """Remove the scratch folder, and the temporary files of workers that were killed."""
+    storage.delete(job.scratch)
+    for name in storage.list_files(job.output):
+        if name.endswith(PARTIAL):
+            storage.delete(f"{job.output}/{name}")
+
+
+def _record_of(job: ShardingJob, files: Sequence[InputFile]) -> JobRecord:
+    reading = {name: value for name, value in job.config.reading().items() if name != "on_bad_record"}
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": job.name,
+        "settings": {"tokenizer": job.tokenizer_fingerprint, **job.config.recipe(), **reading},
+        "input": [asdict(file) for file in files],
+    }
+
+
+def _prepare(job: ShardingJob, record: JobRecord) -> bool:
+    """Make the folder ready for the job, and return whether it already holds the job's finished shards."""
+    earlier = _read_record(job)
+    if earlier is None:
+        _require_empty(job)
+    elif storage.exists(f"{job.output}/{MANIFEST}"):
+        if changes := _describe_changes(earlier, record):
+            raise UserError(f"{job.config.output} holds finished shards, and {changes}. Name another output=.")
+        return True
+    elif earlier["name"] != job.name:
+        changes = _describe_changes(earlier, record) or "bertscale has changed"
+        logger.warning(f"Since the unfinished job in {job.config.output}, {changes}. What depends on that is redone.")
+        storage.delete(f"{job.scratch}/{earlier['name']}")
+        for split in SPLITS:
+            storage.delete(f"{job.output}/{split}")
+    storage.write_json(f"{job.output}/{JOB}", record)
+    return False
+
+
+def _read_record(job: ShardingJob) -> JobRecord | None:
+    location = f"{job.output}/{JOB}"
+    if not storage.exists(location):
+        return None
+    record = storage.read_json(location)
+    version = record.get("format_version") if isinstance(record, dict) else None
+    check_format_version(version, FORMAT_VERSION, location)
+    return record
+
+
+def _require_empty(job: ShardingJob) -> None:
+    others = [name for name in storage.list_files(job.output) if not name.endswith(PARTIAL)]
+    if others:
+        raise UserError(
+            f"output={job.config.output} already holds other files ({others[0]}). Name a new or empty folder."
+        )
+
+
+def _describe_changes(earlier: JobRecord, now: JobRecord) -> str:
+    """Say how the settings and the input differ, as part of a sentence. It is empty if they are the same."""
+    changes = []
+    for name, new in now["settings"].items():
+        old = earlier["settings"].get(name)
+        if old != new:
+            changes.append(f"{name} has changed from {old} to {new}")
+    if input_change := _describe_input_change(earlier, now):
+        changes.append(input_change)
+    return ", and ".join(changes)
+
+
+def _describe_input_change(earlier: JobRecord, now: JobRecord) -> str:
+    old = {file["location"]: file for file in earlier["input"]}
+    new = {file["location"]: file for file in now["input"]}
+    differing = sorted(location for location in old | new if old.get(location) != new.get(location))
+    if not differing:
+        return ""
+    first, *others = differing
+    if first not in old:
+        change = f"the input {first} is new"
+    elif first not in new:
+        change = f"the input {first} is gone"
+    else:
+        change = f"the input {first} has changed"
+    return f"{change} (and {len(others):,} more differ)" if others else change
