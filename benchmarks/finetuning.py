@@ -28,7 +28,7 @@ import torch
 import transformers
 
 import bertscale.api
-from bertscale.train.hardware import choose_precision
+from bertscale.runtime.hardware import choose_precision
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 BATCH = 32

@@ -73,7 +73,7 @@ def measure_apart(source: Path, shards: str) -> dict[str, float]:
 def main() -> None:
     import numpy as np
 
-    from bertscale.train.synthetic import synthetic_tokenizer, write_synthetic_shards
+    from bertscale.pretrain.synthetic import synthetic_tokenizer, write_synthetic_shards
 
     with tempfile.TemporaryDirectory() as old:
         shards = write_synthetic_shards(Path(old, "shards"), synthetic_tokenizer(61), np.full(1024, 5))

@@ -19,8 +19,8 @@ from runs import call, shards, spread, train
 from bertscale.config.compose import as_typed
 from bertscale.data.manifest import load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
-from bertscale.train import hardware
-from bertscale.train.batches import training_loader
+from bertscale.pretrain.batches import training_loader
+from bertscale.runtime import hardware
 
 CASES = ["mini-128", "base-128", "base-512", "ranks", "loader"]
 DEVICE = hardware.local_device()

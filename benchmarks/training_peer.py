@@ -24,7 +24,7 @@ from bertscale.config.train import PhaseConfig, TrainConfig
 from bertscale.data.examples import Examples
 from bertscale.data.manifest import load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
-from bertscale.train import hardware
+from bertscale.runtime import hardware
 from bertscale.train.feed import num_passes
 
 

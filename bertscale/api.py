@@ -83,7 +83,7 @@ def check(*overrides: str, **settings: Any) -> Any:
 
     bertscale check model=base train.batch_size=256
     """
-    return _run("check", "plan:CheckConfig", "train.check.command:check", overrides, settings)
+    return _run("check", "plan:CheckConfig", "pretrain.check.command:check", overrides, settings)
 
 
 def plan(*overrides: str, **settings: Any) -> Any:
@@ -93,7 +93,9 @@ def plan(*overrides: str, **settings: Any) -> Any:
     """
     from bertscale.config.compose import as_typed
 
-    return _run("plan", "plan:PlanConfig", "train.plan:plan", overrides, settings, given=as_typed(overrides, settings))
+    return _run(
+        "plan", "plan:PlanConfig", "pretrain.plan:plan", overrides, settings, given=as_typed(overrides, settings)
+    )
 
 
 def train(*overrides: str, **settings: Any) -> Any:
@@ -101,7 +103,7 @@ def train(*overrides: str, **settings: Any) -> Any:
 
     bertscale train data=shards output=run model=mini train.steps=10000
     """
-    return _run("train", "train:TrainConfig", "train.pretrain:pretrain", overrides, settings)
+    return _run("train", "train:TrainConfig", "pretrain.run:pretrain", overrides, settings)
 
 
 def evaluate(*overrides: str, **settings: Any) -> Any:
@@ -109,7 +111,7 @@ def evaluate(*overrides: str, **settings: Any) -> Any:
 
     bertscale evaluate init=run/model data=shards
     """
-    return _run("evaluate", "train:EvaluateConfig", "train.evaluate:evaluate", overrides, settings)
+    return _run("evaluate", "train:EvaluateConfig", "pretrain.evaluate:evaluate", overrides, settings)
 
 
 def finetune(*overrides: str, **settings: Any) -> Any:
@@ -133,7 +135,7 @@ def export(*overrides: str, **settings: Any) -> Any:
 
     bertscale export run=run output=model
     """
-    return _run("export", "train:ExportConfig", "train.export:export", overrides, settings)
+    return _run("export", "train:ExportConfig", "train.checkpoint.export:export", overrides, settings)
 
 
 def report(*overrides: str, **settings: Any) -> Any:

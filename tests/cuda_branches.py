@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from bertscale.model import attention, ops
+from bertscale.model import attention, cpu_kernels
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def cuda_branches():
     register_flash_kernels()
     with (
         mock.patch.object(attention, "_has_flash", lambda device, head_size: head_size % 8 == 0),
-        mock.patch.object(ops, "on_cpu", lambda x: False),
+        mock.patch.object(cpu_kernels, "on_cpu", lambda x: False),
     ):
         yield
 

@@ -57,7 +57,7 @@ def all_reduce_doubles_gradients():
 
 
 def moments_are_not_restored():
-    from bertscale.train import saving
+    from bertscale.train.checkpoint import saving
 
     return mock.patch.object(saving, "restore_optimizer", lambda *_: None)
 

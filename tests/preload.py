@@ -3,8 +3,6 @@
 import deepspeed.compile.backend  # noqa: F401
 import networkx  # noqa: F401
 
-import bertscale.train.loop
-import bertscale.train.pretrain  # noqa: F401
 from bertscale.config.compose import compose
 from bertscale.config.train import TrainConfig
 

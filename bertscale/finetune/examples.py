@@ -12,8 +12,8 @@ import torch
 
 from bertscale.errors import UserError
 from bertscale.model.heads import TaskBatch
+from bertscale.model.loss import Score
 from bertscale.model.packing import pack
-from bertscale.model.score import Score
 from bertscale.monitor.console import SECONDS_BETWEEN_LINES
 from bertscale.text.ragged import offsets_of
 from bertscale.text.tokenizer import Tokenizer

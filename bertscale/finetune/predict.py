@@ -26,10 +26,10 @@ from bertscale.model.heads import Head, load_task_model, stored_head
 from bertscale.monitor.console import SECONDS_BETWEEN_LINES
 from bertscale.readers.inputs import find_inputs
 from bertscale.readers.records import checked
+from bertscale.runtime import hardware
+from bertscale.runtime.cluster import Cluster
+from bertscale.runtime.faults import explaining_faults
 from bertscale.text.tokenizer import load_tokenizer
-from bertscale.train import hardware
-from bertscale.train.cluster import Cluster
-from bertscale.train.faults import explaining_faults
 from bertscale.train.feed import evaluator
 from bertscale.train.job import Evaluator
 

@@ -23,7 +23,7 @@ from bertscale.finetune.settings import STORED_KEY
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.model.folder import open_model
 from bertscale.model.heads import describe_task_model, load_task_model
-from bertscale.train.cluster import Cluster
+from bertscale.runtime.cluster import Cluster
 from bertscale.train.job import Evaluation, Evaluator, Job, Phase
 from bertscale.train.launch import Launch, launched
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bertscale.model import ops
+from bertscale.model import cpu_kernels
 from bertscale.model.packing import Spans
 
 _SHORT = 512  # up to this length, storing the probabilities costs little memory
@@ -38,7 +38,9 @@ def attend(
         visible = visible & ((position[:, None] - position).abs() <= window)
     # Not minus infinity, which would give NaN for an empty slot whose whole window is empty.
     bias = (~visible).to(query.dtype) * (torch.finfo(query.dtype).min / 2)
-    if ops.has_own_dropout(query) and (dropout or (query.dtype == torch.bfloat16 and keys.max_length <= _SHORT)):
+    if cpu_kernels.has_own_dropout(query) and (
+        dropout or (query.dtype == torch.bfloat16 and keys.max_length <= _SHORT)
+    ):
         return query_grid.unpad(_CpuAttention.apply(*padded, bias, dropout))
     return query_grid.unpad(F.scaled_dot_product_attention(*padded, attn_mask=bias, dropout_p=dropout))
 
@@ -105,7 +107,7 @@ class _CpuAttention(torch.autograd.Function):
         signed = []
         for part, (q, k, v, out) in _by_heads(query, key, value, output):
             probabilities = torch.baddbmm(bias[part], q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1)
-            kept = ops.keep_mask(probabilities, rate).mul_(probabilities) if rate else probabilities
+            kept = cpu_kernels.keep_mask(probabilities, rate).mul_(probabilities) if rate else probabilities
             out.baddbmm_(kept, v, beta=0, alpha=1 / (1 - rate))
             signed.append(probabilities.sub_(kept, alpha=2))
         ctx.rate = rate
@@ -129,7 +131,7 @@ class _CpuAttention(torch.autograd.Function):
 
 
 def _by_heads(query: Tensor, key: Tensor, *others: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
-    heads = max(1, ops.CACHED_ELEMENTS // (query.shape[2] * key.shape[2])) * torch.get_num_threads()
+    heads = max(1, cpu_kernels.CACHED_ELEMENTS // (query.shape[2] * key.shape[2])) * torch.get_num_threads()
     flat = [x.flatten(0, 1) for x in (query, key, *others)]
     for start in range(0, len(flat[0]), heads):
         part = slice(start, start + heads)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bertscale.model.attention import attend
 from bertscale.model.config import BertConfig, Shape
-from bertscale.model.ops import Embedding, LayerNorm, dropout, project_to_heads
+from bertscale.model.cpu_kernels import Embedding, LayerNorm, dropout, project_to_heads
 from bertscale.model.packing import Packed, Spans
 from bertscale.model.stack import LayerStack
 

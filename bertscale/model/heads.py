@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from bertscale.errors import UserError
 from bertscale.model import bert, modernbert
 from bertscale.model.config import BertConfig, ModernBertConfig, Shape
+from bertscale.model.cpu_kernels import dropout
 from bertscale.model.folder import ModelFolder, describe_model, load_weights
-from bertscale.model.ops import dropout
+from bertscale.model.loss import Score
 from bertscale.model.packing import Packed
 from bertscale.model.pretraining import Transform
-from bertscale.model.score import Score
 from bertscale.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from bertscale.model.attention import attend
 from bertscale.model.config import ModernBertConfig
-from bertscale.model.ops import Embedding, LayerNorm, dropout, linear_in_halves
+from bertscale.model.cpu_kernels import Embedding, LayerNorm, dropout, linear_in_halves
 from bertscale.model.packing import Packed, Spans
 from bertscale.model.stack import LayerStack
 

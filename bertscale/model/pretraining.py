@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bertscale.model import bert, modernbert, ops
+from bertscale.model import bert, cpu_kernels, modernbert
 from bertscale.model.config import BertConfig, Shape
-from bertscale.model.ops import LayerNorm, cross_entropy
+from bertscale.model.cpu_kernels import LayerNorm, cross_entropy
+from bertscale.model.loss import Score
 from bertscale.model.packing import Packed, extended, pad_to_round_sizes
-from bertscale.model.score import Score
 
 IGNORED = -100  # the label of a filler, which torch's cross-entropy passes over
 _NEVER = -1e4  # a logit whose probability is zero, and which every precision can hold
@@ -57,7 +57,7 @@ class Decoder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return logits. On a GPU they are padded to a multiple of 64, for the tensor cores, with impossible ids."""
-        if ops.on_cpu(x):
+        if cpu_kernels.on_cpu(x):
             return F.linear(x, self.weight, self.bias)
         spare = -len(self.bias) % 64
         return F.linear(x, F.pad(self.weight, (0, 0, 0, spare)), F.pad(self.bias, (0, spare), value=_NEVER))

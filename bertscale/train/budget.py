@@ -12,8 +12,8 @@ from pathlib import Path
 
 from bertscale import files
 from bertscale.errors import check_format_version
-from bertscale.train.checkpoint import list_checkpoints
-from bertscale.train.cluster import Cluster
+from bertscale.runtime.cluster import Cluster
+from bertscale.train.checkpoint.store import list_checkpoints
 from bertscale.train.job import Job
 
 FORMAT_VERSION = 1

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from bertscale.model.score import Score
-from bertscale.train.cluster import Cluster
-from bertscale.train.hardware import pin, to_device
+from bertscale.model.loss import Score
+from bertscale.runtime.cluster import Cluster
+from bertscale.runtime.hardware import pin, to_device
 from bertscale.train.job import Batch, Evaluator, Load, Phase
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from typing import Any, Literal, Protocol, TypeVar
 from torch import nn
 
 from bertscale.model.config import Shape
+from bertscale.model.loss import Score
 from bertscale.model.packing import Packed
-from bertscale.model.score import Score
 
 T = TypeVar("T")
 

@@ -12,12 +12,14 @@ from typing import Any
 
 from bertscale.config.loop import LoopConfig
 from bertscale.monitor.run import Monitor
-from bertscale.train import budget, checkpoint, faults, hardware, run_folder
-from bertscale.train.checkpoint import Progress
-from bertscale.train.cluster import Cluster, join_cluster
+from bertscale.runtime import faults, hardware
+from bertscale.runtime.cluster import Cluster, join_cluster
+from bertscale.train import budget
+from bertscale.train.checkpoint import run_folder, store
+from bertscale.train.checkpoint.store import Progress
+from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
 from bertscale.train.job import Job
-from bertscale.train.sizing import batch_warnings, epoch_warnings
-from bertscale.train.zero_config import check_extra_keys
+from bertscale.train.zero.config import check_extra_keys
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +72,7 @@ class Launch:
         from bertscale.train.setup import prepared
 
         cluster = self.cluster
-        source = checkpoint.checkpoint_folder(run, progress.step) if resumed else None
+        source = store.checkpoint_folder(run, progress.step) if resumed else None
         with prepared(job, config, cluster, progress, source) as setup, ExitStack() as stack:
             logger.info(f"{setup}" + (f" Resuming from step {progress.step:,}." if resumed else ""))
             monitor = None
@@ -78,8 +80,8 @@ class Launch:
                 monitor = stack.enter_context(_monitor(job, config, run, job.facts | setup.facts(), progress.step))
             with faults.watchdog(config.faults.timeout, cluster.rank, faults.ranks_on_this_node(cluster)) as alive:
                 Loop(job, config, run, setup, progress, monitor, self.stop, alive).train()
-            last = checkpoint.checkpoint_folder(run, progress.step)
-            cluster.on_first(lambda: checkpoint.copy_model(last, run / "model"))
+            last = store.checkpoint_folder(run, progress.step)
+            cluster.on_first(lambda: store.copy_model(last, run / "model"))
             # The others wait for this, or a launcher might take rank 0 for a straggler.
             cluster.on_first(lambda: monitor.finish(run / "model") if monitor else None)
         return progress

@@ -11,17 +11,18 @@ import numpy as np
 
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import Stopped, UserError
-from bertscale.model.score import Score
+from bertscale.model.loss import Score
 from bertscale.monitor.run import Monitor
-from bertscale.train import checkpoint, metrics, run_folder, saving, schedule
-from bertscale.train.checkpoint import Progress
-from bertscale.train.engine import Engine
-from bertscale.train.faults import StopRequest
+from bertscale.runtime.faults import StopRequest
+from bertscale.runtime.hardware import seed_generators
+from bertscale.train import metrics, schedule
+from bertscale.train.checkpoint import run_folder, saving, store
+from bertscale.train.checkpoint.store import Progress
 from bertscale.train.feed import evaluator
-from bertscale.train.hardware import seed_generators
 from bertscale.train.job import Batch, Evaluation, Job, Phase
 from bertscale.train.metrics import StepResult
 from bertscale.train.setup import Setup
+from bertscale.train.zero.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ class Loop:
         logger.warning(f"Step {progress.step:,} was skipped: its loss or gradient is not finite.")
         if self._bad_steps >= min(self.config.faults.max_skipped, self.job.steps):
             self._log(self._training_metrics(result), None)
-            kept = checkpoint.list_checkpoints(self.run)
+            kept = store.list_checkpoints(self.run)
             raise UserError(
                 f"{self._bad_steps} steps in a row were not finite, so the run stops at step {progress.step:,}. "
                 + (
@@ -151,8 +152,8 @@ class Loop:
         progress.identity = run_folder.identity(self.job, self.config, progress.step)
         if self.monitor:
             self.monitor.sync()
-        folder = checkpoint.checkpoint_folder(self.run, progress.step)
+        folder = store.checkpoint_folder(self.run, progress.step)
         saving.save(folder, self.engine, progress, self.job.describe_model, self.alive)
         keep = self.config.checkpoint.keep
-        self.engine.cluster.on_first(lambda: checkpoint.prune(self.run, keep, spare=progress.before_decay))
+        self.engine.cluster.on_first(lambda: store.prune(self.run, keep, spare=progress.before_decay))
         self._saved_at = time.monotonic()

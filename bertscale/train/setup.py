@@ -12,18 +12,19 @@ from torch import nn
 
 from bertscale.config.loop import LoopConfig
 from bertscale.model.stack import encoder_of
-from bertscale.train import hardware, saving
-from bertscale.train.checkpoint import Progress
-from bertscale.train.cluster import Cluster
-from bertscale.train.compilation import Compiled, compiled
-from bertscale.train.engine import Engine
-from bertscale.train.execution import choose_execution, gpu_step_model
+from bertscale.runtime import hardware
+from bertscale.runtime.cluster import Cluster
+from bertscale.runtime.gpus import find_gpu
+from bertscale.train.checkpoint import saving
+from bertscale.train.checkpoint.store import Progress
+from bertscale.train.compile.compilation import Compiled, compiled
+from bertscale.train.compile.execution import choose_execution, gpu_step_model
+from bertscale.train.estimates.memory import choose_micro_batch_sizes
+from bertscale.train.estimates.step_time import Execution
 from bertscale.train.feed import load_ahead, num_passes, share
-from bertscale.train.gpus import find_gpu
 from bertscale.train.job import Batch, Job, Load, Phase
-from bertscale.train.memory import choose_micro_batch_sizes
 from bertscale.train.step import Stepper
-from bertscale.train.step_time import Execution
+from bertscale.train.zero.engine import Engine
 
 logger = logging.getLogger(__name__)
 

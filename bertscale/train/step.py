@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bertscale.model.config import Shape
-from bertscale.model.score import sums_of, weighted_loss
-from bertscale.train.costs import Workload, training_flops
-from bertscale.train.cuda_graphs import CudaGraphs
-from bertscale.train.engine import Engine
-from bertscale.train.hardware import Stopwatch, peak_memory, to_device
+from bertscale.model.loss import sums_of, weighted_loss
+from bertscale.runtime.hardware import Stopwatch, peak_memory, to_device
+from bertscale.train.compile.cuda_graphs import CudaGraphs
+from bertscale.train.estimates.costs import Workload, training_flops
 from bertscale.train.job import Batch
 from bertscale.train.metrics import StepResult
+from bertscale.train.zero.engine import Engine
 
 
 @dataclass(frozen=True)

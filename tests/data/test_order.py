@@ -7,7 +7,7 @@ from bertscale.data import order
 from bertscale.data.manifest import read_manifest
 from bertscale.data.order import ExampleStream, Order
 from bertscale.data.shards import BLOCK_ROWS, ShardReader
-from bertscale.train.cluster import Cluster
+from bertscale.runtime.cluster import Cluster
 from bertscale.train.feed import deal
 from tests import tiny
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from bertscale import api
-from bertscale.train import checkpoint
+from bertscale.train.checkpoint import store
 from tests import oracle, tiny
 from tests.helpers import ROOT, free_port, is_gone
 
@@ -65,7 +65,7 @@ class Jobs:
         self.started += family
         stop()
         self.wait_until(lambda: all(map(is_gone, family)))
-        assert checkpoint.newest_sound(self.run)[1].step == tiny.last_step(self.run) < STEPS
+        assert store.newest_sound(self.run)[1].step == tiny.last_step(self.run) < STEPS
 
 
 @pytest.fixture

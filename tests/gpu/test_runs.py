@@ -57,7 +57,7 @@ def test_in_deterministic_mode_a_gpu_resumes_bit_for_bit_with_dropout(gpu, shard
 
 def train_with_failing_capture(fault, *words):
     """The fault strikes inside the first capture, or inside the second, when the run has begun."""
-    from bertscale.train.flat_step import FlatStep
+    from bertscale.train.zero.flat_step import FlatStep
 
     backward, captures = FlatStep.backward, []
 

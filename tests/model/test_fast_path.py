@@ -12,15 +12,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bertscale.config.compose import compose
 from bertscale.config.train import TrainConfig
-from bertscale.model import attention, ops
+from bertscale.model import attention, cpu_kernels
 from bertscale.model.config import BertConfig, ModernBertConfig, new_shape
 from bertscale.model.packing import Spans
 from bertscale.model.pretraining import PretrainingModel
+from bertscale.pretrain.batches import collate
+from bertscale.pretrain.initial_weights import at_random
+from bertscale.runtime.hardware import to_device
 from bertscale.text.tokenizer import load_tokenizer
-from bertscale.train import costs
-from bertscale.train.batches import collate
-from bertscale.train.hardware import to_device
-from bertscale.train.initial import at_random
+from bertscale.train.estimates import costs
 from tests import tiny
 from tests.helpers import BERT_TINY
 
@@ -50,9 +50,11 @@ def test_attention_with_dropout_equals_the_formula_under_the_same_mask(monkeypat
     rng, masks = np.random.default_rng(seed), []
     key_lengths = rng.integers(1, 12, 4).tolist()
     query_lengths = [int(rng.integers(1, length + 1)) for length in key_lengths]
-    monkeypatch.setattr(ops, "CACHED_ELEMENTS", 200)  # several chunks
-    draw = ops.keep_mask
-    monkeypatch.setattr(ops, "keep_mask", lambda *arguments: masks.append(draw(*arguments)) or masks[-1].clone())
+    monkeypatch.setattr(cpu_kernels, "CACHED_ELEMENTS", 200)  # several chunks
+    draw = cpu_kernels.keep_mask
+    monkeypatch.setattr(
+        cpu_kernels, "keep_mask", lambda *arguments: masks.append(draw(*arguments)) or masks[-1].clone()
+    )
     torch.manual_seed(seed)
     inputs = [
         torch.randn(sum(n), 3, 8, dtype=torch.float64, requires_grad=True) for n in (query_lengths, *[key_lengths] * 2)
@@ -72,19 +74,19 @@ def test_attention_with_dropout_equals_the_formula_under_the_same_mask(monkeypat
 def test_dropout_drops_at_its_rate_keeps_the_mean_and_follows_the_seed():
     x = torch.ones(1001, 999, requires_grad=True)
     torch.manual_seed(0)
-    first, second = ops.dropout(x, 0.1), ops.dropout(x, 0.1)
+    first, second = cpu_kernels.dropout(x, 0.1), cpu_kernels.dropout(x, 0.1)
     assert (first == 0).float().mean().item() == pytest.approx(0.1, abs=0.002)
     assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.01, abs=0.001)
     assert first.mean().item() == pytest.approx(1, abs=0.002)
     assert torch.autograd.grad(first.sum(), x)[0].equal(first)
     torch.manual_seed(0)
-    assert ops.dropout(x, 0.1).equal(first)
+    assert cpu_kernels.dropout(x, 0.1).equal(first)
 
 
 def test_cross_entropy_in_place_equals_torch():
     torch.manual_seed(0)
     logits, labels = (30 * torch.randn(41, 20_001)).requires_grad_(), torch.randint(20_001, (41,))
-    loss, predicted = ops.cross_entropy(logits.clone(), labels)
+    loss, predicted = cpu_kernels.cross_entropy(logits.clone(), labels)
     wanted = F.cross_entropy(logits, labels, reduction="sum")
     torch.testing.assert_close(loss, wanted)
     assert predicted.equal(logits.argmax(-1))

@@ -8,8 +8,8 @@ import transformers
 from bertscale.model.fill_mask import MaskFiller, load_masked_model
 from bertscale.model.folder import open_model
 from bertscale.model.names import stored_parameters
+from bertscale.pretrain.batches import collate
 from bertscale.text.tokenizer import load_tokenizer
-from bertscale.train.batches import collate
 from tests import oracle, tiny
 from tests.helpers import BERT_BASE, BERT_TINY, MODERNBERT
 

@@ -25,9 +25,9 @@ def train(shards, tmp_path):
 
 
 def draw_the_masks_of_torch():
-    from bertscale.model import ops
+    from bertscale.model import cpu_kernels
 
-    ops.has_own_dropout = lambda x: False
+    cpu_kernels.has_own_dropout = lambda x: False
 
 
 def test_with_dropout_inductor_gives_the_uncompiled_run(train, tmp_path):
@@ -40,7 +40,7 @@ def test_with_dropout_inductor_gives_the_uncompiled_run(train, tmp_path):
 
 def use_backend(fault):
     """In place of Inductor, a backend that runs the graph as it is, and on rank 1 has the fault."""
-    from bertscale.train import compilation
+    from bertscale.train.compile import compilation
 
     compile_modules = compilation.compile_modules
 

@@ -6,12 +6,12 @@ import torch
 
 from bertscale import api
 from bertscale.model.config import BertConfig, ModernBertConfig
-from bertscale.train.batches import collate
-from bertscale.train.compilation import compile_modules, tracing_settings
-from bertscale.train.costs import Workload
-from bertscale.train.gradients import compute_gradients, relative_errors
-from bertscale.train.hardware import tensors_of
-from bertscale.train.initial import at_random, scale_to_inputs
+from bertscale.pretrain.batches import collate
+from bertscale.pretrain.initial_weights import at_random, scale_to_inputs
+from bertscale.runtime.hardware import tensors_of
+from bertscale.train.compile.compilation import compile_modules, tracing_settings
+from bertscale.train.compile.gradients import compute_gradients, relative_errors
+from bertscale.train.estimates.costs import Workload
 from tests import planted, tiny
 from tests.beside_cpu import SETTINGS, assert_follows_a_cpu
 from tests.cuda_branches import cuda_branches, on_cuda_branches

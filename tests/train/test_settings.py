@@ -14,9 +14,10 @@ from bertscale.config.train import TrainConfig
 from bertscale.data.manifest import read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
+from bertscale.pretrain.batches import training_loader
+from bertscale.runtime import hardware
 from bertscale.text.tokenizer import load_tokenizer, wordpiece
-from bertscale.train import hardware, schedule
-from bertscale.train.batches import training_loader
+from bertscale.train import schedule
 from tests import oracle, tiny
 from tests.helpers import BERT_TINY, MODERNBERT, bertscale
 from tests.ranks import Command

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bertscale import api
-from bertscale.train.flat_step import _row_norms
+from bertscale.train.zero.flat_step import _row_norms
 from tests import tiny
 from tests.cuda_branches import on_cuda_branches
 from tests.step_counts import THIN_BASE, counts_per_step
@@ -63,7 +63,7 @@ def test_where_deepspeed_takes_the_step_we_add_one_wait(ranks, shards, settings)
 
 
 def keeps_autograd_nodes(*words):
-    from bertscale.train.engine import Engine
+    from bertscale.train.zero.engine import Engine
 
     step, kept = Engine.step, []
 

@@ -1,0 +1,148 @@
+"""Running the checks on all ranks, one after another."""
+
+import importlib.metadata
+import platform
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from bertscale import __version__
+from bertscale.config.plan import CheckConfig
+from bertscale.errors import UserError
+from bertscale.pretrain.check.collectives import check_collectives
+from bertscale.pretrain.check.kernels import ADVICE, KernelChecks
+from bertscale.pretrain.check.report import CheckReport, Finding, on_all_ranks
+from bertscale.pretrain.check.speed import Speed, check_speed
+from bertscale.pretrain.check.training import TrainingChecks
+from bertscale.pretrain.draft import draft_job
+from bertscale.runtime import faults, hardware
+from bertscale.runtime.cluster import Cluster
+from bertscale.train.checkpoint import run_folder
+from bertscale.train.estimates.sizing import batch_warnings
+from bertscale.train.job import Job
+from bertscale.train.launch import launched
+
+_SECONDS_TO_SEE_THE_FOLDER = 15
+
+
+def check(config: CheckConfig) -> CheckReport:
+    with launched(config, catch_signals=False) as launch, ExitStack() as stack:
+        cluster = launch.cluster
+        device = cluster.device
+        job = cluster.on_each(lambda: stack.enter_context(draft_job(config)))
+        run_folder.check_ranks_agree(job, config, cluster)
+        precision = cluster.on_first(lambda: hardware.choose_precision(config.train.precision, device))
+        memory = min(cluster.gather(hardware.usable_memory(device)))
+        nodes = len(set(cluster.gather(socket.gethostname())))
+        neighbours = faults.ranks_on_this_node(cluster)
+        alive = stack.enter_context(faults.watchdog(config.faults.timeout, cluster.rank, neighbours))
+
+        findings = [_check_versions(cluster)]
+        collectives, link_bytes = check_collectives(cluster)
+        findings.append(on_all_ranks(collectives, cluster))
+        for finding in _check_results(job, config, cluster, precision, nodes):
+            findings.append(on_all_ranks(finding, cluster))
+            alive()
+        timed, speed = _check_speed(job, config, cluster, precision, link_bytes)
+        findings.append(on_all_ranks(timed, cluster))
+
+    on_gpu = device.type == "cuda"
+    return CheckReport(
+        checks=findings,
+        device=hardware.device_name(device),
+        device_type=device.type,
+        device_memory_gb=memory / 1e9,
+        precision=precision,
+        ranks=cluster.size,
+        nodes=nodes,
+        versions=_versions(device),
+        warnings=[text for phase in job.phases for text in batch_warnings(phase, cluster.size, on_gpu)],
+        format=config.format,
+        **(vars(speed) if speed else {}),
+    )
+
+
+def _check_results(job: Job, config: CheckConfig, cluster: Cluster, precision: str, nodes: int) -> Iterator[Finding]:
+    """Yield this rank's findings."""
+    kernels = KernelChecks(cluster.device, precision, job.shape.hidden_size // job.shape.num_attention_heads)
+    yield _on_this_rank("matmul", kernels.matmul)
+    yield _on_this_rank("attention", kernels.attention)
+    yield _on_this_rank("dropout", kernels.dropout)
+    with tempfile.TemporaryDirectory(prefix="bertscale-") as shards:
+        training = TrainingChecks.like(config, job.shape, cluster, precision, Path(shards))
+        expected = cluster.on_first(training.cpu_gradients)
+        yield _on_this_rank("gradients", lambda: training.gradients(expected))
+        yield training.step()
+        try:
+            with _scratch_run(config, cluster, nodes) as run:
+                finding = training.resume(run)
+        except UserError as error:
+            finding = Finding("save, resume", False, str(error), "Set output= as for the job, on shared storage.")
+        yield finding
+
+
+def _on_this_rank(name: str, run: Callable[[], Finding]) -> Finding:
+    """Run a check that involves no other rank. An error from the device is a finding too."""
+    try:
+        return run()
+    except RuntimeError as error:
+        return Finding(name, False, str(error).strip().partition("\n")[0], ADVICE)
+
+
+def _check_speed(
+    job: Job, config: CheckConfig, cluster: Cluster, precision: str, link_bytes: float | None
+) -> tuple[Finding, Speed | None]:
+    try:
+        with faults.explaining_faults():
+            return check_speed(job, config, cluster, precision, link_bytes)
+    except UserError as error:
+        if cluster.size > 1:  # the other ranks may be waiting in a collective, so no report can be gathered
+            raise
+        return Finding("timed steps", False, "they could not run", str(error)), None
+
+
+@contextmanager
+def _scratch_run(config: CheckConfig, cluster: Cluster, nodes: int) -> Iterator[Path]:
+    """Yield a new run folder on the storage that the job would use, and remove it afterwards."""
+
+    def make() -> str:
+        if config.output:
+            run_folder.require_file_system(config.output)
+            parent = next(folder for folder in Path(config.output).resolve().parents if folder.exists())
+        else:
+            parent = Path.cwd() if nodes > 1 else Path(tempfile.gettempdir())
+        return tempfile.mkdtemp(prefix=".bertscale-check-", dir=parent)
+
+    folder = cluster.on_first(make)
+    try:
+        with run_folder.claim(folder, cluster, _SECONDS_TO_SEE_THE_FOLDER) as run:
+            yield run
+    finally:
+        if cluster.is_first:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_versions(cluster: Cluster) -> Finding:
+    mine = _versions(cluster.device) | {"device": hardware.device_name(cluster.device)}
+    first = cluster.on_first(lambda: mine)
+    differences = [f"{name} is {mine.get(name)}, not {first[name]}" for name in first if mine.get(name) != first[name]]
+    detail = "; ".join(differences) or "the same software and kind of device on every rank"
+    return on_all_ranks(Finding("versions", not differences, detail, "Or give all nodes one environment."), cluster)
+
+
+def _versions(device: torch.device) -> dict[str, str]:
+    versions = {
+        "bertscale": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "deepspeed": importlib.metadata.version("deepspeed"),
+    }
+    if device.type == "cuda":
+        versions["cuda"] = str(torch.version.cuda)
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return versions

@@ -1,0 +1,129 @@
+"""Timing steps of the job's own model, and fitting the rates of `plan`'s model of a step to them."""
+
+import dataclasses
+import itertools
+import math
+import statistics
+from contextlib import closing
+from dataclasses import dataclass
+
+from bertscale.config.loop import LoopConfig
+from bertscale.pretrain.check.report import Finding
+from bertscale.runtime import hardware
+from bertscale.runtime.cluster import Cluster
+from bertscale.runtime.gpus import GPUS, find_gpu
+from bertscale.train.checkpoint.store import Progress
+from bertscale.train.estimates.costs import Workload, training_flops
+from bertscale.train.estimates.memory import choose_micro_batch_sizes
+from bertscale.train.estimates.step_time import CPU_LINK_BYTES, Execution, Rates, StepModel, assumed_rates
+from bertscale.train.job import Job
+from bertscale.train.metrics import StepResult
+from bertscale.train.setup import Setup, planned_execution, prepared
+
+_TIMED_SECONDS = 6
+_TIMED_STEPS = range(3, 61)
+_STEP_SECONDS = 1.5  # at a matmul's rate. A batch that would take longer is cut down
+_SLOW_RANK = 1.5  # times the median rank's time
+_LEARNING_RATE = 1e-5
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_second: float
+    step_seconds: float  # of the batch that was timed
+    utilization: float | None
+    peak_memory_gb: float
+    rates: Rates
+
+
+def check_speed(
+    job: Job, config: LoopConfig, cluster: Cluster, precision: str, link_bytes: float | None
+) -> tuple[Finding, Speed]:
+    """Time the job's first phase, compiled if the job would be."""
+    rates = _measure_rates(cluster, precision, link_bytes)
+    sizes = choose_micro_batch_sizes(job, config, cluster, precision, {})
+    wanted = cluster.on_first(lambda: planned_execution(job, config, cluster, precision, sizes))
+    config = dataclasses.replace(config, train=dataclasses.replace(config.train, compile=wanted != "uncompiled"))
+
+    phase = job.phases[0]
+    sample = Workload.of(phase.load(0, 64))
+    per_rank = _STEP_SECONDS * rates.matmul_flops * sample.examples / training_flops(job.shape, sample)
+    batch_size = min(phase.batch_size, cluster.size * math.ceil(per_rank))
+    timed = dataclasses.replace(phase, batch_size=batch_size, micro_batch_size=sizes[0])
+    hardware.reset_peak_memory(cluster.device)
+    with prepared(dataclasses.replace(job, phases=[timed]), config, cluster, Progress(), None) as setup:
+        results = _time_steps(setup)
+        execution = setup.compiled.execution
+        step_seconds = cluster.on_first(lambda: statistics.median(result.seconds for result in results))
+        step_model = StepModel(job.shape, config, precision, cluster.size, rates)
+        rates = _fit(step_model, sample, batch_size, setup.micro_batch_sizes[0], execution, step_seconds)
+        peak_flops = setup.peak_flops
+
+    speed = Speed(
+        tokens_per_second=statistics.mean(result.tokens for result in results) / step_seconds,
+        step_seconds=step_seconds,
+        utilization=peak_flops and statistics.mean(result.flops for result in results) / step_seconds / peak_flops,
+        peak_memory_gb=results[-1].memory / 1e9,
+        rates=rates,
+    )
+    detail = (
+        f"{1000 * step_seconds:,.1f} ms for {batch_size:,} examples of up to {phase.max_length} tokens, {execution}"
+    )
+    if batch_size < phase.batch_size:
+        detail += f"; the batch was cut down from {phase.batch_size:,}, so the job will be a little faster"
+    return _judge(results, detail, cluster, wanted, execution), speed
+
+
+def _judge(results: list[StepResult], detail: str, cluster: Cluster, wanted: Execution, used: Execution) -> Finding:
+    if not all(math.isfinite(sum(result.objectives.values())) for result in results):
+        return Finding("timed steps", False, f"the loss is not finite; {detail}", "Try a wider train.precision.")
+    if used != wanted:
+        advice = "Mend what the warning above names, or set train.compile=false. The job would run, but uncompiled."
+        return Finding("timed steps", False, f"compiling failed; {detail}", advice)
+    busy = [statistics.median(result.busy[rank] for result in results) for rank in range(cluster.size)]
+    if max(busy) > _SLOW_RANK * statistics.median(busy):
+        detail += f"; rank {busy.index(max(busy))} is {max(busy) / statistics.median(busy):.1f} times slower than most"
+    return Finding("timed steps", True, detail, "")
+
+
+def _time_steps(setup: Setup) -> list[StepResult]:
+    """Return the later half of the steps, since the first ones lay out memory and capture graphs."""
+    stepper = setup.stepper(alive=lambda: None, wishes=dict)
+    results: list[StepResult] = []
+    seconds = 0.0
+    with closing(setup.feed((0, index) for index in itertools.count())) as feed:
+        while len(results) < _TIMED_STEPS.start or (seconds < _TIMED_SECONDS and len(results) + 1 in _TIMED_STEPS):
+            results.append(stepper.step(feed, _LEARNING_RATE))
+            seconds += max(setup.engine.cluster.gather(results[-1].seconds))
+    return results[len(results) // 2 :]
+
+
+def _measure_rates(cluster: Cluster, precision: str, link_bytes: float | None) -> Rates:
+    """The slowest rank sets the pace."""
+    device = cluster.device
+    matmul_flops = min(cluster.gather(hardware.measure_matmul_flops(device, precision)))
+    memory_bytes = min(cluster.gather(hardware.measure_memory_bytes(device)))
+    if device.type == "cpu":
+        return Rates(matmul_flops, memory_bytes, link_bytes or CPU_LINK_BYTES, host_seconds=0.0)
+    assumed = assumed_rates(find_gpu(hardware.device_name(device)) or GPUS["l4"], precision, nodes=1)
+    return Rates(0.9 * matmul_flops, memory_bytes, link_bytes or assumed.link_bytes, assumed.host_seconds)
+
+
+def _fit(
+    model: StepModel, sample: Workload, batch_size: int, micro_batch_size: int, execution: Execution, seconds: float
+) -> Rates:
+    """Return rates under which the model gives the measured time: the host's if it is the limit, else the device's."""
+    rates = model.rates
+    estimate = model.estimate(sample, batch_size, micro_batch_size, execution)
+    busy = max(seconds - estimate.communication, 0.1 * seconds)
+    if execution != "CUDA graphs" and estimate.host and busy > 1.25 * estimate.device:
+        return dataclasses.replace(rates, host_seconds=rates.host_seconds * busy / estimate.host)
+    if estimate.host > busy:
+        rates = dataclasses.replace(rates, host_seconds=rates.host_seconds * busy / estimate.host)
+    for _ in range(8):  # a part of the device's time does not follow its rates
+        estimate = dataclasses.replace(model, rates=rates).estimate(sample, batch_size, micro_batch_size, execution)
+        factor = estimate.device / busy
+        rates = dataclasses.replace(
+            rates, matmul_flops=factor * rates.matmul_flops, memory_bytes=factor * rates.memory_bytes
+        )
+    return rates

@@ -1,0 +1,158 @@
+"""A small model of the job's family, trained with the job's ZeRO stage, precision and optimizer."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bertscale.config.train import ModelConfig, TrainConfig
+from bertscale.model.config import Shape
+from bertscale.pretrain.check import kernels
+from bertscale.pretrain.check.report import Finding
+from bertscale.pretrain.draft import as_train_config
+from bertscale.pretrain.run import pretraining_job
+from bertscale.pretrain.synthetic import synthetic_tokenizer, write_synthetic_shards
+from bertscale.runtime import hardware
+from bertscale.runtime.cluster import Cluster
+from bertscale.train.checkpoint import saving, store
+from bertscale.train.checkpoint.store import Progress
+from bertscale.train.compile.gradients import (
+    LOSS_SCALE,
+    TOLERANCES,
+    Gradients,
+    compute_gradients,
+    describe_difference,
+    relative_errors,
+)
+from bertscale.train.job import Job
+from bertscale.train.metrics import StepResult, means
+from bertscale.train.setup import Setup, prepared
+from bertscale.train.zero.engine import Engine
+
+_CPU = torch.device("cpu")
+_LENGTH = 48
+_EXAMPLES = 16
+_LEARNING_RATE = 1e-3
+_RESUME_TOLERANCE = 0.05  # of the change that two steps make. Adam magnifies the rounding of a GPU's atomic sums
+_ADVICE = "Try another zero.stage or train.precision, and leave out any deepspeed.* keys."
+
+
+@dataclass(frozen=True)
+class TrainingChecks:
+    job: Job
+    config: TrainConfig
+    cluster: Cluster
+    precision: str
+
+    @staticmethod
+    def like(config: TrainConfig, shape: Shape, cluster: Cluster, precision: str, folder: Path) -> "TrainingChecks":
+        """Write made-up shards to `folder`, and shrink the job."""
+        lengths = np.random.default_rng(0).integers(8, _LENGTH + 1, 256)
+        fp16 = {"fp16": config.deepspeed.get("fp16", {}) | {"initial_scale_power": 8}} if precision == "fp16" else {}
+        small = as_train_config(
+            config,
+            data=write_synthetic_shards(folder, synthetic_tokenizer(500), lengths),
+            init=None,
+            phases={},
+            model=_small_model(shape),
+            train=dataclasses.replace(
+                config.train, batch_size=4 * cluster.size, micro_batch_size=2, tokens=None, hours=None, compile=False
+            ),
+            deepspeed=config.deepspeed | fp16,
+        )
+        return TrainingChecks(pretraining_job(small), small, cluster, precision)
+
+    def gradients(self, expected: Gradients) -> Finding:
+        """Compare this rank's device with `expected`, which rank 0's CPU computed."""
+        device = self.cluster.device
+        model = self._new_model().to(device, hardware.DTYPES[self.precision])
+        found = compute_gradients(model, self.job.phases[0].load(0, _EXAMPLES), device)
+        difference = describe_difference(found, expected, self.precision)
+        detail = difference or f"the model's gradient is off by {relative_errors(found, expected)[0]:.1e}"
+        return Finding("gradients", not difference, f"against a CPU in fp32, {detail}", kernels.ADVICE)
+
+    def cpu_gradients(self, examples: int = _EXAMPLES) -> Gradients:
+        return compute_gradients(self._new_model(), self.job.phases[0].load(0, examples), _CPU)
+
+    def step(self) -> Finding:
+        """Compare a step that is cut up among ranks and micro-batches with one batch on a CPU."""
+        expected_loss, expected_norm = self.cluster.on_first(self._loss_and_norm_on_cpu)
+        with prepared(self.job, self.config, self.cluster, Progress(), None) as setup:
+            [result] = _train(setup, range(1))
+            differing = self._ranks_with_other_weights(setup.engine)
+        loss = means(result.objectives)["loss"]
+        tolerance = TOLERANCES[self.precision]
+        is_close = math.isclose(loss, expected_loss, rel_tol=tolerance / 10)
+        is_close &= math.isclose(result.grad_norm, expected_norm, rel_tol=tolerance)
+        detail = f"loss {loss:.4f} and gradient norm {result.grad_norm:.4f}"
+        detail += f"; a CPU gets {expected_loss:.4f} and {expected_norm:.4f}"
+        if differing:
+            detail += f"; afterwards the weights of ranks {differing} differ from rank 0's"
+        return Finding("training step", is_close and not differing, detail, _ADVICE)
+
+    def resume(self, run: Path) -> Finding:
+        """Train four steps, and the last two again from a checkpoint in `run`."""
+        folder = store.checkpoint_folder(run, 2)
+        with prepared(self.job, self.config, self.cluster, Progress(), None) as setup:
+            skipped = sum(not result.applied for result in _train(setup, range(2)))
+            progress = Progress(step=2, skipped_steps=skipped)
+            saving.save(folder, setup.engine, progress, self.job.describe_model, alive=lambda: None)
+            saved = _master_weights(setup.engine)
+            _train(setup, range(2, 4))
+            unbroken = _master_weights(setup.engine)
+        progress = self.cluster.on_each(lambda: store.verify(folder))
+        with prepared(self.job, self.config, self.cluster, progress, folder) as setup:
+            _train(setup, range(2, 4))
+            resumed = _master_weights(setup.engine)
+        error = float((resumed - unbroken).norm() / (unbroken - saved).norm())
+        detail = (
+            "the same weights, bit for bit" if error == 0 else f"the weights are off by {error:.1e} of their change"
+        )
+        return Finding("save, resume", error <= _RESUME_TOLERANCE, detail, _ADVICE)
+
+    def _new_model(self) -> nn.Module:
+        torch.manual_seed(self.config.seed)
+        return self.job.build_model()
+
+    def _loss_and_norm_on_cpu(self) -> tuple[float, float]:
+        gradients = self.cpu_gradients(self.config.train.batch_size)
+        norm = nn.utils.get_total_norm(gradients.by_name.values())
+        return gradients.loss / LOSS_SCALE, float(norm) / LOSS_SCALE
+
+    def _ranks_with_other_weights(self, engine: Engine) -> list[int]:
+        """At stage 3 no rank holds a copy, and all sums are zero."""
+        sums = [float(parameter.detach().cpu().double().abs().sum()) for parameter in engine.model.parameters()]
+        by_rank = self.cluster.gather(sums)
+        return [rank for rank, theirs in enumerate(by_rank) if not np.allclose(theirs, by_rank[0], rtol=1e-9, atol=0)]
+
+
+def _small_model(shape: Shape) -> ModelConfig:
+    """Its initial weights are large enough, and its window narrow enough, for attention to shape the gradient."""
+    hidden_size = 2 * (shape.hidden_size // shape.num_attention_heads)
+    return ModelConfig(
+        architecture=cast(Any, shape.model_type),
+        num_hidden_layers=3,
+        hidden_size=hidden_size,
+        num_attention_heads=2,
+        intermediate_size=4 * hidden_size,
+        max_position_embeddings=_LENGTH,
+        dropout=0.0,
+        local_attention=16,
+        frequency_bias=False,
+        scaled_init=True,
+    )
+
+
+def _train(setup: Setup, indices: range) -> list[StepResult]:
+    stepper = setup.stepper(alive=lambda: None, wishes=dict)
+    feed = setup.feed((0, index) for index in indices)
+    return [stepper.step(feed, _LEARNING_RATE) for _ in indices]
+
+
+def _master_weights(engine: Engine) -> Tensor:
+    return torch.cat([engine.gather(name).flatten() for name in engine.shapes if "/" not in name])

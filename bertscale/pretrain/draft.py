@@ -1,0 +1,70 @@
+"""A run's job before its shards exist, for `plan` and `check`. Made-up shards stand in for the missing ones."""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertscale.config.plan import DraftConfig
+from bertscale.config.train import TrainConfig
+from bertscale.data.manifest import load_shard_tokenizer
+from bertscale.errors import UserError
+from bertscale.model.folder import open_model
+from bertscale.pretrain.run import pretraining_job
+from bertscale.pretrain.synthetic import synthetic_tokenizer, write_synthetic_shards
+from bertscale.text.tokenizer import Tokenizer, load_tokenizer
+from bertscale.train.job import Job
+
+FIRST_LENGTH = 128
+LATER_LENGTH = 512
+VOCAB_SIZE = 30522
+_TOKENS = 2**19  # in a set of made-up shards
+
+
+@contextmanager
+def draft_job(config: DraftConfig) -> Iterator[Job]:
+    with tempfile.TemporaryDirectory(prefix="bertscale-") as folder:
+        job = pretraining_job(_with_shards(config, Path(folder)))
+        given = [config.data, *(phase.data for phase in config.phases.values())]
+        phases = [
+            phase if data else dataclasses.replace(phase, epoch_size=None)
+            for phase, data in zip(job.phases, given, strict=True)
+        ]
+        yield dataclasses.replace(job, phases=phases)
+
+
+def as_train_config(config: TrainConfig, **changes: Any) -> TrainConfig:
+    """Keep only the settings that `train` has."""
+    settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(TrainConfig)}
+    return TrainConfig(**settings | changes)
+
+
+def _with_shards(config: DraftConfig, folder: Path) -> TrainConfig:
+    if config.data and all(phase.data for phase in config.phases.values()):
+        return as_train_config(config)
+    tokenizer = _tokenizer(config)
+    limit = (open_model(config.init).config if config.init else config.model).max_position_embeddings
+    if config.max_length and config.max_length > limit:
+        raise UserError(f"max_length={config.max_length} is more than the model's max_position_embeddings, {limit}.")
+
+    def made_up(name: str, length: int) -> str:
+        return write_synthetic_shards(folder / name, tokenizer, np.full(max(64, _TOKENS // length), min(length, limit)))
+
+    phases = {
+        name: dataclasses.replace(phase, data=phase.data or made_up(f"phase-{number}", LATER_LENGTH))
+        for number, (name, phase) in enumerate(config.phases.items())
+    }
+    data = config.data or made_up("first", config.max_length or FIRST_LENGTH)
+    return as_train_config(config, data=data, phases=phases)
+
+
+def _tokenizer(config: DraftConfig) -> Tokenizer:
+    if data := config.data or next((phase.data for phase in config.phases.values() if phase.data), None):
+        return load_shard_tokenizer(data)
+    if config.init:
+        return load_tokenizer(config.init)
+    return synthetic_tokenizer(config.vocab_size or VOCAB_SIZE)

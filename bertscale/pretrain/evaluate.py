@@ -1,0 +1,104 @@
+"""Scoring a model on validation shards: during pretraining, and as `bertscale evaluate`."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from bertscale.config.train import EvaluateConfig
+from bertscale.data.manifest import Manifest, load_shard_tokenizer, read_manifest
+from bertscale.data.order import ExampleStream
+from bertscale.errors import UserError
+from bertscale.model.config import Shape
+from bertscale.model.fill_mask import load_masked_model
+from bertscale.model.folder import open_model
+from bertscale.model.loss import Score, sums_of
+from bertscale.model.pretraining import PretrainingBatch
+from bertscale.pretrain.batches import collate
+from bertscale.runtime import hardware
+from bertscale.runtime.cluster import Cluster
+from bertscale.runtime.faults import explaining_faults
+from bertscale.text.tokenizer import Tokenizer, load_tokenizer
+from bertscale.train import metrics
+from bertscale.train.feed import evaluator
+from bertscale.train.job import Evaluation, Evaluator
+
+NUM_FILLS = 8
+
+
+def evaluate(config: EvaluateConfig) -> dict[str, float]:
+    manifest, tokenizer, folder = read_manifest(config.data), load_shard_tokenizer(config.data), open_model(config.init)
+    if load_tokenizer(config.init).fingerprint != tokenizer.fingerprint:
+        raise other_tokenizer(config.data, config.init)
+    check_length(config.data, manifest, folder.config, config.init)
+    with explaining_faults():
+        model = load_masked_model(folder, has_pairs(manifest))
+        validate = validation(config.data, manifest, tokenizer, config.train.eval_examples, model.next_sentence)
+        if validate is None:
+            raise UserError(f"data={config.data} has no validation examples. Shard the corpus with holdout= above 0.")
+        device = hardware.local_device()
+        model.to(device, hardware.DTYPES[hardware.choose_precision(config.train.precision, device)])
+        evaluation = validate(evaluator(model, Cluster(0, 1, device), config.train.micro_batch_size))
+    return metrics.under("eval", evaluation.metrics)
+
+
+def has_pairs(manifest: Manifest) -> bool:
+    return manifest.settings.get("pair_task") != "none"
+
+
+def other_tokenizer(data: str, init: str) -> UserError:
+    return UserError(
+        f"The shards in {data} were made with another tokenizer than that of init={init}, so their ids mean other "
+        f"words to it. Shard the corpus with tokenizer={init}."
+    )
+
+
+def check_length(data: str, manifest: Manifest, shape: Shape, init: str | None) -> None:
+    if manifest.max_length > shape.max_position_embeddings:
+        remedy = "" if init else f", or set model.max_position_embeddings={manifest.max_length}"
+        raise UserError(
+            f"The examples in {data} have up to {manifest.max_length} tokens, and the model takes "
+            f"{shape.max_position_embeddings}. Shard with max_length={shape.max_position_embeddings}{remedy}."
+        )
+
+
+def validation(
+    data: str, manifest: Manifest, tokenizer: Tokenizer, cap: int, next_sentence: bool
+) -> Callable[[Evaluator], Evaluation] | None:
+    """Scores the same examples, with their stored masks, whatever the run's seed. None if there are none."""
+    count = min(cap, sum(file.rows for file in manifest.validation))
+    stream = ExampleStream(data, manifest.validation, seed=[])
+
+    def load(start: int, stop: int) -> PretrainingBatch:
+        return collate(stream.read(start, stop), next_sentence)
+
+    def validate(run: Evaluator) -> Evaluation:
+        sums, predicted = zip(*run(load, count, _keep), strict=True)
+        scores = metrics.means(functools.reduce(metrics.add, sums)) | {"examples": count}
+        return Evaluation(scores, _fills(load(0, min(count, NUM_FILLS)), itertools.chain(*predicted), tokenizer))
+
+    return validate if count else None
+
+
+def _keep(batch: PretrainingBatch, scores: dict[str, Score]) -> tuple[dict[str, float], list[int]]:
+    sums: dict[str, float] = {f"{name}/targets": count for name, count in batch.num_targets().items()}
+    sums |= {key: float(value) for key, value in sums_of(scores).items()}
+    return sums, scores["mlm"].outputs.tolist()
+
+
+def _fills(batch: PretrainingBatch, predicted: Iterator[int], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """Each example's text, with what its masks hide and what the model took them for."""
+    ids, fills = batch.tokens.input_ids.tolist(), []
+    assert batch.tokens.read is not None
+    targets = zip(batch.masked_labels.tolist(), predicted, strict=False)
+    answers = dict(zip(batch.tokens.read[batch.masked].tolist(), targets, strict=True))
+    for start, stop in itertools.pairwise(batch.tokens.spans.cu_seqlens.tolist()):
+        shown = [answers[index] for index in range(start, stop) if ids[index] == tokenizer.mask_id]
+        fills.append(
+            {
+                "text": tokenizer.decode(ids[start:stop]),
+                "expected": [tokenizer.backend.id_to_token(label) for label, _ in shown],
+                "predicted": [tokenizer.backend.id_to_token(guess) or "" for _, guess in shown],
+            }
+        )
+    return fills

@@ -1,0 +1,219 @@
+"""`bertscale plan`: what a run will need, from its settings and a sample of its examples. Nothing is trained."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bertscale.config.loop import ZeroConfig
+from bertscale.config.plan import PlanConfig
+from bertscale.config.train import TrainConfig
+from bertscale.errors import UserError
+from bertscale.pretrain.draft import draft_job
+from bertscale.pretrain.plan_device import Device, count_nodes, find_device, known_gpu
+from bertscale.train.compile.execution import choose_execution, gpu_step_model
+from bertscale.train.estimates.costs import Workload, num_parameters, training_flops
+from bertscale.train.estimates.memory import Footprint
+from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
+from bertscale.train.estimates.step_time import Execution, StepModel, StepTime
+from bertscale.train.job import Job, Phase
+
+SAMPLE_EXAMPLES = 1024
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    memory: float  # bytes on one device, at the phase's micro-batch
+    largest_micro_batch: int
+
+
+@dataclass(frozen=True)
+class PhasePlan:
+    steps: int
+    batch_size: int
+    max_length: int
+    micro_batch_size: int
+    tokens: float
+    epochs: float | None  # over the shards, which hold `dupe_factor` passes over the text; None without shards
+    flops: float
+    stages: list[StagePlan]
+    step_seconds: float | None
+    step_parts: StepTime | None  # None under `utilization=`
+    utilization: float | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: PlanConfig
+    device: Device
+    parameters: int
+    execution: Execution
+    phases: list[PhasePlan]
+    hours: float | None
+    step_seconds: float | None  # in the first phase
+    warnings: list[str]
+    command: str
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        device = self.device
+        ranks = self.config.num_gpus
+        yield f"model     {self.parameters:,} parameters, {self.execution}"
+        yield f"cluster   {ranks} x {device.name}, {device.memory / 1e9:.0f} GB each, in {device.precision}"
+        for number, phase in enumerate(self.phases, start=1):
+            yield f"\nphase {number}   {phase.steps:,} steps of {phase.batch_size:,} at length {phase.max_length}"
+            yield from self._phase_lines(phase)
+        if self.hours is None:
+            yield f"\ntime      unknown, as are the rates of {device.name}. Set measured=, or a similar gpu=."
+        else:
+            yield f"\ntime      ~{self.hours:,.2f} hours, ~{self.hours * ranks:,.2f} device-hours, {self._basis()}"
+        yield f"launch    {self.command}"
+        for warning in self.warnings:
+            yield f"warning   {warning}"
+        yield "\n~ marks an estimate. No estimate for several GPUs has been compared with a real run."
+
+    def _phase_lines(self, phase: PhasePlan) -> Iterator[str]:
+        epochs = "if every example has the full length" if phase.epochs is None else f"{phase.epochs:.3g} epochs"
+        yield f"data      ~{phase.tokens:.3g} tokens, {epochs}"
+        yield f"work      ~{phase.flops:.3g} FLOPs"
+        if phase.step_seconds is not None:
+            share = f", ~{phase.utilization:.0%} of the peak rate" if phase.utilization else ""
+            yield f"step      ~{1000 * phase.step_seconds:,.1f} ms{share}"
+        if parts := phase.step_parts:
+            yield (
+                f"          arithmetic ~{1000 * parts.arithmetic:,.1f} + memory traffic "
+                f"~{1000 * parts.memory_traffic:,.1f}, or the host's ~{1000 * parts.host:,.1f} if that is more; "
+                f"+ communication ~{1000 * parts.communication:,.1f}"
+            )
+        yield f"memory    ZeRO stage   GB per device at micro-batch {phase.micro_batch_size:<4} largest micro-batch"
+        for stage, needs in enumerate(phase.stages):
+            note = "  (chosen)" if stage == self.config.zero.stage else ""
+            if needs.memory > self.device.memory:
+                note += "  does not fit"
+            yield f"          {stage:<12} ~{needs.memory / 1e9:<32.2f} ~{needs.largest_micro_batch:,}{note}"
+
+    def _basis(self) -> str:
+        if self.config.utilization:
+            return f"assuming {self.config.utilization:.0%} of the peak rate (utilization=)"
+        if self.config.measured:
+            return f"by the rates in {self.config.measured}"
+        return "by assumed rates; `bertscale check` measures yours, for measured="
+
+
+def plan(config: PlanConfig, given: Sequence[str]) -> Plan | dict[str, Any]:
+    """`given` is the settings as the user typed them."""
+    device, rates = find_device(config)
+    command = _command(config, device, given)
+    with draft_job(config) as job:
+        sizes = [_micro_batch_size(config, device, job, phase) for phase in job.phases]
+        on_gpu = device.type == "cuda"
+        assumed = gpu_step_model(job, config, known_gpu(device), device.precision, config.num_gpus) if on_gpu else None
+        execution = choose_execution(job, config, sizes, assumed)
+        step_model = StepModel(job.shape, config, device.precision, config.num_gpus, rates) if rates else None
+        phases = [
+            _plan_phase(config, device, job, phase, size, step_model, execution)
+            for phase, size in zip(job.phases, sizes, strict=True)
+        ]
+        has_pair_head = "nsp" in job.phases[0].load(0, 1).num_targets()
+
+    warnings = []
+    for phase, planned in zip(job.phases, phases, strict=True):
+        warnings += batch_warnings(phase, config.num_gpus, on_gpu)
+        warnings += epoch_warnings(phase, planned.steps)
+    step_seconds = phases[0].step_seconds
+    hours = step_seconds and sum(phase.steps * (phase.step_seconds or 0) for phase in phases) / 3600
+    parameters = num_parameters(job.shape, has_pair_head)
+    result = Plan(config, device, parameters, execution, phases, hours, step_seconds, warnings, command)
+    if config.format == "json":
+        return {key: value for key, value in dataclasses.asdict(result).items() if key != "config"}
+    return result
+
+
+def _plan_phase(
+    config: PlanConfig,
+    device: Device,
+    job: Job,
+    phase: Phase,
+    micro_batch_size: int,
+    step_model: StepModel | None,
+    execution: Execution,
+) -> PhasePlan:
+    sample = Workload.of(phase.load(0, min(phase.epoch_size or 64, SAMPLE_EXAMPLES)))
+    step_flops = phase.batch_size * training_flops(job.shape, sample) / sample.examples
+    seconds_at_peak = device.peak_flops and step_flops / (config.num_gpus * device.peak_flops)
+    if config.utilization:
+        parts = None
+        step_seconds = seconds_at_peak and seconds_at_peak / config.utilization
+    else:
+        parts = step_model.estimate(sample, phase.batch_size, micro_batch_size, execution) if step_model else None
+        step_seconds = parts.seconds if parts else None
+
+    steps = max(1, int(job.hours * 3600 / step_seconds)) if job.hours and step_seconds else phase.steps
+    examples = steps * phase.batch_size
+    footprints = [_footprint(config, device, job, phase, zero) for zero in _stages(config.zero)]
+    return PhasePlan(
+        steps=steps,
+        batch_size=phase.batch_size,
+        max_length=phase.max_length,
+        micro_batch_size=micro_batch_size,
+        tokens=examples * sample.tokens / sample.examples,
+        epochs=phase.epoch_size and examples / phase.epoch_size,
+        flops=steps * step_flops,
+        stages=[StagePlan(one.total(micro_batch_size), one.largest_micro_batch(device.memory)) for one in footprints],
+        step_seconds=step_seconds,
+        step_parts=parts,
+        utilization=seconds_at_peak and step_seconds and seconds_at_peak / step_seconds,
+    )
+
+
+def _micro_batch_size(config: PlanConfig, device: Device, job: Job, phase: Phase) -> int:
+    size = phase.micro_batch_size
+    if size == "auto":
+        size = _footprint(config, device, job, phase, config.zero).best_micro_batch(device.memory)
+    return min(size, -(-phase.batch_size // config.num_gpus))
+
+
+def _footprint(config: PlanConfig, device: Device, job: Job, phase: Phase, zero: ZeroConfig) -> Footprint:
+    gpu = known_gpu(device)
+    return Footprint(
+        shape=job.shape,
+        zero=zero,
+        precision=device.precision,
+        ranks=config.num_gpus,
+        device_type=device.type,
+        activation_checkpointing=config.train.activation_checkpointing,
+        length=phase.max_length,
+        mask_rate=phase.mask_rate,
+        has_flash=device.type == "cuda" and device.precision != "fp32" and (gpu is None or gpu.has_bf16),
+    )
+
+
+def _stages(zero: ZeroConfig) -> list[ZeroConfig]:
+    """Return each stage, with as much of the chosen offloading as it allows."""
+    return [ZeroConfig(n, zero.offload_optimizer and n > 0, zero.offload_parameters and n == 3) for n in range(4)]
+
+
+def _command(config: PlanConfig, device: Device, given: Sequence[str]) -> str:
+    plan_keys = {field.name for field in dataclasses.fields(PlanConfig)}
+    train_keys = {field.name for field in dataclasses.fields(TrainConfig)}
+    left_out = (plan_keys - train_keys) | {"output"}
+    settings = [word for word in given if word.partition("=")[0].lstrip("+") not in left_out]
+    if not config.data:
+        settings.append("data=SHARDS")
+    settings += [f"phases.{name}.data=SHARDS-{name}" for name, phase in config.phases.items() if not phase.data]
+    return shlex.join([*_launcher(config, device), "bertscale", "train", *settings, f"output={config.output}"])
+
+
+def _launcher(config: PlanConfig, device: Device) -> list[str]:
+    if config.num_gpus == 1:
+        return []
+    if device.type == "cpu":
+        return ["deepspeed", "--num_accelerators", str(config.num_gpus), "--module"]
+    nodes = count_nodes(config)
+    if config.num_gpus % nodes:
+        raise UserError(f"num_gpus={config.num_gpus} cannot be shared evenly among {nodes} nodes. Set gpus_per_node=.")
+    hosts = ["--hostfile", "hostfile", "--num_nodes", str(nodes)] if nodes > 1 else []
+    return ["deepspeed", *hosts, "--num_gpus", str(config.num_gpus // nodes), "--module"]

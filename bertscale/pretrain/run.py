@@ -1,0 +1,137 @@
+"""`bertscale train`: masked-token and next-sentence pretraining, as a job for the step loop."""
+
+import dataclasses
+import logging
+import math
+from pathlib import Path
+
+from bertscale.config.train import PhaseConfig, TrainConfig
+from bertscale.data.manifest import Manifest, load_shard_tokenizer, read_manifest
+from bertscale.data.order import ExampleStream
+from bertscale.errors import UserError
+from bertscale.model.config import BertConfig, Shape, new_shape
+from bertscale.model.folder import ModelFolder, describe_model, open_model
+from bertscale.model.pretraining import PretrainingBatch, PretrainingModel, architecture
+from bertscale.pretrain import initial_weights
+from bertscale.pretrain.batches import PAPER_MASK_RATE, training_loader
+from bertscale.pretrain.evaluate import check_length, has_pairs, other_tokenizer, validation
+from bertscale.text.tokenizer import Tokenizer, load_tokenizer
+from bertscale.train.checkpoint.store import saved_shape
+from bertscale.train.job import Job, Phase
+from bertscale.train.launch import Outcome, launched
+
+logger = logging.getLogger(__name__)
+
+
+def pretrain(config: TrainConfig) -> Outcome:
+    def job() -> Job:
+        # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
+        return pretraining_job(config, saved_shape(Path(config.output)) if config.init else None)
+
+    with launched(config) as launch:
+        return launch.run(launch.cluster.on_each(job), config)
+
+
+def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
+    tokenizer, sections = load_shard_tokenizer(config.data), config.all_phases()
+    manifests = [read_manifest(settings.data) for settings in sections.values()]
+    init = open_model(config.init) if config.init and not saved else None
+    shape = saved.with_dropout(config.model.dropout) if saved else _shape(config, init, tokenizer)
+    next_sentence = config.objective.pairs and all(map(has_pairs, manifests))
+    if config.train.tokens is not None:
+        per_example = _tokens_per_example(manifests[0])
+        steps = math.ceil(config.train.tokens / (config.train.batch_size * per_example))
+        sections["train"] = dataclasses.replace(sections["train"], steps=steps)
+        if later := sum(phase.steps for phase in config.phases.values()):
+            logger.warning(f"train.tokens sets the first phase to {steps:,} steps. Later phases add {later:,} more.")
+
+    phases, streams = [], []
+    for number, ((section, settings), manifest) in enumerate(zip(sections.items(), manifests, strict=True)):
+        if manifest.tokenizer_fingerprint != tokenizer.fingerprint:
+            raise UserError(f"The shards in {settings.data} and in {config.data} were made with different tokenizers.")
+        if not _count_examples(manifest):
+            raise UserError(f"{settings.data} has no training examples.")
+        check_length(settings.data, manifest, shape, config.init)
+        streams.append(ExampleStream(settings.data, manifest.train, seed=[config.seed, number]))
+        mask_rate = config.objective.mask_rate or manifest.settings.get("mask_rate", PAPER_MASK_RATE)
+        phase = Phase(
+            steps=settings.steps,
+            batch_size=settings.batch_size,
+            micro_batch_size=settings.micro_batch_size,
+            lr=settings.lr,
+            warmup=settings.warmup,
+            max_length=manifest.max_length,
+            load=training_loader(streams[-1], config.objective.masks, mask_rate, next_sentence, tokenizer),
+            evaluate=validation(settings.data, manifest, tokenizer, config.train.eval_examples, next_sentence),
+            identity=_identity(section, settings, manifest) | {f"phase {number + 1}": section},
+            mask_rate=mask_rate,
+            epoch_size=_count_examples(manifest),
+            tokens_per_example=_tokens_per_example(manifest),
+            length_setting=f"{section}.steps",
+        )
+        phases.append(phase)
+    objective = dataclasses.replace(config.objective, pairs=next_sentence)
+    phases[0].identity.update({f"objective.{key}": value for key, value in vars(objective).items()})
+    phases[0].identity.update({f"model.{key}": vars(config.model)[key] for key in ("frequency_bias", "scaled_init")})
+    phases[0].identity["init"] = config.init
+
+    def build_model() -> PretrainingModel:
+        model = initial_weights.at_random(shape, next_sentence)
+        if init:
+            initial_weights.take_published(model, init, load_tokenizer(init.source), tokenizer)
+            return model
+        if config.model.scaled_init:
+            initial_weights.scale_to_inputs(model, shape)
+        if config.model.frequency_bias:
+            initial_weights.set_frequency_bias(model, streams[0])
+        return model
+
+    framing = tokenizer.with_segments() if isinstance(shape, BertConfig) and shape.type_vocab_size > 1 else tokenizer
+    return Job(
+        kind="pretrain",
+        shape=shape,
+        build_model=build_model,
+        describe_model=lambda folder: describe_model(folder, shape, framing, architecture(shape, next_sentence)),
+        phases=phases,
+        eval_every=config.train.eval_every,
+        init=config.init,
+        facts={
+            _key(section, "data"): manifest.summary() for section, manifest in zip(sections, manifests, strict=True)
+        },
+        hours=config.train.hours,
+        pad=PretrainingBatch.padded,
+    )
+
+
+def _shape(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer) -> Shape:
+    if init is None:
+        return new_shape(config.model, tokenizer)
+    if not tokenizer.extends(load_tokenizer(init.source)):
+        raise other_tokenizer(config.data, init.source)
+    if config.recipe == "fast" and init.config.hidden_size != config.model.hidden_size:
+        logger.warning(
+            f"recipe=fast picks its rate by model=, and init={init.source} has another width. "
+            f"The rate is {config.optimizer.lr:g}: if you did not choose that, set optimizer.lr."
+        )
+    vocab_size = max(init.config.vocab_size, tokenizer.size)
+    return dataclasses.replace(init.with_dropout(config.model.dropout), vocab_size=vocab_size)
+
+
+def _count_examples(manifest: Manifest) -> int:
+    return sum(file.rows for file in manifest.train)
+
+
+def _tokens_per_example(manifest: Manifest) -> float:
+    return max(1, sum(file.tokens for file in manifest.train)) / max(1, _count_examples(manifest))
+
+
+def _identity(section: str, settings: PhaseConfig, manifest: Manifest) -> dict[str, object]:
+    shards = f"shards {manifest.fingerprint} of {_count_examples(manifest):,} examples"
+    values = dataclasses.asdict(settings) | {"data": shards}
+    return {_key(section, name): values[name] for name in ("data", "steps", "batch_size", "warmup", "lr")}
+
+
+def _key(section: str, name: str) -> str:
+    """A phase's setting as a user types it. The first phase's are spread over the top level."""
+    key = f"{section}.{name}"
+    return {"train.data": "data", "train.lr": "optimizer.lr"}.get(key, key)

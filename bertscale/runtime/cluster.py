@@ -1,0 +1,127 @@
+"""The ranks of one job, and the few things that they do together outside DeepSpeed."""
+
+import atexit
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from bertscale.errors import UserError
+from bertscale.runtime.hardware import local_device
+
+T = TypeVar("T")
+_TIME_TO_START = 1800  # seconds. Once all ranks run, the watchdog in faults.py keeps the time.
+
+
+@dataclass(frozen=True)
+class Cluster:
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: list[float]) -> torch.Tensor:
+        """Added up over the ranks, and left on the device so that the host does not wait."""
+        return self.sum_in_place(self._upload(values))
+
+    def sum_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def partition(self, flat: torch.Tensor) -> torch.Tensor:
+        """Return a view of this rank's part of a tensor that divides evenly among the ranks."""
+        return flat.view(self.size, -1)[self.rank]
+
+    def reduce_scatter(self, flat: torch.Tensor) -> None:
+        """Add up `flat` over the ranks, in place. Only this rank's partition is sure to hold the sum."""
+        if dist.get_backend() == "gloo":  # its own reduce-scatter is an all-reduce of a copy
+            self.sum_in_place(flat)
+        else:
+            dist.reduce_scatter_tensor(self.partition(flat), flat)
+
+    def all_gather(self, flat: torch.Tensor) -> None:
+        """Fill the other ranks' partitions of `flat` with their values, in place."""
+        if self.size > 1:
+            dist.all_gather_into_tensor(flat, self.partition(flat))
+
+    def all_to_all(self, sent: torch.Tensor, send_sizes: list[int], receive_sizes: list[int]) -> torch.Tensor:
+        """Send a stretch of `sent` to each rank, and return the stretches that the ranks sent here."""
+        if self.size == 1:
+            return sent
+        received = sent.new_empty(sum(receive_sizes))
+        dist.all_to_all_single(received, sent, receive_sizes, send_sizes)
+        return received
+
+    def table(self, named: Mapping[str, torch.Tensor | float]) -> dict[str, np.ndarray]:
+        """Each scalar's value on each rank, by one collective and one wait for the device.
+
+        A name must be a tensor on all ranks or on none.
+        """
+        on_device = {key: value for key, value in named.items() if isinstance(value, torch.Tensor)}
+        on_host = {key: value for key, value in named.items() if not isinstance(value, torch.Tensor)}
+        columns = [value.to(self.device, torch.float64).view(1) for value in on_device.values()]
+        table = torch.zeros(self.size, len(named), dtype=torch.float64, device=self.device)
+        torch.cat([*columns, self._upload(list(on_host.values()))], out=table[self.rank])
+        return dict(zip([*on_device, *on_host], self.sum_in_place(table).cpu().numpy().T, strict=True))
+
+    def _upload(self, values: Sequence[float]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.float64).to(self.device, non_blocking=True)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_each(self, action: Callable[[], T]) -> T:
+        """Run `action` on every rank. If it is refused on any, it is refused on all, so that none is left waiting."""
+        result: Any = None
+        refusal = None
+        try:
+            result = action()
+        except (UserError, OSError) as error:
+            refusal = str(error)
+        refusals = self.gather(refusal and (refusal, socket.gethostname()))
+        for rank, refused in enumerate(refusals):
+            if refused:
+                raise UserError(f"On rank {rank} ({refused[1]}): {refused[0]}" if rank else refused[0])
+        return result
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and give all ranks its result or its refusal."""
+        result: Any = self.on_each(action if self.is_first else lambda: None)
+        return self.gather(result)[0]
+
+    def abandon(self) -> None:
+        """After a fault. NCCL's orderly exit may wait for ranks that are themselves waiting for this one."""
+        if self.device.type == "cuda":
+            atexit.unregister(_leave)
+
+
+def join_cluster(timeout: float) -> Cluster:
+    """Meet the other ranks that the launcher started; without a launcher, be the only one."""
+    device = local_device()
+    if not dist.is_initialized():
+        alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+        rendezvous: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if alone else {}
+        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed insists on it
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout + _TIME_TO_START), **rendezvous)
+        atexit.register(_leave)
+    return Cluster(dist.get_rank(), dist.get_world_size(), device)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,214 @@
+"""What differs between a CPU and a CUDA device, outside the model."""
+
+import ctypes
+import gc
+import logging
+import os
+import platform
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from bertscale.config.loop import Precision, StepConfig
+from bertscale.errors import UserError
+from bertscale.runtime.gpus import find_gpu
+
+T = TypeVar("T")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def local_device() -> torch.device:
+    """This rank's device, made ready for work."""
+    if "OMP_NUM_THREADS" not in os.environ and ranks_on_node() > 1:
+        torch.set_num_threads(max(1, _cores() // ranks_on_node()))
+    if not torch.cuda.is_available():
+        _check_no_gpu_idles()
+        keep_freed_memory()
+        # oneDNN keeps a kernel for each matmul shape, and every micro-batch has new ones: 1.5 GB at its default.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "64")
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise UserError(f"This node has {torch.cuda.device_count()} GPUs, and was given more ranks than that.")
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Every micro-batch has other sizes, which would leave blocks of fixed size in fragments.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _check_no_gpu_idles() -> None:
+    """A wrong driver or wheel would otherwise make a job on a GPU cluster crawl along on its CPUs."""
+    is_allotted = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0) > 0
+    if (is_allotted or Path("/dev/nvidiactl").exists()) and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        fault = f"This machine has an NVIDIA GPU, and torch {torch.__version__} cannot use it"
+        remedy = 'Install a build that suits the driver, or set CUDA_VISIBLE_DEVICES="" to choose the CPU.'
+        if is_allotted or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise UserError(f"{fault}. {remedy}")
+        logging.getLogger(__name__).warning(f"{fault}, so this runs on the CPU. {remedy}")
+
+
+def ranks_on_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large block back to the system, and faulting it in again costs a quarter of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def choose_precision(wanted: Precision, device: torch.device) -> str:
+    if wanted != "auto":
+        return wanted
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    capabilities = torch.cpu.get_capabilities()
+    return "bf16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "fp32"
+
+
+def set_numerics(settings: StepConfig) -> None:
+    torch.set_float32_matmul_precision("high" if settings.tf32 and torch.cuda.is_available() else "highest")
+    if settings.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(settings.deterministic)
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seed the CPU and this device. `torch.manual_seed` would record a stack trace for each kind that is absent."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def pin(batch: T, device: torch.device) -> T:
+    """In page-locked memory, from which `to_device` does not block."""
+    if device.type == "cpu":
+        return batch
+    with torch.cuda.device(device):  # a loader thread would otherwise make a context on GPU 0
+        return _map_tensors(batch, torch.Tensor.pin_memory)
+
+
+def to_device(batch: T, device: torch.device) -> T:
+    return batch if device.type == "cpu" else _map_tensors(batch, lambda x: x.to(device, non_blocking=True))
+
+
+def tensors_of(batch: Any) -> list[torch.Tensor]:
+    """List the tensors in nested tuples."""
+    if isinstance(batch, tuple):
+        return [tensor for item in batch for tensor in tensors_of(item)]
+    return [batch] if isinstance(batch, torch.Tensor) else []
+
+
+def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*(_map_tensors(item, change) for item in value))
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def usable_memory(device: torch.device) -> int:
+    """Bytes that one rank may count on."""
+    if device.type == "cuda":
+        gc.collect()  # an earlier job of this process may still hold its model
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container's share, of which psutil knows nothing
+    allowed = limit.read_text().strip() if limit.exists() else ""
+    return min(psutil.virtual_memory().available, int(allowed) if allowed.isdigit() else sys.maxsize) // ranks_on_node()
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_flops(device: torch.device, precision: str) -> float | None:
+    """Return a GPU's published peak, if we know it. A CPU has no figure that is steady enough to divide by."""
+    gpu = find_gpu(device_name(device))
+    return gpu.peak_flops(precision) if gpu else None
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def best_seconds(action: Callable[[], object], device: torch.device, repeats: int = 12) -> float:
+    """Return the shortest time that the device took for `action`."""
+    times = []
+    for _ in range(repeats):
+        synchronize(device)
+        started = time.perf_counter()
+        action()
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def measure_matmul_flops(device: torch.device, precision: str) -> float:
+    """Return the rate of a large matmul. Random numbers draw more power than zeros do, and so run slower."""
+    is_emulated = precision not in ("fp32", choose_precision("auto", device))
+    size = 8192 if device.type == "cuda" else 256 if is_emulated else 1024
+    matrix = torch.randn(size, size, device=device, generator=torch.Generator(device)).to(DTYPES[precision])
+    return 2 * size**3 / best_seconds(lambda: matrix @ matrix, device)
+
+
+def measure_memory_bytes(device: torch.device) -> float:
+    """Return the bytes per second that a large copy reads and writes."""
+    source = torch.ones(2**28 if device.type == "cuda" else 2**24, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / best_seconds(lambda: target.copy_(source), device, repeats=4)
+
+
+class Stopwatch:
+    """Adds up how long a device spends in some blocks, without making the host wait for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] | None = [] if device.type == "cuda" else None
+        self._seconds = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if self._events is None:
+            started = time.perf_counter()
+            yield
+            self._seconds += time.perf_counter() - started
+        else:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            yield
+            end.record()
+            self._events.append((start, end))
+
+    def take(self) -> float:
+        """The seconds of the blocks that have finished since the last call."""
+        while self._events and self._events[0][1].query():
+            start, end = self._events.pop(0)
+            self._seconds += start.elapsed_time(end) / 1000
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds

@@ -1,0 +1,1 @@
+"""The run folder and its checkpoints: their format, saving, resuming and export."""

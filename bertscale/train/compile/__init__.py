@@ -1,0 +1,1 @@
+"""Compiling a model, checking the result, and replaying it as CUDA graphs."""

@@ -1,0 +1,134 @@
+"""How long a step takes, estimated as arithmetic, memory traffic, the host's time and communication.
+
+The constants were fitted to profiles of Base on one GPU. Those for communication are assumptions.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from bertscale.config.loop import LoopConfig
+from bertscale.model.config import Shape
+from bertscale.runtime.gpus import Gpu
+from bertscale.train.estimates.costs import Workload, attention_flops, num_parameters, training_flops
+from bertscale.train.feed import num_passes
+
+Execution = Literal["uncompiled", "compiled", "CUDA graphs"]
+
+CPU_LINK_BYTES = 1e9  # per second, through gloo
+_MATMUL_SHARE_OF_PEAK = 0.72
+_ATTENTION_SHARE_OF_MATMUL_RATE = 0.3
+_HOST_SECONDS_PER_LAYER = 2.2e-3
+_COLLECTIVE_LATENCY = 20e-6  # seconds for each doubling of the ranks
+_COLLECTIVES_PER_STEP = 6
+_OFFLOAD_SECONDS_PER_PARAMETER = 1e-9  # over PCIe and through the CPU's optimizer
+
+# The host's time for a layer, as a multiple of an uncompiled layer's. A compiled layer checks its guards at each call.
+_HOST_FACTOR: dict[Execution, float] = {"uncompiled": 1.0, "compiled": 1.4, "CUDA graphs": 0.02}
+_HOST_FACTOR_OF_STAGE = (1.0, 1.0, 2.0, 4.0)  # stages 2 and 3 run hooks for each parameter
+_KERNEL_GAPS_PER_LAYER = 0.15e-3  # the seconds that a GPU needs for a layer's kernels, however small
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What one rank achieves."""
+
+    matmul_flops: float  # per second
+    memory_bytes: float  # per second, read and written
+    link_bytes: float  # per second, as a collective's bus bandwidth
+    host_seconds: float  # to launch one uncompiled layer, forward and backward
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Each part is in seconds."""
+
+    arithmetic: float
+    memory_traffic: float
+    host: float  # the device works meanwhile, so this counts only if it is the longer
+    communication: float
+
+    @property
+    def device(self) -> float:
+        return self.arithmetic + self.memory_traffic
+
+    @property
+    def seconds(self) -> float:
+        return max(self.device, self.host) + self.communication
+
+
+def assumed_rates(gpu: Gpu, precision: str, nodes: int) -> Rates:
+    """A network is taken to be as good as is usual for such GPUs, which is a little below their own links."""
+    return Rates(
+        matmul_flops=_MATMUL_SHARE_OF_PEAK * gpu.peak_flops(precision),
+        memory_bytes=0.9e9 * gpu.memory_gb_per_second,
+        link_bytes=1e9 * gpu.link_gb_per_second * (0.8 if nodes > 1 else 1),
+        host_seconds=_HOST_SECONDS_PER_LAYER,
+    )
+
+
+@dataclass(frozen=True)
+class StepModel:
+    """Estimates the steps of one model on one cluster."""
+
+    shape: Shape
+    config: LoopConfig
+    precision: str
+    ranks: int
+    rates: Rates
+
+    def estimate(self, sample: Workload, batch_size: int, micro_batch_size: int, execution: Execution) -> StepTime:
+        """The step's examples are taken to be like those of `sample`."""
+        micro_batches = num_passes(batch_size, self.ranks, micro_batch_size)
+        scale = math.ceil(batch_size / self.ranks) / sample.examples
+        if self.config.train.activation_checkpointing:
+            scale *= 4 / 3
+        layer_runs = micro_batches * (self.shape.num_hidden_layers + 2)  # the embeddings and the heads count as two
+
+        attention = attention_flops(self.shape, sample)
+        flops = training_flops(self.shape, sample) - attention + attention / _ATTENTION_SHARE_OF_MATMUL_RATE
+        traffic = scale * self._activation_bytes(sample, execution) + self._parameter_bytes(micro_batches)
+        host_factor = _HOST_FACTOR[execution] + _HOST_FACTOR_OF_STAGE[self.config.zero.stage] - 1
+        return StepTime(
+            arithmetic=(scale * flops + self._muon_flops()) / self.rates.matmul_flops,
+            memory_traffic=traffic / self.rates.memory_bytes + layer_runs * _KERNEL_GAPS_PER_LAYER,
+            host=self.rates.host_seconds * (1 + layer_runs * host_factor),
+            communication=self._communication_seconds(micro_batches),
+        )
+
+    @property
+    def _element_size(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def _optimizer_share(self) -> float:
+        return 1 / self.ranks if self.config.zero.stage else 1
+
+    def _activation_bytes(self, sample: Workload, execution: Execution) -> float:
+        """Norms, dropout, activations and the loss read and write each element many times; fewer, once compiled."""
+        shape = self.shape
+        is_fused = execution != "uncompiled"
+        per_token = (75 if is_fused else 110) * shape.hidden_size + 8 * shape.intermediate_size
+        per_target = (8 if is_fused else 28) * shape.vocab_size
+        return self._element_size * (sample.tokens * shape.num_hidden_layers * per_token + sample.masked * per_target)
+
+    def _parameter_bytes(self, micro_batches: int) -> float:
+        """Each micro-batch's gradient is added up. Then the norm, the clipping and the update pass over the state."""
+        return num_parameters(self.shape) * (10 * micro_batches + 50 * self._optimizer_share)
+
+    def _muon_flops(self) -> float:
+        if self.config.optimizer.name != "muon":
+            return 0.0
+        shape = self.shape
+        in_layers = num_parameters(shape) - shape.vocab_size * shape.hidden_size
+        return 25 * shape.hidden_size * in_layers * self._optimizer_share
+
+    def _communication_seconds(self, micro_batches: int) -> float:
+        zero = self.config.zero
+        parameters = num_parameters(self.shape)
+        offload = _OFFLOAD_SECONDS_PER_PARAMETER * parameters / self.ranks if zero.offload_optimizer else 0.0
+        weight = self._element_size
+        bytes_per_parameter = (8, 4 + weight, 4 * micro_batches + weight, (4 + 2 * weight) * micro_batches)[zero.stage]
+        sent = parameters * bytes_per_parameter * (1 - 1 / self.ranks)
+        latency = _COLLECTIVES_PER_STEP * _COLLECTIVE_LATENCY * math.log2(self.ranks)
+        return offload + sent / self.rates.link_bytes + latency
