@@ -25,7 +25,7 @@ from bertscale.data.examples import Examples
 from bertscale.data.manifest import load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.runtime import hardware
-from bertscale.train.feed import num_passes
+from bertscale.train.feed import count_micro_batches
 
 
 def padded(examples: Examples, device: torch.device) -> dict[str, torch.Tensor]:
@@ -52,7 +52,7 @@ def padded(examples: Examples, device: torch.device) -> dict[str, torch.Tensor]:
 def steps(phase: PhaseConfig, seed: list[int]) -> Iterator[list[Examples]]:
     """Yield the examples of each of our steps, sorted by length and cut into as many micro-batches."""
     stream = ExampleStream(phase.data, read_manifest(phase.data).train, seed=seed)
-    passes = num_passes(phase.batch_size, 1, int(phase.micro_batch_size))
+    passes = count_micro_batches(phase.batch_size, 1, int(phase.micro_batch_size))
     for step in range(phase.steps):
         examples = stream.read(step * phase.batch_size, (step + 1) * phase.batch_size)
         yield [examples.take(rows) for rows in np.array_split(np.argsort(-np.diff(examples.offsets)), passes)]

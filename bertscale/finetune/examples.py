@@ -12,7 +12,7 @@ import torch
 
 from bertscale.errors import UserError
 from bertscale.model.heads import TaskBatch
-from bertscale.model.loss import Score
+from bertscale.model.loss import LossOutput
 from bertscale.model.packing import pack
 from bertscale.monitor.console import SECONDS_BETWEEN_LINES
 from bertscale.text.ragged import offsets_of
@@ -93,7 +93,7 @@ def run_model(run: Evaluator, examples: Sequence[Example]) -> tuple[np.ndarray, 
     done = 0
     last_line = time.monotonic()
 
-    def keep(batch: TaskBatch, scores: dict[str, Score]) -> tuple[np.ndarray, float, int]:
+    def keep(batch: TaskBatch, scores: dict[str, LossOutput]) -> tuple[np.ndarray, float, int]:
         nonlocal done, last_line
         done += len(batch.tokens.spans.cu_seqlens) - 1
         if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:

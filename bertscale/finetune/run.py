@@ -22,7 +22,7 @@ from bertscale.finetune.prepare import EncodedSet, Prepared, prepare, set_name
 from bertscale.finetune.settings import STORED_KEY
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.model.folder import open_model
-from bertscale.model.heads import describe_task_model, load_task_model
+from bertscale.model.heads import load_task_model, save_task_config_and_tokenizer
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.job import Evaluation, Evaluator, Job, Phase
 from bertscale.train.launch import Launch, launched
@@ -38,8 +38,8 @@ def finetune(config: FinetuneConfig) -> dict[str, Any]:
     with launched(config) as launch:
         cluster = launch.cluster
         if config.seeds:
-            cluster.on_first(lambda: _check_folder_of_seeds(config.output))
-        data = cluster.on_each(lambda: prepare(config))
+            cluster.on_rank_zero(lambda: _check_folder_of_seeds(config.output))
+        data = cluster.on_every_rank(lambda: prepare(config))
         if not config.seeds:
             return _write_results(config, data, cluster, _run(launch, config, data))
         by_seed = {}
@@ -110,9 +110,11 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     )
     return Job(
         kind="finetune",
-        shape=shape,
+        encoder_config=shape,
         build_model=lambda: load_task_model(data.init, shape, data.head, data.keeps_head),
-        describe_model=lambda folder: describe_task_model(folder, shape, data.tokenizer, data.head, **fields),
+        save_config_and_tokenizer=lambda folder: save_task_config_and_tokenizer(
+            folder, shape, data.tokenizer, data.head, **fields
+        ),
         phases=[phase],
         eval_every=max(math.ceil(steps_per_epoch), 1),
         init=config.init,
@@ -134,7 +136,7 @@ def _predict(
             answers = {row["id"]: row["answer"] for row in predictions}
             files.write_text(output / "predictions" / f"{name}.json", json.dumps(answers, indent=0))
 
-    cluster.on_first(write)
+    cluster.on_rank_zero(write)
     return predictions, loss
 
 
@@ -142,12 +144,14 @@ def _predict_tests(config: FinetuneConfig, data: Prepared, model: Path, cluster:
     size = config.train.micro_batch_size
     if size == "auto":
         size = math.ceil(config.train.batch_size / cluster.size)
-    run = cluster.on_each(lambda: inference(open_model(str(model)), data.head, config.train.precision, cluster, size))
+    run = cluster.on_every_rank(
+        lambda: inference(open_model(str(model)), data.head, config.train.precision, cluster, size)
+    )
     for name, split in data.tests.items():
         predictions, _ = _predict(run, split, model.parent, set_name("test", name), cluster)
         if config.task in GLUE:
             file, text = submission(GLUE[config.task], name, predictions)
-            cluster.on_first(functools.partial(files.write_text, model.parent / "submission" / file, text))
+            cluster.on_rank_zero(functools.partial(files.write_text, model.parent / "submission" / file, text))
 
 
 def _mean_and_std(runs: Sequence[Scores]) -> dict[str, Any]:
@@ -167,5 +171,5 @@ def _mean_and_std(runs: Sequence[Scores]) -> dict[str, Any]:
 def _write_results(config: FinetuneConfig, data: Prepared, cluster: Cluster, scores: dict[str, Any]) -> dict[str, Any]:
     results = {"format_version": FORMAT_VERSION, "task": config.task, **scores, "data": data.summary()}
     text = json.dumps(results, indent=2, ensure_ascii=False) + "\n"
-    cluster.on_first(lambda: files.write_text(Path(config.output) / RESULTS, text))
+    cluster.on_rank_zero(lambda: files.write_text(Path(config.output) / RESULTS, text))
     return results

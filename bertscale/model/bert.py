@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bertscale.model.attention import attend
-from bertscale.model.config import BertConfig, Shape
+from bertscale.model.config import BertConfig, EncoderConfig
 from bertscale.model.cpu_kernels import Embedding, LayerNorm, dropout, project_to_heads
 from bertscale.model.packing import Packed, Spans
 from bertscale.model.stack import LayerStack
@@ -55,16 +55,16 @@ class Layer(nn.Module):
         self.dropout = config.hidden_dropout_prob
         self.attention_dropout = config.attention_probs_dropout_prob
 
-    def forward(self, x: Tensor, spans: Spans, read: Tensor | None, read_spans: Spans) -> Tensor:
+    def forward(self, x: Tensor, spans: Spans, read: Tensor | None, output_spans: Spans) -> Tensor:
         """The next hidden state of the rows in `read`, or of all."""
         if read is None:
             query, key, value = project_to_heads(x, [self.query, self.key, self.value], self.num_heads)
-            read_spans = spans
+            output_spans = spans
         else:
             key, value = project_to_heads(x, [self.key, self.value], self.num_heads)
             x = x.index_select(0, read)
             query = self.query(x).unflatten(-1, (self.num_heads, -1))
-        attended = attend(query, key, value, read_spans, spans, self.attention_dropout * self.training)
+        attended = attend(query, key, value, output_spans, spans, self.attention_dropout * self.training)
         rate = self.dropout * self.training
         x = self.attention_norm(x + dropout(self.attention_output(attended.flatten(1)), rate))
         return self.output_norm(x + dropout(self.down(self.activation(self.up(x))), rate))
@@ -78,26 +78,26 @@ class Encoder(LayerStack):
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
 
     def forward(self, tokens: Packed) -> Tensor:
-        """The last hidden state of the tokens in `tokens.read`: [outputs, hidden size]."""
+        """The last hidden state of the tokens in `tokens.output_indices`: [outputs, hidden size]."""
         x = self.embeddings(tokens.input_ids, tokens.token_type_ids, tokens.position_ids)
         *layers, last = self.layers
         for layer in layers:
             x = self.run_layer(layer, x, tokens.spans, None, tokens.spans)
         # Nothing attends to the last layer's output, so it is computed only where it is read.
-        return self.run_layer(last, x, tokens.spans, tokens.read, tokens.read_spans)
+        return self.run_layer(last, x, tokens.spans, tokens.output_indices, tokens.output_spans)
 
 
 class Pooler(nn.Module):
-    def __init__(self, config: Shape) -> None:
+    def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
 
     def forward(self, hidden: Tensor, tokens: Packed) -> Tensor:
         """One vector an example, from its first output, which must be [CLS]."""
-        return self.dense(hidden.index_select(0, tokens.read_spans.cu_seqlens[:-1])).tanh()
+        return self.dense(hidden.index_select(0, tokens.output_spans.cu_seqlens[:-1])).tanh()
 
 
-def initialize(model: nn.Module, config: Shape) -> None:
+def initialize(model: nn.Module, config: EncoderConfig) -> None:
     """The paper's initial weights, from torch's generator: a normal cut at two deviations, and zero biases."""
     deviation = config.initializer_range
     for name, parameter in model.named_parameters():

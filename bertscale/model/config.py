@@ -81,10 +81,10 @@ class ModernBertConfig:
         return layer % self.global_attn_every_n_layers == 0
 
 
-Shape = BertConfig | ModernBertConfig
+EncoderConfig = BertConfig | ModernBertConfig
 
 
-def new_shape(settings: ModelConfig, tokenizer: Tokenizer) -> Shape:
+def new_encoder_config(settings: ModelConfig, tokenizer: Tokenizer) -> EncoderConfig:
     common: dict[str, Any] = {
         "vocab_size": tokenizer.size,
         "hidden_size": settings.hidden_size,

@@ -57,4 +57,4 @@ class MaskFiller:
             return {"token": text.strip(), "id": token, "score": score}
 
         masks = [list(map(candidate, *best)) for best in zip(ids.tolist(), scores.tolist(), strict=True)]
-        return [masks[start:stop] for start, stop in pairwise(tokens.read_spans.cu_seqlens.tolist())]
+        return [masks[start:stop] for start, stop in pairwise(tokens.output_spans.cu_seqlens.tolist())]

@@ -17,7 +17,7 @@ from bertscale import files
 from bertscale.errors import UserError, check_format_version
 from bertscale.hub import find_file
 from bertscale.model import names
-from bertscale.model.config import BertConfig, ModernBertConfig, Shape
+from bertscale.model.config import BertConfig, EncoderConfig, ModernBertConfig
 from bertscale.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -29,10 +29,10 @@ class ModelFolder:
     """A model's `config.json`, read and checked. Its weights are fetched only when they are asked for."""
 
     source: str
-    config: Shape
+    config: EncoderConfig
     fields: dict[str, Any]  # the whole of config.json
 
-    def with_dropout(self, rate: float) -> Shape:
+    def with_dropout(self, rate: float) -> EncoderConfig:
         return self.config.with_dropout(rate)
 
     @functools.cached_property
@@ -78,8 +78,8 @@ def open_model(source: str) -> ModelFolder:
     return ModelFolder(source, config, fields)
 
 
-def _read_shape(fields: dict[str, Any], source: str) -> Shape:
-    kinds: dict[str, type[Shape]] = {kind.model_type: kind for kind in (BertConfig, ModernBertConfig)}
+def _read_shape(fields: dict[str, Any], source: str) -> EncoderConfig:
+    kinds: dict[str, type[EncoderConfig]] = {kind.model_type: kind for kind in (BertConfig, ModernBertConfig)}
     kind = kinds.get(fields.get("model_type", "bert"))
     for name, supported in (kind.supported if kind else {"model_type": list(kinds)}).items():
         if fields.get(name, supported[0]) not in supported:
@@ -120,7 +120,9 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
     return missing
 
 
-def describe_model(folder: Path, config: Shape, tokenizer: Tokenizer, architecture: str, **fields: Any) -> None:
+def save_config_and_tokenizer(
+    folder: Path, config: EncoderConfig, tokenizer: Tokenizer, architecture: str, **fields: Any
+) -> None:
     """Write all of a model folder but its weights. `architecture` names the `transformers` class that loads it."""
     content: dict[str, Any] = {"architectures": [architecture], "model_type": config.model_type, "dtype": "float32"}
     content |= dataclasses.asdict(config) | fields | {"bertscale_format_version": FORMAT_VERSION}

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from bertscale.errors import UserError
 from bertscale.model import bert, modernbert
-from bertscale.model.config import BertConfig, ModernBertConfig, Shape
+from bertscale.model.config import BertConfig, EncoderConfig, ModernBertConfig
 from bertscale.model.cpu_kernels import dropout
-from bertscale.model.folder import ModelFolder, describe_model, load_weights
-from bertscale.model.loss import Score
+from bertscale.model.folder import ModelFolder, load_weights, save_config_and_tokenizer
+from bertscale.model.loss import LossOutput
 from bertscale.model.packing import Packed
 from bertscale.model.pretraining import Transform
 from bertscale.text.tokenizer import Tokenizer
@@ -60,7 +60,7 @@ class _Output(nn.Linear):
 class TaskModel(nn.Module):
     """BERT has a pooler, for sequences alone. ModernBERT keeps its masked-token transform in front of every head."""
 
-    def __init__(self, config: Shape, head: Head) -> None:
+    def __init__(self, config: EncoderConfig, head: Head) -> None:
         super().__init__()
         self.head = head
         if isinstance(config, BertConfig):
@@ -85,7 +85,7 @@ class TaskModel(nn.Module):
             hidden = self.transform(hidden)
         return self.get_submodule(self.output_name)(dropout(hidden, self.dropout * self.training))
 
-    def forward(self, batch: TaskBatch) -> dict[str, Score]:
+    def forward(self, batch: TaskBatch) -> dict[str, LossOutput]:
         logits, correct = self.logits(batch.tokens), None
         if self.head.kind == "span":
             loss = _span_loss(logits, batch)
@@ -94,7 +94,7 @@ class TaskModel(nn.Module):
         else:
             loss = F.cross_entropy(logits, batch.labels, reduction="sum")
             correct = (logits.argmax(-1) == batch.labels).sum()
-        return {"task": Score(loss, correct, logits.detach())}
+        return {"task": LossOutput(loss, correct, logits.detach())}
 
 
 def _by_example(rows: Tensor, tokens: Packed, filler: float) -> Tensor:
@@ -115,12 +115,12 @@ def _span_loss(logits: Tensor, batch: TaskBatch) -> Tensor:
     return -_by_example(logits, batch.tokens, -torch.inf).log_softmax(1).gather(1, batch.labels[:, None, :]).sum() / 2
 
 
-def make_head(config: Shape, kind: HeadKind, labels: tuple[str, ...]) -> Head:
+def make_head(config: EncoderConfig, kind: HeadKind, labels: tuple[str, ...]) -> Head:
     pools_mean = isinstance(config, ModernBertConfig) and config.classifier_pooling == "mean"
     return Head(kind, labels, pools_mean and kind == "sequence")
 
 
-def _architecture(config: Shape, kind: HeadKind) -> str:
+def _architecture(config: EncoderConfig, kind: HeadKind) -> str:
     return ("Bert" if isinstance(config, BertConfig) else "ModernBert") + _ARCHITECTURES[kind]
 
 
@@ -141,7 +141,7 @@ def stored_head(folder: ModelFolder) -> Head | None:
     return make_head(folder.config, kind, tuple(names[index] for index in range(count)))
 
 
-def load_task_model(folder: ModelFolder, config: Shape, head: Head, keep_head: bool) -> TaskModel:
+def load_task_model(folder: ModelFolder, config: EncoderConfig, head: Head, keep_head: bool) -> TaskModel:
     """Unless `keep_head`, the output layer is new, from torch's generator."""
     model = TaskModel(config, head)
     for module in model.children():
@@ -156,11 +156,13 @@ def load_task_model(folder: ModelFolder, config: Shape, head: Head, keep_head: b
     return model
 
 
-def describe_task_model(folder: Path, config: Shape, tokenizer: Tokenizer, head: Head, **fields: Any) -> None:
+def save_task_config_and_tokenizer(
+    folder: Path, config: EncoderConfig, tokenizer: Tokenizer, head: Head, **fields: Any
+) -> None:
     """Write all of a fine-tuned model's folder but its weights."""
     if head.labels:
         fields["id2label"] = dict(enumerate(head.labels))
         fields["label2id"] = {name: index for index, name in enumerate(head.labels)}
     if head.kind == "sequence":
         fields["problem_type"] = "regression" if head.is_regression else "single_label_classification"
-    describe_model(folder, config, tokenizer, _architecture(config, head.kind), **fields)
+    save_config_and_tokenizer(folder, config, tokenizer, _architecture(config, head.kind), **fields)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Score(NamedTuple):
+class LossOutput(NamedTuple):
     """One objective on one micro-batch. Sums, not means: the step divides by its whole count of targets."""
 
     loss: Tensor  # scalar, fp32
@@ -15,7 +15,7 @@ class Score(NamedTuple):
     outputs: Tensor  # what evaluation needs: predicted ids, or logits
 
 
-def sums_of(scores: Mapping[str, Score]) -> dict[str, Tensor]:
+def sums_of(scores: Mapping[str, LossOutput]) -> dict[str, Tensor]:
     """Return what adds up over micro-batches and ranks, as NAME/loss and NAME/correct."""
     sums = {}
     for name, score in scores.items():
@@ -25,6 +25,6 @@ def sums_of(scores: Mapping[str, Score]) -> dict[str, Tensor]:
     return sums
 
 
-def weighted_loss(scores: Mapping[str, Score], weights: Tensor) -> Tensor:
+def weighted_loss(scores: Mapping[str, LossOutput], weights: Tensor) -> Tensor:
     """`weights` has one number for each objective, in order."""
     return (torch.stack([score.loss for score in scores.values()]) * weights).sum()

@@ -53,7 +53,7 @@ class Layer(nn.Module):
         self.attention_dropout, self.dropout = config.attention_dropout, config.mlp_dropout
 
     def forward(
-        self, x: Tensor, turn: tuple[Tensor, Tensor], spans: Spans, read: Tensor | None, read_spans: Spans
+        self, x: Tensor, turn: tuple[Tensor, Tensor], spans: Spans, read: Tensor | None, output_spans: Spans
     ) -> Tensor:
         """The next hidden state of the rows in `read`, or of all."""
         projected = self.query_key_value(self.attention_norm(x) if self.attention_norm else x)
@@ -62,7 +62,7 @@ class Layer(nn.Module):
         if read is None:
             attended = attend(query, key, value, spans, spans, rate, self.window)
         elif self.window is None:
-            attended = attend(query.index_select(0, read), key, value, read_spans, spans, rate)
+            attended = attend(query.index_select(0, read), key, value, output_spans, spans, rate)
         else:  # a window goes by row, so here the rows can only be narrowed after the attention
             attended = attend(query, key, value, spans, spans, rate, self.window).index_select(0, read)
         if read is not None:
@@ -89,8 +89,8 @@ class Encoder(LayerStack):
             rotation(tokens, head_size, theta) for theta in (config.local_rope_theta, config.global_rope_theta)
         )
         for number, layer in enumerate(self.layers):
-            read = tokens.read if number == len(self.layers) - 1 else None
+            read = tokens.output_indices if number == len(self.layers) - 1 else None
             x = self.run_layer(
-                layer, x, far if config.is_global(number) else local, tokens.spans, read, tokens.read_spans
+                layer, x, far if config.is_global(number) else local, tokens.spans, read, tokens.output_spans
             )
         return self.norm(x)

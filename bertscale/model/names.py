@@ -4,7 +4,7 @@ import re
 
 from torch import nn
 
-from bertscale.model.config import BertConfig, Shape
+from bertscale.model.config import BertConfig, EncoderConfig
 from bertscale.model.stack import encoder_of
 
 TRAINING_ONLY = "training_only."  # starts the name of a parameter that checkpoints hold and model folders do not
@@ -52,14 +52,14 @@ def stored_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {stored_name(name, config): parameter for name, parameter in model.named_parameters()}
 
 
-def stored_name(name: str, config: Shape) -> str:
+def stored_name(name: str, config: EncoderConfig) -> str:
     module, _, leaf = name.rpartition(".")
     theirs = (_BERT if isinstance(config, BertConfig) else _MODERNBERT).get(re.sub(r"\d+", "#", module), module)
     number = "".join(re.findall(r"\d+", module))
     return f"{theirs.replace('#', number)}.{leaf}"
 
 
-def current_name(name: str, config: Shape) -> str:
+def current_name(name: str, config: EncoderConfig) -> str:
     """Today's spelling of a name in an older checkpoint, or in one of an encoder with no head."""
     if not isinstance(config, BertConfig):
         return f"model.{name}" if name.startswith(("embeddings.", "layers.", "final_norm.")) else name

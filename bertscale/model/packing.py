@@ -20,8 +20,8 @@ class Packed(NamedTuple):
     token_type_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens]
     spans: Spans
-    read: Tensor | None  # [outputs]: the tokens whose last hidden state is wanted, ascending; None for all
-    read_spans: Spans  # where each example lies among the outputs
+    output_indices: Tensor | None  # [outputs]: the tokens whose last hidden state is wanted, ascending; None for all
+    output_spans: Spans  # where each example lies among the outputs
     fillers: int = 0  # the examples at the end that only make the sizes round
 
 
@@ -38,8 +38,8 @@ def pack(input_ids: np.ndarray, offsets: np.ndarray, first_length: np.ndarray, r
         token_type_ids=as_long(position_ids >= np.repeat(first_length, lengths)),
         position_ids=as_long(position_ids),
         spans=_spans(offsets),
-        read=None if read is None else as_long(read),
-        read_spans=_spans(offsets if read is None else np.searchsorted(read, offsets)),
+        output_indices=None if read is None else as_long(read),
+        output_spans=_spans(offsets if read is None else np.searchsorted(read, offsets)),
     )
 
 
@@ -48,9 +48,9 @@ def pad_to_round_sizes(tokens: Packed, max_length: int) -> Packed:
 
     Each filler has at least one token and one output, and no other example attends to it.
     """
-    assert tokens.read is not None
+    assert tokens.output_indices is not None
     offsets = tokens.spans.cu_seqlens.numpy()
-    read = tokens.read.numpy()
+    read = tokens.output_indices.numpy()
     multiple = max(16, 2 ** int(math.log2((len(offsets) - 1) * max_length)) // 128)
     fillers = math.ceil(2 * multiple / (max_length - 1))
     extra_outputs = fillers + -(len(read) + fillers) % multiple
@@ -66,8 +66,8 @@ def pad_to_round_sizes(tokens: Packed, max_length: int) -> Packed:
         token_type_ids=extended(tokens.token_type_ids, np.zeros(extra_tokens)),
         position_ids=extended(tokens.position_ids, positions),
         spans=_spans(offsets)._replace(max_length=max_length),
-        read=as_long(read),
-        read_spans=_spans(np.searchsorted(read, offsets))._replace(max_length=max_length),
+        output_indices=as_long(read),
+        output_spans=_spans(np.searchsorted(read, offsets))._replace(max_length=max_length),
         fillers=fillers,
     )
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bertscale.model import bert, cpu_kernels, modernbert
-from bertscale.model.config import BertConfig, Shape
+from bertscale.model.config import BertConfig, EncoderConfig
 from bertscale.model.cpu_kernels import LayerNorm, cross_entropy
-from bertscale.model.loss import Score
+from bertscale.model.loss import LossOutput
 from bertscale.model.packing import Packed, extended, pad_to_round_sizes
 
 IGNORED = -100  # the label of a filler, which torch's cross-entropy passes over
@@ -33,9 +33,9 @@ class PretrainingBatch(NamedTuple):
     def padded(self, max_length: int) -> "PretrainingBatch":
         """Return a batch of round sizes with the same losses and gradients."""
         tokens = pad_to_round_sizes(self.tokens, max_length)
-        assert tokens.read is not None
+        assert tokens.output_indices is not None
         examples = len(self.tokens.spans.cu_seqlens) - 1
-        extra_targets = len(tokens.read) - examples - len(self.masked)
+        extra_targets = len(tokens.output_indices) - examples - len(self.masked)
         pair_labels = self.next_sentence_label
         return PretrainingBatch(
             tokens=tokens,
@@ -68,7 +68,7 @@ class VocabularyLoss(nn.Module):
 
     is_compilable = True
 
-    def forward(self, logits: Tensor, labels: Tensor) -> Score:
+    def forward(self, logits: Tensor, labels: Tensor) -> LossOutput:
         if torch.compiler.is_compiling():  # with a symbolic width, the kernel would load two bytes at a time
             torch._dynamo.mark_static(logits, 1)
         return _score(logits, labels)
@@ -77,7 +77,7 @@ class VocabularyLoss(nn.Module):
 class Transform(nn.Module):
     """What comes before the decoder, and in ModernBERT before every head."""
 
-    def __init__(self, config: Shape) -> None:
+    def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         if isinstance(config, BertConfig):
             activation, eps, bias = config.hidden_act, config.layer_norm_eps, True
@@ -92,7 +92,7 @@ class Transform(nn.Module):
 
 
 class PretrainingModel(nn.Module):
-    def __init__(self, config: Shape, next_sentence: bool) -> None:
+    def __init__(self, config: EncoderConfig, next_sentence: bool) -> None:
         super().__init__()
         self.encoder = bert.Encoder(config) if isinstance(config, BertConfig) else modernbert.Encoder(config)
         self.transform = Transform(config)
@@ -109,7 +109,7 @@ class PretrainingModel(nn.Module):
         logits = {"mlm": self.decoder(self.transform(hidden.index_select(0, batch.masked)))}
         return logits | ({"nsp": self.nsp(self.pooler(hidden, batch.tokens))} if self.next_sentence else {})
 
-    def forward(self, batch: PretrainingBatch) -> dict[str, Score]:
+    def forward(self, batch: PretrainingBatch) -> dict[str, LossOutput]:
         logits = self.logits(batch)
         scores = {"mlm": self.mlm_loss(logits["mlm"], batch.masked_labels)}
         if self.next_sentence:
@@ -117,13 +117,13 @@ class PretrainingModel(nn.Module):
         return scores
 
 
-def architecture(config: Shape, next_sentence: bool) -> str:
+def architecture(config: EncoderConfig, next_sentence: bool) -> str:
     """The `transformers` class that loads a saved `PretrainingModel`. ModernBERT's has no next-sentence head."""
     if isinstance(config, BertConfig):
         return "BertForPreTraining" if next_sentence else "BertForMaskedLM"
     return "ModernBertForMaskedLM"
 
 
-def _score(logits: Tensor, labels: Tensor) -> Score:
+def _score(logits: Tensor, labels: Tensor) -> LossOutput:
     loss, predicted = cross_entropy(logits, labels)
-    return Score(loss, (predicted == labels).sum(), predicted)
+    return LossOutput(loss, (predicted == labels).sum(), predicted)

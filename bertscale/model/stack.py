@@ -5,13 +5,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from bertscale.model.config import Shape
+from bertscale.model.config import EncoderConfig
 
 
 class LayerStack(nn.Module):
     """An encoder. Its `forward` maps `Packed` tokens to the last hidden state of those in `read`."""
 
-    config: Shape
+    config: EncoderConfig
     layers: nn.ModuleList
     activation_checkpointing = False
 

@@ -9,10 +9,10 @@ from bertscale.config.train import EvaluateConfig
 from bertscale.data.manifest import Manifest, load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
-from bertscale.model.config import Shape
+from bertscale.model.config import EncoderConfig
 from bertscale.model.fill_mask import load_masked_model
 from bertscale.model.folder import open_model
-from bertscale.model.loss import Score, sums_of
+from bertscale.model.loss import LossOutput, sums_of
 from bertscale.model.pretraining import PretrainingBatch
 from bertscale.pretrain.batches import collate
 from bertscale.runtime import hardware
@@ -53,7 +53,7 @@ def other_tokenizer(data: str, init: str) -> UserError:
     )
 
 
-def check_length(data: str, manifest: Manifest, shape: Shape, init: str | None) -> None:
+def check_length(data: str, manifest: Manifest, shape: EncoderConfig, init: str | None) -> None:
     if manifest.max_length > shape.max_position_embeddings:
         remedy = "" if init else f", or set model.max_position_embeddings={manifest.max_length}"
         raise UserError(
@@ -80,7 +80,7 @@ def validation(
     return validate if count else None
 
 
-def _keep(batch: PretrainingBatch, scores: dict[str, Score]) -> tuple[dict[str, float], list[int]]:
+def _keep(batch: PretrainingBatch, scores: dict[str, LossOutput]) -> tuple[dict[str, float], list[int]]:
     sums: dict[str, float] = {f"{name}/targets": count for name, count in batch.num_targets().items()}
     sums |= {key: float(value) for key, value in sums_of(scores).items()}
     return sums, scores["mlm"].outputs.tolist()
@@ -89,9 +89,9 @@ def _keep(batch: PretrainingBatch, scores: dict[str, Score]) -> tuple[dict[str, 
 def _fills(batch: PretrainingBatch, predicted: Iterator[int], tokenizer: Tokenizer) -> list[dict[str, Any]]:
     """Each example's text, with what its masks hide and what the model took them for."""
     ids, fills = batch.tokens.input_ids.tolist(), []
-    assert batch.tokens.read is not None
+    assert batch.tokens.output_indices is not None
     targets = zip(batch.masked_labels.tolist(), predicted, strict=False)
-    answers = dict(zip(batch.tokens.read[batch.masked].tolist(), targets, strict=True))
+    answers = dict(zip(batch.tokens.output_indices[batch.masked].tolist(), targets, strict=True))
     for start, stop in itertools.pairwise(batch.tokens.spans.cu_seqlens.tolist()):
         shown = [answers[index] for index in range(start, stop) if ids[index] == tokenizer.mask_id]
         fills.append(

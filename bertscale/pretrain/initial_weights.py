@@ -7,7 +7,7 @@ import torch
 
 from bertscale.data.order import ExampleStream
 from bertscale.model.bert import initialize
-from bertscale.model.config import Shape
+from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import ModelFolder, load_weights
 from bertscale.model.names import TRAINING_ONLY, stored_name
 from bertscale.model.pretraining import PretrainingModel
@@ -17,13 +17,13 @@ FREQUENCY_EXAMPLES = 8192
 logger = logging.getLogger(__name__)
 
 
-def at_random(shape: Shape, next_sentence: bool) -> PretrainingModel:
+def init_weights(shape: EncoderConfig, next_sentence: bool) -> PretrainingModel:
     model = PretrainingModel(shape, next_sentence)
     initialize(model, shape)
     return model
 
 
-def scale_to_inputs(model: PretrainingModel, shape: Shape) -> None:
+def fan_in_init(model: PretrainingModel, shape: EncoderConfig) -> None:
     """At 0.02 a narrow model's attention starts flat and adds almost nothing, and takes long to leave that saddle."""
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
@@ -38,7 +38,7 @@ def set_frequency_bias(model: PretrainingModel, stream: ExampleStream) -> None:
     model.decoder.bias.detach().copy_(torch.from_numpy(np.log(counts / counts.sum())))
 
 
-def take_published(model: PretrainingModel, init: ModelFolder, known: Tokenizer, tokenizer: Tokenizer) -> None:
+def load_pretrained(model: PretrainingModel, init: ModelFolder, known: Tokenizer, tokenizer: Tokenizer) -> None:
     """A token that `tokenizer` adds to `known` starts as the mean of the pieces that it used to be cut into."""
     weights, added = init.weights(), tokenizer.tokens[known.size :]
     pieces = [known.pieces(word) or [known.unk_id] for word in added]

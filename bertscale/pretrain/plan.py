@@ -112,7 +112,7 @@ def plan(config: PlanConfig, given: Sequence[str]) -> Plan | dict[str, Any]:
         on_gpu = device.type == "cuda"
         assumed = gpu_step_model(job, config, known_gpu(device), device.precision, config.num_gpus) if on_gpu else None
         execution = choose_execution(job, config, sizes, assumed)
-        step_model = StepModel(job.shape, config, device.precision, config.num_gpus, rates) if rates else None
+        step_model = StepModel(job.encoder_config, config, device.precision, config.num_gpus, rates) if rates else None
         phases = [
             _plan_phase(config, device, job, phase, size, step_model, execution)
             for phase, size in zip(job.phases, sizes, strict=True)
@@ -125,7 +125,7 @@ def plan(config: PlanConfig, given: Sequence[str]) -> Plan | dict[str, Any]:
         warnings += epoch_warnings(phase, planned.steps)
     step_seconds = phases[0].step_seconds
     hours = step_seconds and sum(phase.steps * (phase.step_seconds or 0) for phase in phases) / 3600
-    parameters = num_parameters(job.shape, has_pair_head)
+    parameters = num_parameters(job.encoder_config, has_pair_head)
     result = Plan(config, device, parameters, execution, phases, hours, step_seconds, warnings, command)
     if config.format == "json":
         return {key: value for key, value in dataclasses.asdict(result).items() if key != "config"}
@@ -142,7 +142,7 @@ def _plan_phase(
     execution: Execution,
 ) -> PhasePlan:
     sample = Workload.of(phase.load(0, min(phase.epoch_size or 64, SAMPLE_EXAMPLES)))
-    step_flops = phase.batch_size * training_flops(job.shape, sample) / sample.examples
+    step_flops = phase.batch_size * training_flops(job.encoder_config, sample) / sample.examples
     seconds_at_peak = device.peak_flops and step_flops / (config.num_gpus * device.peak_flops)
     if config.utilization:
         parts = None
@@ -179,7 +179,7 @@ def _micro_batch_size(config: PlanConfig, device: Device, job: Job, phase: Phase
 def _footprint(config: PlanConfig, device: Device, job: Job, phase: Phase, zero: ZeroConfig) -> Footprint:
     gpu = known_gpu(device)
     return Footprint(
-        shape=job.shape,
+        shape=job.encoder_config,
         zero=zero,
         precision=device.precision,
         ranks=config.num_gpus,

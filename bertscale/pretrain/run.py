@@ -9,14 +9,14 @@ from bertscale.config.train import PhaseConfig, TrainConfig
 from bertscale.data.manifest import Manifest, load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
-from bertscale.model.config import BertConfig, Shape, new_shape
-from bertscale.model.folder import ModelFolder, describe_model, open_model
+from bertscale.model.config import BertConfig, EncoderConfig, new_encoder_config
+from bertscale.model.folder import ModelFolder, open_model, save_config_and_tokenizer
 from bertscale.model.pretraining import PretrainingBatch, PretrainingModel, architecture
 from bertscale.pretrain import initial_weights
 from bertscale.pretrain.batches import PAPER_MASK_RATE, training_loader
 from bertscale.pretrain.evaluate import check_length, has_pairs, other_tokenizer, validation
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
-from bertscale.train.checkpoint.store import saved_shape
+from bertscale.train.checkpoint.store import saved_encoder_config
 from bertscale.train.job import Job, Phase
 from bertscale.train.launch import Outcome, launched
 
@@ -26,13 +26,13 @@ logger = logging.getLogger(__name__)
 def pretrain(config: TrainConfig) -> Outcome:
     def job() -> Job:
         # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
-        return pretraining_job(config, saved_shape(Path(config.output)) if config.init else None)
+        return pretraining_job(config, saved_encoder_config(Path(config.output)) if config.init else None)
 
     with launched(config) as launch:
-        return launch.run(launch.cluster.on_each(job), config)
+        return launch.run(launch.cluster.on_every_rank(job), config)
 
 
-def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
+def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> Job:
     tokenizer, sections = load_shard_tokenizer(config.data), config.all_phases()
     manifests = [read_manifest(settings.data) for settings in sections.values()]
     init = open_model(config.init) if config.init and not saved else None
@@ -76,12 +76,12 @@ def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
     phases[0].identity["init"] = config.init
 
     def build_model() -> PretrainingModel:
-        model = initial_weights.at_random(shape, next_sentence)
+        model = initial_weights.init_weights(shape, next_sentence)
         if init:
-            initial_weights.take_published(model, init, load_tokenizer(init.source), tokenizer)
+            initial_weights.load_pretrained(model, init, load_tokenizer(init.source), tokenizer)
             return model
         if config.model.scaled_init:
-            initial_weights.scale_to_inputs(model, shape)
+            initial_weights.fan_in_init(model, shape)
         if config.model.frequency_bias:
             initial_weights.set_frequency_bias(model, streams[0])
         return model
@@ -89,9 +89,11 @@ def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
     framing = tokenizer.with_segments() if isinstance(shape, BertConfig) and shape.type_vocab_size > 1 else tokenizer
     return Job(
         kind="pretrain",
-        shape=shape,
+        encoder_config=shape,
         build_model=build_model,
-        describe_model=lambda folder: describe_model(folder, shape, framing, architecture(shape, next_sentence)),
+        save_config_and_tokenizer=lambda folder: save_config_and_tokenizer(
+            folder, shape, framing, architecture(shape, next_sentence)
+        ),
         phases=phases,
         eval_every=config.train.eval_every,
         init=config.init,
@@ -103,9 +105,9 @@ def pretraining_job(config: TrainConfig, saved: Shape | None = None) -> Job:
     )
 
 
-def _shape(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer) -> Shape:
+def _shape(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer) -> EncoderConfig:
     if init is None:
-        return new_shape(config.model, tokenizer)
+        return new_encoder_config(config.model, tokenizer)
     if not tokenizer.extends(load_tokenizer(init.source)):
         raise other_tokenizer(config.data, init.source)
     if config.recipe == "fast" and init.config.hidden_size != config.model.hidden_size:

@@ -26,7 +26,7 @@ class Cluster:
     device: torch.device
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def sum(self, values: list[float]) -> torch.Tensor:
@@ -62,7 +62,7 @@ class Cluster:
         dist.all_to_all_single(received, sent, receive_sizes, send_sizes)
         return received
 
-    def table(self, named: Mapping[str, torch.Tensor | float]) -> dict[str, np.ndarray]:
+    def gather_scalars(self, named: Mapping[str, torch.Tensor | float]) -> dict[str, np.ndarray]:
         """Each scalar's value on each rank, by one collective and one wait for the device.
 
         A name must be a tensor on all ranks or on none.
@@ -84,7 +84,7 @@ class Cluster:
             dist.all_gather_object(values, value)
         return values
 
-    def on_each(self, action: Callable[[], T]) -> T:
+    def on_every_rank(self, action: Callable[[], T]) -> T:
         """Run `action` on every rank. If it is refused on any, it is refused on all, so that none is left waiting."""
         result: Any = None
         refusal = None
@@ -98,9 +98,9 @@ class Cluster:
                 raise UserError(f"On rank {rank} ({refused[1]}): {refused[0]}" if rank else refused[0])
         return result
 
-    def on_first(self, action: Callable[[], T]) -> T:
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0, and give all ranks its result or its refusal."""
-        result: Any = self.on_each(action if self.is_first else lambda: None)
+        result: Any = self.on_every_rank(action if self.is_rank_zero else lambda: None)
         return self.gather(result)[0]
 
     def abandon(self) -> None:

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 def find_pace(hours: float, run: Path, cluster: Cluster, trial: Callable[[], Iterator[float]]) -> float:
     """Seconds a step. `trial` yields those of one step after another, on a model that is then thrown away."""
-    if stored := cluster.on_first(lambda: _stored_pace(run)):
+    if stored := cluster.on_rank_zero(lambda: _stored_pace(run)):
         return stored
     timed: list[float] = []
     for seconds in trial():

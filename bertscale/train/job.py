@@ -7,15 +7,15 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from torch import nn
 
-from bertscale.model.config import Shape
-from bertscale.model.loss import Score
+from bertscale.model.config import EncoderConfig
+from bertscale.model.loss import LossOutput
 from bertscale.model.packing import Packed
 
 T = TypeVar("T")
 
 
 class Batch(Protocol):
-    """A micro-batch: a `NamedTuple` of tensors. The model maps it to a `Score` for each objective."""
+    """A micro-batch: a `NamedTuple` of tensors. The model maps it to a `LossOutput` for each objective."""
 
     @property
     def tokens(self) -> Packed: ...
@@ -29,7 +29,7 @@ Load = Callable[[int, int], Batch]
 
 
 class Evaluator(Protocol):
-    def __call__(self, load: Load, count: int, keep: Callable[[Any, dict[str, Score]], T]) -> list[T]:
+    def __call__(self, load: Load, count: int, keep: Callable[[Any, dict[str, LossOutput]], T]) -> list[T]:
         """Run the model on positions 0 to `count`, each once over all ranks.
 
         Every rank gets what `keep` returned for each micro-batch, in order. That must hold no device tensors.
@@ -66,9 +66,9 @@ class Phase:
 @dataclass(frozen=True)
 class Job:
     kind: Literal["pretrain", "finetune"]
-    shape: Shape
+    encoder_config: EncoderConfig
     build_model: Callable[[], nn.Module]  # in fp32, with an `encoder`; called with torch's generator seeded
-    describe_model: Callable[[Path], None]  # writes all of a model folder but its weights
+    save_config_and_tokenizer: Callable[[Path], None]  # writes all of a model folder but its weights
     phases: list[Phase]
     eval_every: int
     init: str | None

@@ -51,9 +51,9 @@ class Launch:
             if job.hours is not None:
                 pace = budget.find_pace(job.hours, run, cluster, functools.partial(self._trial, job, config, fresh))
                 job = budget.fit_to_hours(job, job.hours, pace)
-            resumed = cluster.on_first(lambda: run_folder.resume_point(run, job, config))
+            resumed = cluster.on_rank_zero(lambda: run_folder.resume_point(run, job, config))
             if job.hours is not None:  # only now: a command that is refused was timed with the wrong settings
-                cluster.on_first(lambda: budget.store_pace(run, pace))
+                cluster.on_rank_zero(lambda: budget.store_pace(run, pace))
             if job.kind == "pretrain":
                 self._warn_of_waste(job)
             progress = self._train(job, config, run, resumed or fresh, resumed is not None)
@@ -76,21 +76,21 @@ class Launch:
         with prepared(job, config, cluster, progress, source) as setup, ExitStack() as stack:
             logger.info(f"{setup}" + (f" Resuming from step {progress.step:,}." if resumed else ""))
             monitor = None
-            if cluster.is_first:
+            if cluster.is_rank_zero:
                 monitor = stack.enter_context(_monitor(job, config, run, job.facts | setup.facts(), progress.step))
-            with faults.watchdog(config.faults.timeout, cluster.rank, faults.ranks_on_this_node(cluster)) as alive:
-                Loop(job, config, run, setup, progress, monitor, self.stop, alive).train()
+            with faults.watchdog(config.faults.timeout, cluster.rank, faults.ranks_on_this_node(cluster)) as heartbeat:
+                Loop(job, config, run, setup, progress, monitor, self.stop, heartbeat).train()
             last = store.checkpoint_folder(run, progress.step)
-            cluster.on_first(lambda: store.copy_model(last, run / "model"))
+            cluster.on_rank_zero(lambda: store.copy_model(last, run / "model"))
             # The others wait for this, or a launcher might take rank 0 for a straggler.
-            cluster.on_first(lambda: monitor.finish(run / "model") if monitor else None)
+            cluster.on_rank_zero(lambda: monitor.finish(run / "model") if monitor else None)
         return progress
 
     def _trial(self, job: Job, config: LoopConfig, progress: Progress) -> Iterator[float]:
         from bertscale.train.setup import prepared
 
         with prepared(job, config, self.cluster, progress, None) as setup:
-            stepper = setup.stepper(alive=lambda: None, wishes=dict)
+            stepper = setup.stepper(heartbeat=lambda: None, requests=dict)
             feed = setup.feed((0, index) for index in itertools.count())
             while True:
                 yield stepper.step(feed, lr=0.0).seconds

@@ -11,7 +11,7 @@ import numpy as np
 
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import Stopped, UserError
-from bertscale.model.loss import Score
+from bertscale.model.loss import LossOutput
 from bertscale.monitor.run import Monitor
 from bertscale.runtime.faults import StopRequest
 from bertscale.runtime.hardware import seed_generators
@@ -36,7 +36,7 @@ class Loop:
     progress: Progress
     monitor: Monitor | None  # on rank 0
     stop: StopRequest
-    alive: Callable[[], None]
+    heartbeat: Callable[[], None]
     _timed: list[StepResult] = field(default_factory=list)  # since the last logged step
     _saved_at: float = field(default_factory=time.monotonic)
     _bad_steps: int = 0  # in a row
@@ -48,7 +48,7 @@ class Loop:
     def train(self) -> None:
         """Go on from `progress` to the job's last step, which is evaluated and saved."""
         job, config, progress, cluster = self.job, self.config, self.progress, self.engine.cluster
-        stepper = self.setup.stepper(self.alive, self._wishes)
+        stepper = self.setup.stepper(self.heartbeat, self._requests)
         steps = range(progress.step + 1, job.steps + 1)
         feed = self.setup.feed(map(job.locate, steps))
         for step in steps:
@@ -60,7 +60,7 @@ class Loop:
             if index == 0:
                 progress.warmup_steps, progress.before_decay = round(phase.warmup * phase.steps), None
             timing = phase.steps, progress.warmup_steps, config.train
-            result = stepper.step(feed, phase.lr * schedule.rate_factor(index, *timing))
+            result = stepper.step(feed, phase.lr * schedule.lr_factor(index, *timing))
             self._count(result, phase)
 
             ends_phase = index + 1 == phase.steps
@@ -68,19 +68,19 @@ class Loop:
             if ends_phase or evaluation or step % config.train.log_every == 0:
                 self._log(self._training_metrics(result), evaluation)
             # While steps fail, routine checkpoints would only push the good ones out.
-            routine = (step % config.checkpoint.every == 0 or "save" in result.wishes) and not self._bad_steps
+            routine = (step % config.checkpoint.every == 0 or "save" in result.requests) and not self._bad_steps
             starts_decay = config.train.schedule == "wsd" and index + 1 == schedule.decay_start(*timing)
             if starts_decay:
                 progress.before_decay = step
-            if ends_phase or starts_decay or routine or "stop" in result.wishes:
+            if ends_phase or starts_decay or routine or "stop" in result.requests:
                 self._save()
-            if "stop" in result.wishes and step < job.steps:
+            if "stop" in result.requests and step < job.steps:
                 raise Stopped(f"Stopped and saved at step {step:,} of {job.steps:,}. Run the same command to resume.")
         if job.steps == 0:
             self._log({}, self._evaluate(0))
             self._save()
 
-    def _wishes(self) -> dict[str, bool]:
+    def _requests(self) -> dict[str, bool]:
         minutes = self.config.checkpoint.minutes or math.inf
         return {"stop": bool(self.stop), "save": time.monotonic() - self._saved_at >= 60 * minutes}
 
@@ -117,8 +117,8 @@ class Loop:
             )
 
     def _evaluate(self, number: int) -> Evaluation | None:
-        def forward(batch: Batch) -> dict[str, Score]:
-            self.alive()
+        def forward(batch: Batch) -> dict[str, LossOutput]:
+            self.heartbeat()
             if self.monitor:
                 self.monitor.advance(self.progress.step)  # a long evaluation is no stall
             return self.engine.forward(batch, training=False)
@@ -153,7 +153,7 @@ class Loop:
         if self.monitor:
             self.monitor.sync()
         folder = store.checkpoint_folder(self.run, progress.step)
-        saving.save(folder, self.engine, progress, self.job.describe_model, self.alive)
+        saving.save(folder, self.engine, progress, self.job.save_config_and_tokenizer, self.heartbeat)
         keep = self.config.checkpoint.keep
-        self.engine.cluster.on_first(lambda: store.prune(self.run, keep, spare=progress.before_decay))
+        self.engine.cluster.on_rank_zero(lambda: store.prune(self.run, keep, spare=progress.before_decay))
         self._saved_at = time.monotonic()

@@ -14,7 +14,7 @@ class StepResult:
     lr: float
     grad_norm: float
     objectives: dict[str, float]  # NAME/loss, NAME/correct and NAME/targets, summed
-    wishes: set[str]  # those of any rank
+    requests: set[str]  # those of any rank
     tokens: int
     flops: float
     seconds: float

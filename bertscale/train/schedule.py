@@ -5,7 +5,7 @@ import math
 from bertscale.config.loop import StepConfig
 
 
-def rate_factor(index: int, steps: int, warmup_steps: int, settings: StepConfig) -> float:
+def lr_factor(index: int, steps: int, warmup_steps: int, settings: StepConfig) -> float:
     """The share of the peak rate at step `index`, from 0. No step has a rate of zero, which would waste it."""
     if index < warmup_steps:
         return (index + 1) / warmup_steps

@@ -21,7 +21,7 @@ from bertscale.train.compile.compilation import Compiled, compiled
 from bertscale.train.compile.execution import choose_execution, gpu_step_model
 from bertscale.train.estimates.memory import choose_micro_batch_sizes
 from bertscale.train.estimates.step_time import Execution
-from bertscale.train.feed import load_ahead, num_passes, share
+from bertscale.train.feed import count_micro_batches, load_ahead, share
 from bertscale.train.job import Batch, Job, Load, Phase
 from bertscale.train.step import Stepper
 from bertscale.train.zero.engine import Engine
@@ -46,9 +46,9 @@ class Setup:
         peak = hardware.peak_flops(cluster.device, self.precision)
         return peak and peak * cluster.size
 
-    def stepper(self, alive: Callable[[], None], wishes: Callable[[], dict[str, bool]]) -> Stepper:
+    def stepper(self, heartbeat: Callable[[], None], requests: Callable[[], dict[str, bool]]) -> Stepper:
         stopwatch = hardware.Stopwatch(self.engine.cluster.device)
-        return Stepper(self.engine, self.compiled.graphs, self.job.shape, stopwatch, alive, wishes)
+        return Stepper(self.engine, self.compiled.graphs, self.job.encoder_config, stopwatch, heartbeat, requests)
 
     def feed(self, steps: Iterable[tuple[int, int]]) -> Generator[list[tuple[Batch, bool]], None, None]:
         """Yield this rank's micro-batches for each step, which is given as its phase's number and its index there."""
@@ -71,7 +71,7 @@ class Setup:
 
     def __str__(self) -> str:
         size = self.micro_batch_sizes[0]
-        micro_batches = num_passes(self.job.phases[0].batch_size, self.engine.cluster.size, size)
+        micro_batches = count_micro_batches(self.job.phases[0].batch_size, self.engine.cluster.size, size)
         where = "{parameters:,} parameters on {ranks} x {device} in {precision}, {execution}".format(**self.facts())
         return f"{where}, ZeRO stage {self.stage}; {micro_batches} x up to {size} examples per rank per step."
 
@@ -81,12 +81,14 @@ def prepared(
     job: Job, config: LoopConfig, cluster: Cluster, progress: Progress, source: Path | None
 ) -> Iterator[Setup]:
     """`source` is the checkpoint that `progress` came from."""
-    precision = cluster.on_first(lambda: hardware.choose_precision(config.train.precision, cluster.device))
+    precision = cluster.on_rank_zero(lambda: hardware.choose_precision(config.train.precision, cluster.device))
     sizes = choose_micro_batch_sizes(job, config, cluster, precision, progress.micro_batch_sizes)
-    passes = [num_passes(phase.batch_size, cluster.size, size) for phase, size in zip(job.phases, sizes, strict=True)]
-    execution = cluster.on_first(lambda: planned_execution(job, config, cluster, precision, sizes))
-    probes = cluster.on_each(lambda: _probes(job, execution, sizes))
-    model = cluster.on_each(lambda: _build(job, config, source))
+    passes = [
+        count_micro_batches(phase.batch_size, cluster.size, size) for phase, size in zip(job.phases, sizes, strict=True)
+    ]
+    execution = cluster.on_rank_zero(lambda: planned_execution(job, config, cluster, precision, sizes))
+    probes = cluster.on_every_rank(lambda: _probes(job, execution, sizes))
+    model = cluster.on_every_rank(lambda: _build(job, config, source))
     num_parameters = sum(parameter.numel() for parameter in model.parameters())
     with closing(Engine(model, config, cluster, precision, max(sizes), max(passes))) as engine:
         if source:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from bertscale.model.config import Shape
+from bertscale.model.config import EncoderConfig
 from bertscale.model.loss import sums_of, weighted_loss
 from bertscale.runtime.hardware import Stopwatch, peak_memory, to_device
 from bertscale.train.compile.cuda_graphs import CudaGraphs
@@ -20,10 +20,10 @@ from bertscale.train.zero.engine import Engine
 class Stepper:
     engine: Engine
     graphs: CudaGraphs | None
-    shape: Shape
+    shape: EncoderConfig
     stopwatch: Stopwatch
-    alive: Callable[[], None]  # called after each pass
-    wishes: Callable[[], dict[str, bool]]  # what this rank wants all ranks to do after the step
+    heartbeat: Callable[[], None]  # called after each pass
+    requests: Callable[[], dict[str, bool]]  # what this rank wants all ranks to do after the step
 
     def step(self, feed: Iterator[list[tuple[Batch, bool]]], lr: float) -> StepResult:
         started = time.perf_counter()
@@ -32,7 +32,7 @@ class Stepper:
         objectives = self._accumulate(batches)
 
         work = [Workload.of(batch) for batch, counts in batches if counts]
-        wishes = self.wishes()
+        requests = self.requests()
         costs = {
             "tokens": sum(part.tokens for part in work),
             "flops": sum(training_flops(self.shape, part) for part in work),
@@ -40,14 +40,14 @@ class Stepper:
             "data_wait": data_wait,
             "busy": data_wait + self.stopwatch.take(),
         }
-        update = self.engine.step(lr, {**objectives, **wishes, **costs})
+        update = self.engine.step(lr, {**objectives, **requests, **costs})
         by_rank = update.scalars
         return StepResult(
             applied=update.applied,
             lr=lr,
             grad_norm=update.grad_norm,
             objectives={key: float(by_rank[key].sum()) for key in objectives},
-            wishes={wish for wish in wishes if by_rank[wish].any()},
+            requests={wish for wish in requests if by_rank[wish].any()},
             tokens=int(by_rank["tokens"].sum()),
             flops=float(by_rank["flops"].sum()),
             seconds=time.perf_counter() - started,
@@ -71,7 +71,7 @@ class Stepper:
             for key, value in self._run(batch, weights if counts else 0 * weights).items():
                 value = value if counts else 0 * value
                 sums[key] = sums[key] + value if key in sums else value
-            self.alive()
+            self.heartbeat()
         return sums
 
     def _run(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:

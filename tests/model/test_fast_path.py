@@ -13,11 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from bertscale.config.compose import compose
 from bertscale.config.train import TrainConfig
 from bertscale.model import attention, cpu_kernels
-from bertscale.model.config import BertConfig, ModernBertConfig, new_shape
+from bertscale.model.config import BertConfig, ModernBertConfig, new_encoder_config
 from bertscale.model.packing import Spans
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain.batches import collate
-from bertscale.pretrain.initial_weights import at_random
+from bertscale.pretrain.initial_weights import init_weights
 from bertscale.runtime.hardware import to_device
 from bertscale.text.tokenizer import load_tokenizer
 from bertscale.train.estimates import costs
@@ -97,14 +97,14 @@ def test_cross_entropy_in_place_equals_torch():
 def test_bf16_gradients_stay_near_fp32_over_thousands_of_tokens(shape):
     """Torch's own CPU kernels for norms and embeddings fail this."""
     torch.manual_seed(0)
-    model, batch = at_random(shape, True).eval(), collate(tiny.make_examples([128] * 30 + [77]), True)
+    model, batch = init_weights(shape, True).eval(), collate(tiny.make_examples([128] * 30 + [77]), True)
     batch.next_sentence_label[:] = 1  # or that head's gradient is a small difference of large sums
     assert_near(*reversed([gradients(model, batch), gradients(model.bfloat16(), batch)]), tolerance=0.03)
 
 
 @both_encoders
 def test_recomputed_layers_draw_the_same_dropout(shape):
-    model, batch = at_random(shape.with_dropout(0.2), True), collate(tiny.make_examples([20, 9]), True)
+    model, batch = init_weights(shape.with_dropout(0.2), True), collate(tiny.make_examples([20, 9]), True)
     results = []
     for model.encoder.activation_checkpointing in (False, True):
         torch.manual_seed(1)
@@ -113,7 +113,7 @@ def test_recomputed_layers_draw_the_same_dropout(shape):
 
 
 def test_a_bert_with_one_segment_embedding_uses_it_for_both_texts():
-    one, two = (at_random(replace(SHAPES[0], type_vocab_size=size), True).eval() for size in (1, 2))
+    one, two = (init_weights(replace(SHAPES[0], type_vocab_size=size), True).eval() for size in (1, 2))
     weights, name = one.state_dict(), "encoder.embeddings.segment.weight"
     two.load_state_dict(weights | {name: weights[name].repeat(2, 1)})
     batch = collate(tiny.make_examples([20, 9]), True)
@@ -123,7 +123,7 @@ def test_a_bert_with_one_segment_embedding_uses_it_for_both_texts():
 @pytest.mark.parametrize(("size", "count"), [("tiny", 4_433_468), ("base", 110_106_428), ("large", 336_226_108)])
 def test_sizes_have_the_published_parameter_counts(size, count):
     settings = compose(TrainConfig, "train", ["data=x", "output=y", f"model={size}"]).model
-    shape = new_shape(settings, load_tokenizer(BERT_TINY))
+    shape = new_encoder_config(settings, load_tokenizer(BERT_TINY))
     with torch.device("meta"):
         assert sum(parameter.numel() for parameter in PretrainingModel(shape, True).parameters()) == count
 
@@ -131,7 +131,7 @@ def test_sizes_have_the_published_parameter_counts(size, count):
 @both_encoders
 def test_flops_agree_with_the_counter_of_torch(shape):
     shape = replace(shape, local_attention=256) if shape.model_type == "modernbert" else shape  # a CPU skips nothing
-    model, batch = at_random(shape.with_dropout(0.1), True), collate(tiny.make_examples([128] * 4), True)
+    model, batch = init_weights(shape.with_dropout(0.1), True), collate(tiny.make_examples([128] * 4), True)
     in_place = {torch.ops.aten.baddbmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * a[2] * b[2]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         gradients(model, batch)
@@ -170,5 +170,5 @@ def test_on_cuda_attention_goes_to_the_flash_kernel_with_its_dropout(monkeypatch
     calls = [(args, kwargs) for name, args, kwargs in recorder.calls if name == "aten::_flash_attention_forward"]
     assert [args[7] for args, _ in calls] == [0.1] * 3
     is_bert = shape.model_type == "bert"
-    assert [len(args[0]) for args, _ in calls] == [53, 53, len(batch.tokens.read) if is_bert else 53]
+    assert [len(args[0]) for args, _ in calls] == [53, 53, len(batch.tokens.output_indices) if is_bert else 53]
     assert [kwargs.get("window_size_left") for _, kwargs in calls] == ([None] * 3 if is_bert else [None, 4, 4])

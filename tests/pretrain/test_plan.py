@@ -12,7 +12,7 @@ from bertscale import api
 from bertscale.config.compose import compose
 from bertscale.config.train import TrainConfig
 from bertscale.errors import UserError
-from bertscale.model.config import new_shape
+from bertscale.model.config import new_encoder_config
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain.batches import collate
 from bertscale.runtime.gpus import find_gpu
@@ -175,7 +175,7 @@ def test_each_h100_has_its_own_peak(reported, tflops):
 @pytest.mark.parametrize(("recipe", "stage"), [("paper", 1), ("fast", 1), ("paper", 0)])
 def test_the_estimate_for_cuda_covers_what_the_flash_path_saves_for_the_backward_pass(recipe, stage):
     config = compose(TrainConfig, "train", ["data=x", "output=y", f"recipe={recipe}", f"zero.stage={stage}"])
-    shape = dataclasses.replace(new_shape(config.model, tiny.TOKENIZER), vocab_size=30522)
+    shape = dataclasses.replace(new_encoder_config(config.model, tiny.TOKENIZER), vocab_size=30522)
     rate = config.objective.mask_rate or 0.15
     batch = collate(tiny.make_examples([512] * 64, targets=[round(512 * rate)] * 64), True)
     saved = set()

@@ -7,7 +7,7 @@ import torch
 from bertscale import api
 from bertscale.model.config import BertConfig, ModernBertConfig
 from bertscale.pretrain.batches import collate
-from bertscale.pretrain.initial_weights import at_random, scale_to_inputs
+from bertscale.pretrain.initial_weights import fan_in_init, init_weights
 from bertscale.runtime.hardware import tensors_of
 from bertscale.train.compile.compilation import compile_modules, tracing_settings
 from bertscale.train.compile.gradients import compute_gradients, relative_errors
@@ -23,8 +23,8 @@ both_encoders = pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape
 
 def new_model(shape):
     torch.manual_seed(0)
-    model = at_random(shape, True)
-    scale_to_inputs(model, shape)
+    model = init_weights(shape, True)
+    fan_in_init(model, shape)
     return model
 
 

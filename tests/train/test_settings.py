@@ -163,7 +163,7 @@ def test_fresh_masks_depend_on_the_position_alone(shards, masks):
     whole = load(0, 52)
     assert whole.tokens.input_ids.equal(torch.cat([load(0, 5).tokens.input_ids, load(5, 52).tokens.input_ids]))
     assert len(whole.masked_labels) / (len(whole.tokens.input_ids) - 3 * 52) == pytest.approx(0.4, abs=0.04)
-    restored = whole.tokens.input_ids.index_put([whole.tokens.read[whole.masked]], whole.masked_labels)
+    restored = whole.tokens.input_ids.index_put([whole.tokens.output_indices[whole.masked]], whole.masked_labels)
     assert restored.tolist() == stream.read(0, 52).original_ids().tolist()
     assert sorted(load(0, 26).masked_labels) != sorted(load(26, 52).masked_labels), "another epoch has other masks"
 
@@ -178,7 +178,7 @@ def test_fresh_masks_depend_on_the_position_alone(shards, masks):
 )
 def test_schedules_follow_their_formulas(name, fall):
     settings = compose(TrainConfig, "train", ["data=x", "output=y", f"train.schedule={name}", "train.decay=0.2"]).train
-    rates = [schedule.rate_factor(index, 50, 10, settings) for index in range(50)]
+    rates = [schedule.lr_factor(index, 50, 10, settings) for index in range(50)]
     assert rates == pytest.approx([n / 10 for n in range(1, 11)] + [fall(n / 40) for n in range(40)])
 
 

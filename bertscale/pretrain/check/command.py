@@ -34,20 +34,20 @@ def check(config: CheckConfig) -> CheckReport:
     with launched(config, catch_signals=False) as launch, ExitStack() as stack:
         cluster = launch.cluster
         device = cluster.device
-        job = cluster.on_each(lambda: stack.enter_context(draft_job(config)))
+        job = cluster.on_every_rank(lambda: stack.enter_context(draft_job(config)))
         run_folder.check_ranks_agree(job, config, cluster)
-        precision = cluster.on_first(lambda: hardware.choose_precision(config.train.precision, device))
+        precision = cluster.on_rank_zero(lambda: hardware.choose_precision(config.train.precision, device))
         memory = min(cluster.gather(hardware.usable_memory(device)))
         nodes = len(set(cluster.gather(socket.gethostname())))
         neighbours = faults.ranks_on_this_node(cluster)
-        alive = stack.enter_context(faults.watchdog(config.faults.timeout, cluster.rank, neighbours))
+        heartbeat = stack.enter_context(faults.watchdog(config.faults.timeout, cluster.rank, neighbours))
 
         findings = [_check_versions(cluster)]
         collectives, link_bytes = check_collectives(cluster)
         findings.append(on_all_ranks(collectives, cluster))
         for finding in _check_results(job, config, cluster, precision, nodes):
             findings.append(on_all_ranks(finding, cluster))
-            alive()
+            heartbeat()
         timed, speed = _check_speed(job, config, cluster, precision, link_bytes)
         findings.append(on_all_ranks(timed, cluster))
 
@@ -69,13 +69,15 @@ def check(config: CheckConfig) -> CheckReport:
 
 def _check_results(job: Job, config: CheckConfig, cluster: Cluster, precision: str, nodes: int) -> Iterator[Finding]:
     """Yield this rank's findings."""
-    kernels = KernelChecks(cluster.device, precision, job.shape.hidden_size // job.shape.num_attention_heads)
+    kernels = KernelChecks(
+        cluster.device, precision, job.encoder_config.hidden_size // job.encoder_config.num_attention_heads
+    )
     yield _on_this_rank("matmul", kernels.matmul)
     yield _on_this_rank("attention", kernels.attention)
     yield _on_this_rank("dropout", kernels.dropout)
     with tempfile.TemporaryDirectory(prefix="bertscale-") as shards:
-        training = TrainingChecks.like(config, job.shape, cluster, precision, Path(shards))
-        expected = cluster.on_first(training.cpu_gradients)
+        training = TrainingChecks.like(config, job.encoder_config, cluster, precision, Path(shards))
+        expected = cluster.on_rank_zero(training.cpu_gradients)
         yield _on_this_rank("gradients", lambda: training.gradients(expected))
         yield training.step()
         try:
@@ -118,18 +120,18 @@ def _scratch_run(config: CheckConfig, cluster: Cluster, nodes: int) -> Iterator[
             parent = Path.cwd() if nodes > 1 else Path(tempfile.gettempdir())
         return tempfile.mkdtemp(prefix=".bertscale-check-", dir=parent)
 
-    folder = cluster.on_first(make)
+    folder = cluster.on_rank_zero(make)
     try:
         with run_folder.claim(folder, cluster, _SECONDS_TO_SEE_THE_FOLDER) as run:
             yield run
     finally:
-        if cluster.is_first:
+        if cluster.is_rank_zero:
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_versions(cluster: Cluster) -> Finding:
     mine = _versions(cluster.device) | {"device": hardware.device_name(cluster.device)}
-    first = cluster.on_first(lambda: mine)
+    first = cluster.on_rank_zero(lambda: mine)
     differences = [f"{name} is {mine.get(name)}, not {first[name]}" for name in first if mine.get(name) != first[name]]
     detail = "; ".join(differences) or "the same software and kind of device on every rank"
     return on_all_ranks(Finding("versions", not differences, detail, "Or give all nodes one environment."), cluster)

@@ -42,20 +42,20 @@ def check_speed(
     """Time the job's first phase, compiled if the job would be."""
     rates = _measure_rates(cluster, precision, link_bytes)
     sizes = choose_micro_batch_sizes(job, config, cluster, precision, {})
-    wanted = cluster.on_first(lambda: planned_execution(job, config, cluster, precision, sizes))
+    wanted = cluster.on_rank_zero(lambda: planned_execution(job, config, cluster, precision, sizes))
     config = dataclasses.replace(config, train=dataclasses.replace(config.train, compile=wanted != "uncompiled"))
 
     phase = job.phases[0]
     sample = Workload.of(phase.load(0, 64))
-    per_rank = _STEP_SECONDS * rates.matmul_flops * sample.examples / training_flops(job.shape, sample)
+    per_rank = _STEP_SECONDS * rates.matmul_flops * sample.examples / training_flops(job.encoder_config, sample)
     batch_size = min(phase.batch_size, cluster.size * math.ceil(per_rank))
     timed = dataclasses.replace(phase, batch_size=batch_size, micro_batch_size=sizes[0])
     hardware.reset_peak_memory(cluster.device)
     with prepared(dataclasses.replace(job, phases=[timed]), config, cluster, Progress(), None) as setup:
         results = _time_steps(setup)
         execution = setup.compiled.execution
-        step_seconds = cluster.on_first(lambda: statistics.median(result.seconds for result in results))
-        step_model = StepModel(job.shape, config, precision, cluster.size, rates)
+        step_seconds = cluster.on_rank_zero(lambda: statistics.median(result.seconds for result in results))
+        step_model = StepModel(job.encoder_config, config, precision, cluster.size, rates)
         rates = _fit(step_model, sample, batch_size, setup.micro_batch_sizes[0], execution, step_seconds)
         peak_flops = setup.peak_flops
 
@@ -88,7 +88,7 @@ def _judge(results: list[StepResult], detail: str, cluster: Cluster, wanted: Exe
 
 def _time_steps(setup: Setup) -> list[StepResult]:
     """Return the later half of the steps, since the first ones lay out memory and capture graphs."""
-    stepper = setup.stepper(alive=lambda: None, wishes=dict)
+    stepper = setup.stepper(heartbeat=lambda: None, requests=dict)
     results: list[StepResult] = []
     seconds = 0.0
     with closing(setup.feed((0, index) for index in itertools.count())) as feed:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bertscale.config.train import ModelConfig, TrainConfig
-from bertscale.model.config import Shape
+from bertscale.model.config import EncoderConfig
 from bertscale.pretrain.check import kernels
 from bertscale.pretrain.check.report import Finding
 from bertscale.pretrain.draft import as_train_config
@@ -50,7 +50,9 @@ class TrainingChecks:
     precision: str
 
     @staticmethod
-    def like(config: TrainConfig, shape: Shape, cluster: Cluster, precision: str, folder: Path) -> "TrainingChecks":
+    def like(
+        config: TrainConfig, shape: EncoderConfig, cluster: Cluster, precision: str, folder: Path
+    ) -> "TrainingChecks":
         """Write made-up shards to `folder`, and shrink the job."""
         lengths = np.random.default_rng(0).integers(8, _LENGTH + 1, 256)
         fp16 = {"fp16": config.deepspeed.get("fp16", {}) | {"initial_scale_power": 8}} if precision == "fp16" else {}
@@ -81,7 +83,7 @@ class TrainingChecks:
 
     def step(self) -> Finding:
         """Compare a step that is cut up among ranks and micro-batches with one batch on a CPU."""
-        expected_loss, expected_norm = self.cluster.on_first(self._loss_and_norm_on_cpu)
+        expected_loss, expected_norm = self.cluster.on_rank_zero(self._loss_and_norm_on_cpu)
         with prepared(self.job, self.config, self.cluster, Progress(), None) as setup:
             [result] = _train(setup, range(1))
             differing = self._ranks_with_other_weights(setup.engine)
@@ -101,11 +103,11 @@ class TrainingChecks:
         with prepared(self.job, self.config, self.cluster, Progress(), None) as setup:
             skipped = sum(not result.applied for result in _train(setup, range(2)))
             progress = Progress(step=2, skipped_steps=skipped)
-            saving.save(folder, setup.engine, progress, self.job.describe_model, alive=lambda: None)
+            saving.save(folder, setup.engine, progress, self.job.save_config_and_tokenizer, heartbeat=lambda: None)
             saved = _master_weights(setup.engine)
             _train(setup, range(2, 4))
             unbroken = _master_weights(setup.engine)
-        progress = self.cluster.on_each(lambda: store.verify(folder))
+        progress = self.cluster.on_every_rank(lambda: store.verify(folder))
         with prepared(self.job, self.config, self.cluster, progress, folder) as setup:
             _train(setup, range(2, 4))
             resumed = _master_weights(setup.engine)
@@ -131,7 +133,7 @@ class TrainingChecks:
         return [rank for rank, theirs in enumerate(by_rank) if not np.allclose(theirs, by_rank[0], rtol=1e-9, atol=0)]
 
 
-def _small_model(shape: Shape) -> ModelConfig:
+def _small_model(shape: EncoderConfig) -> ModelConfig:
     """Its initial weights are large enough, and its window narrow enough, for attention to shape the gradient."""
     hidden_size = 2 * (shape.hidden_size // shape.num_attention_heads)
     return ModelConfig(
@@ -149,7 +151,7 @@ def _small_model(shape: Shape) -> ModelConfig:
 
 
 def _train(setup: Setup, indices: range) -> list[StepResult]:
-    stepper = setup.stepper(alive=lambda: None, wishes=dict)
+    stepper = setup.stepper(heartbeat=lambda: None, requests=dict)
     feed = setup.feed((0, index) for index in indices)
     return [stepper.step(feed, _LEARNING_RATE) for _ in indices]
 

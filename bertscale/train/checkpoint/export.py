@@ -17,7 +17,7 @@ def export(config: ExportConfig) -> Path:
 
 def _choose(run: Path, step: int | None) -> Path:
     if step is None and not (run / store.STATE).exists():
-        if found := store.newest_sound(run):
+        if found := store.latest_valid_checkpoint(run):
             return found[0]
         raise UserError(f"run={run} holds no checkpoint.")
     folder = run if step is None else store.checkpoint_folder(run, step)

@@ -37,9 +37,9 @@ def require_file_system(output: str) -> None:
 def claim(output: str, cluster: Cluster, patience: float) -> Iterator[Path]:
     """The run folder as rank 0 sees it, locked for as long as this job lives, and known to be shared by all ranks."""
     with ExitStack() as held:
-        run, token = cluster.on_first(lambda: held.enter_context(_locked(output)))
-        cluster.on_each(
-            lambda: None if cluster.is_first else _await_token(run, token, min(patience, _SECONDS_TO_APPEAR))
+        run, token = cluster.on_rank_zero(lambda: held.enter_context(_locked(output)))
+        cluster.on_every_rank(
+            lambda: None if cluster.is_rank_zero else _await_token(run, token, min(patience, _SECONDS_TO_APPEAR))
         )
         yield run
 
@@ -87,9 +87,13 @@ def _stored_config(run: Path) -> dict[str, Any] | None:
 
 def identity(job: Job, config: LoopConfig, step: int) -> dict[str, Any]:
     """What has decided the run up to `step`. Later phases, the cluster and the precision are free to change."""
-    settings: dict[str, Any] = {"job": job.kind, "seed": config.seed, "model.architecture": job.shape.model_type}
+    settings: dict[str, Any] = {
+        "job": job.kind,
+        "seed": config.seed,
+        "model.architecture": job.encoder_config.model_type,
+    }
     settings |= {"train.schedule": config.train.schedule, "train.decay": config.train.decay}
-    settings |= {f"model.{key}": value for key, value in dataclasses.asdict(job.shape).items()}
+    settings |= {f"model.{key}": value for key, value in dataclasses.asdict(job.encoder_config).items()}
     settings |= {f"optimizer.{key}": value for key, value in dataclasses.asdict(config.optimizer).items()}
     for phase in job.phases[: job.locate(step)[0] + 1]:
         settings |= phase.identity
@@ -101,19 +105,19 @@ def check_ranks_agree(job: Job, config: LoopConfig, cluster: Cluster) -> None:
     sections = {name: getattr(config, name) for name in ("train", "zero", "checkpoint", "faults")}
     mine = {f"{name}.{key}": value for name, section in sections.items() for key, value in vars(section).items()}
     mine |= {"deepspeed": config.deepspeed, "phases": len(job.phases)} | identity(job, config, job.steps)
-    first = cluster.on_first(lambda: mine)
+    first = cluster.on_rank_zero(lambda: mine)
 
     def compare() -> None:
         if changes := _changes(first, mine):
             raise UserError("This rank's settings or shards differ from rank 0's:\n" + "\n".join(changes.values()))
 
-    cluster.on_each(compare)
+    cluster.on_every_rank(compare)
 
 
 def resume_point(run: Path, job: Job, config: LoopConfig) -> Progress | None:
     """On rank 0: find where to go on from, refuse if this is another run, and only then write to the folder."""
     progress = None
-    if found := store.newest_sound(run):
+    if found := store.latest_valid_checkpoint(run):
         progress = found[1]
         is_extended = _check_same_run(run, progress, job, config)
         store.set_aside_after(run, progress.step, "damaged")

@@ -23,7 +23,11 @@ def _file_of(key: str) -> str:
 
 
 def save(
-    folder: Path, engine: Engine, progress: Progress, describe_model: Callable[[Path], None], alive: Callable[[], None]
+    folder: Path,
+    engine: Engine,
+    progress: Progress,
+    save_config_and_tokenizer: Callable[[Path], None],
+    heartbeat: Callable[[], None],
 ) -> None:
     """All ranks gather one tensor at a time, and rank 0 writes it. The folder appears whole or not at all."""
     shapes = {name: {k: v for k, v in engine.shapes.items() if _file_of(k) == name} for name in (WEIGHTS, OPTIMIZER)}
@@ -31,14 +35,14 @@ def save(
     def gather_all() -> Iterator[Tensor]:
         for key in itertools.chain(*shapes.values()):
             yield engine.gather(key)
-            alive()
+            heartbeat()
 
     def take_part() -> None:
         tensors = gather_all()
         try:
-            if engine.cluster.is_first:
+            if engine.cluster.is_rank_zero:
                 with files.atomic(folder) as partial:
-                    describe_model(partial)
+                    save_config_and_tokenizer(partial)
                     for name, held in shapes.items():
                         store.write_tensors(partial / name, held, tensors)
                     store.write_state(partial, progress)
@@ -49,7 +53,7 @@ def save(
             deque(tensors, maxlen=0)  # even after a failure: the other ranks are waiting in these gathers
 
     progress.loss_scale = engine.scaler and internals.loss_scale_state(engine.scaler)
-    engine.cluster.on_each(take_part)
+    engine.cluster.on_every_rank(take_part)
 
 
 def restore_weights(folder: Path, model: nn.Module) -> None:

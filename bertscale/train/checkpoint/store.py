@@ -21,7 +21,7 @@ from torch import Tensor
 
 from bertscale import files
 from bertscale.errors import UserError, check_format_version
-from bertscale.model.config import Shape
+from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import open_model
 
 FORMAT_VERSION = 1
@@ -47,7 +47,7 @@ class Progress:
     micro_batch_sizes: dict[str, int] = field(default_factory=dict)  # what `auto` chose, by what it was chosen for
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     pass
 
 
@@ -91,23 +91,25 @@ def verify(folder: Path, only: str | None = None) -> Progress:
         state = json.loads((folder / STATE).read_bytes())
         version, checksum = state["format_version"], state.pop("checksum", None)
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(f"Checkpoint {folder} is damaged: its {STATE} is missing or unreadable.") from error
+        raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: its {STATE} is missing or unreadable.") from error
     check_format_version(version, FORMAT_VERSION, f"Checkpoint {folder}")
     if checksum != digest(state):
-        raise Damaged(f"Checkpoint {folder} is damaged: its {STATE} does not match its checksum.")
+        raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: its {STATE} does not match its checksum.")
     for name, expected in state["files"].items():
         if only in (None, name) and (not (folder / name).is_file() or files.checksum(folder / name) != expected):
-            raise Damaged(f"Checkpoint {folder} is damaged: its {name} is missing or does not match its checksum.")
+            raise DamagedCheckpoint(
+                f"Checkpoint {folder} is damaged: its {name} is missing or does not match its checksum."
+            )
     return Progress(**state["progress"])
 
 
-def newest_sound(run: Path) -> tuple[Path, Progress] | None:
+def latest_valid_checkpoint(run: Path) -> tuple[Path, Progress] | None:
     """None only if the run has no checkpoint at all."""
     checkpoints = list_checkpoints(run)
     for folder in checkpoints:
         try:
             return folder, verify(folder)
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             if folder == checkpoints[-1]:
                 remedy = f"Restore it from a copy, or move {folder.parent} away to start again from step 0."
                 raise UserError(f"{error} There is no earlier one. {remedy}") from error
@@ -115,10 +117,10 @@ def newest_sound(run: Path) -> tuple[Path, Progress] | None:
     return None
 
 
-def saved_shape(run: Path) -> Shape | None:
+def saved_encoder_config(run: Path) -> EncoderConfig | None:
     """The shape of the model in a run's checkpoints, if it has any."""
     for folder in list_checkpoints(run):
-        with suppress(Damaged):
+        with suppress(DamagedCheckpoint):
             verify(folder, only="config.json")
             return open_model(str(folder)).config
     return None

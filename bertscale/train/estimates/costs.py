@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from bertscale.model.config import BertConfig, Shape
+from bertscale.model.config import BertConfig, EncoderConfig
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.train.job import Batch
 
@@ -24,7 +24,7 @@ class Workload:
         tokens = batch.tokens
         examples = len(tokens.spans.cu_seqlens) - 1 - tokens.fillers
         lengths = np.diff(tokens.spans.cu_seqlens.numpy())[:examples]
-        outputs = np.diff(tokens.read_spans.cu_seqlens.numpy())[:examples]
+        outputs = np.diff(tokens.output_spans.cu_seqlens.numpy())[:examples]
         return Workload(lengths.astype(float), outputs.astype(float), batch.num_targets().get("mlm", 0))
 
     @property
@@ -37,13 +37,13 @@ class Workload:
 
 
 @functools.cache
-def num_parameters(shape: Shape, next_sentence: bool = True) -> int:
+def num_parameters(shape: EncoderConfig, next_sentence: bool = True) -> int:
     """Count the encoder with its pretraining heads."""
     with torch.device("meta"):
         return sum(parameter.numel() for parameter in PretrainingModel(shape, next_sentence).parameters())
 
 
-def training_flops(shape: Shape, work: Workload) -> float:
+def training_flops(shape: EncoderConfig, work: Workload) -> float:
     """The matmuls that both passes need: no padding, the narrowed last layer, the sparse head, the local windows."""
     hidden, layers, is_bert = shape.hidden_size, shape.num_hidden_layers, isinstance(shape, BertConfig)
     narrowed = work.tokens * (layers - 1) + work.outputs.sum()  # the rows of all layers, the last one narrowed
@@ -55,12 +55,12 @@ def training_flops(shape: Shape, work: Workload) -> float:
     return 6 * (projections + feed_forward + heads) + attention_flops(shape, work)
 
 
-def attention_flops(shape: Shape, work: Workload) -> float:
+def attention_flops(shape: EncoderConfig, work: Workload) -> float:
     """The part of `training_flops` that goes into attention scores and their products with the values."""
     return 12 * shape.hidden_size * sum(_attended_pairs(shape, work, layer) for layer in range(shape.num_hidden_layers))
 
 
-def _attended_pairs(shape: Shape, work: Workload, layer: int) -> float:
+def _attended_pairs(shape: EncoderConfig, work: Workload, layer: int) -> float:
     if isinstance(shape, BertConfig) or shape.is_global(layer):
         return float((work.outputs if layer == shape.num_hidden_layers - 1 else work.lengths) @ work.lengths)
     reach = np.minimum(shape.local_attention // 2, work.lengths - 1)

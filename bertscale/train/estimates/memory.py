@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bertscale.config.loop import LoopConfig, ZeroConfig
 from bertscale.model.attention import has_flash
-from bertscale.model.config import BertConfig, Shape
+from bertscale.model.config import BertConfig, EncoderConfig
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.hardware import DTYPES, device_name, usable_memory
 from bertscale.train.estimates.costs import num_parameters
@@ -21,7 +21,7 @@ RUNTIME_BYTES = {"cuda": 1.5e9, "cpu": 0.6e9}  # the libraries, and on CUDA the 
 class Footprint:
     """One rank's bytes on its device."""
 
-    shape: Shape
+    shape: EncoderConfig
     zero: ZeroConfig
     precision: str
     ranks: int
@@ -82,13 +82,15 @@ def choose_micro_batch_sizes(
 ) -> list[int]:
     """One for each phase. What `auto` picks is noted in `chosen`, and kept on the same ranks: dropout depends on it."""
     device, zero, recompute = cluster.device, config.zero, config.train.activation_checkpointing
-    flash = has_flash(device, DTYPES[precision], job.shape.hidden_size // job.shape.num_attention_heads)
+    flash = has_flash(
+        device, DTYPES[precision], job.encoder_config.hidden_size // job.encoder_config.num_attention_heads
+    )
 
     def choose(phase: Phase) -> int:
         size, length = phase.micro_batch_size, phase.max_length
         if size == "auto":
             where = precision, cluster.size, device.type, recompute
-            needs = Footprint(job.shape, zero, *where, length, phase.mask_rate, flash)
+            needs = Footprint(job.encoder_config, zero, *where, length, phase.mask_rate, flash)
             setting = (length, cluster.size, device_name(device), precision, *vars(zero).values(), recompute)
             mine = " ".join(map(str, setting)), needs.best_micro_batch(usable_memory(device))
             keys, sizes = zip(*cluster.gather(mine), strict=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bertscale.config.loop import LoopConfig
-from bertscale.model.config import Shape
+from bertscale.model.config import EncoderConfig
 from bertscale.runtime.gpus import Gpu
 from bertscale.train.estimates.costs import Workload, attention_flops, num_parameters, training_flops
-from bertscale.train.feed import num_passes
+from bertscale.train.feed import count_micro_batches
 
 Execution = Literal["uncompiled", "compiled", "CUDA graphs"]
 
@@ -71,7 +71,7 @@ def assumed_rates(gpu: Gpu, precision: str, nodes: int) -> Rates:
 class StepModel:
     """Estimates the steps of one model on one cluster."""
 
-    shape: Shape
+    shape: EncoderConfig
     config: LoopConfig
     precision: str
     ranks: int
@@ -79,7 +79,7 @@ class StepModel:
 
     def estimate(self, sample: Workload, batch_size: int, micro_batch_size: int, execution: Execution) -> StepTime:
         """The step's examples are taken to be like those of `sample`."""
-        micro_batches = num_passes(batch_size, self.ranks, micro_batch_size)
+        micro_batches = count_micro_batches(batch_size, self.ranks, micro_batch_size)
         scale = math.ceil(batch_size / self.ranks) / sample.examples
         if self.config.train.activation_checkpointing:
             scale *= 4 / 3

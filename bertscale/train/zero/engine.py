@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError, did_you_mean
-from bertscale.model.loss import Score
+from bertscale.model.loss import LossOutput
 from bertscale.model.names import stored_parameters
 from bertscale.model.stack import encoder_of
 from bertscale.runtime.cluster import Cluster
@@ -82,7 +82,7 @@ class Engine:
                 self._parts[prefix + piece.name] = piece, tensor.detach().view(-1)[piece.in_flat]
         self.shapes = {key: self._parts[key][0].shape for key in sorted(self._parts)}
         if stage:
-            cluster.on_each(lambda: self._take_exact(weights, DTYPES[precision]))
+            cluster.on_every_rank(lambda: self._take_exact(weights, DTYPES[precision]))
 
     def _install_flat_step(self, config: LoopConfig, precision: str) -> FlatStep | None:
         """Return None where DeepSpeed's own step is kept."""
@@ -108,7 +108,7 @@ class Engine:
                 )
             self.assign(name, weight)
 
-    def forward(self, batch: Batch, training: bool) -> dict[str, Score]:
+    def forward(self, batch: Batch, training: bool) -> dict[str, LossOutput]:
         if self._engine.module.training != training:
             self._engine.train(training)
         return self.model(batch) if self._runs_own_passes else self._engine(batch)
@@ -132,14 +132,14 @@ class Engine:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         if self.flat_step:
-            gathered = self.cluster.table({**scalars, "grad_square": self.flat_step.reduce()})
+            gathered = self.cluster.gather_scalars({**scalars, "grad_square": self.flat_step.reduce()})
             norm = math.sqrt(gathered["grad_square"].sum())
             self.flat_step.clip(norm)
             self._engine.step()
         else:
             self._engine.step()
             norm = math.nan if self._zero.overflow else self._engine.get_global_grad_norm()
-            gathered = self.cluster.table({**scalars, "grad_norm": norm})
+            gathered = self.cluster.gather_scalars({**scalars, "grad_norm": norm})
             norm = gathered["grad_norm"][0]
         applied = not self._zero.overflow
         return Update(applied, float(norm) if applied else math.nan, gathered)
