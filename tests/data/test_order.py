@@ -8,7 +8,7 @@ from bertscale.data.manifest import read_manifest
 from bertscale.data.order import ExampleStream, Order
 from bertscale.data.shards import BLOCK_ROWS, ShardReader
 from bertscale.runtime.cluster import Cluster
-from bertscale.train.feed import deal
+from bertscale.train.feed import split_across_ranks
 from tests import tiny
 
 quick = settings(max_examples=60, derandomize=True, deadline=None)
@@ -30,7 +30,9 @@ def test_every_epoch_holds_each_example_once(sizes, seed, epoch):
 @quick
 @given(shard_sizes, st.integers(0, 10**6), st.integers(1, 300), st.integers(1, 9), st.integers(1, 40))
 def test_a_step_holds_the_same_examples_on_any_cluster(sizes, step, batch, ranks, micro):
-    shares = [deal(step * batch, (step + 1) * batch, Cluster(rank, ranks, None), micro) for rank in range(ranks)]
+    shares = [
+        split_across_ranks(step * batch, (step + 1) * batch, Cluster(rank, ranks, None), micro) for rank in range(ranks)
+    ]
     assert len({len(share) for share in shares}) == 1, "ZeRO would hang"
     assert all(1 <= part.stop - part.start <= micro for share in shares for part in share)
     found = [row for share in shares for part in share if part.counts for row in rows(sizes, 0, part.start, part.stop)]
