@@ -24,8 +24,8 @@ from bertscale.config.train import PhaseConfig, TrainConfig
 from bertscale.data.examples import Examples
 from bertscale.data.manifest import load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
-from bertscale.runtime import hardware
-from bertscale.train.feed import count_micro_batches
+from bertscale.runtime import hardware, timing
+from bertscale.runtime.feed import count_micro_batches
 
 
 def padded(examples: Examples, device: torch.device) -> dict[str, torch.Tensor]:
@@ -80,7 +80,7 @@ def main(variant: list[str], config: TrainConfig) -> None:
     warm_up, timed = config.all_phases().values()
     for parts in steps(warm_up, [config.seed, 0]):
         train([padded(examples, device) for examples in parts])
-    hardware.synchronize(device)
+    timing.synchronize(device)
     torch.cuda.empty_cache()
     print(flush=True)
     sys.stdin.readline()
@@ -88,11 +88,11 @@ def main(variant: list[str], config: TrainConfig) -> None:
     remaining = steps(timed, [config.seed, 1])
     while stretch := list(itertools.islice(remaining, 10 if device.type == "cuda" else 1)):
         ready = [[padded(examples, device) for examples in parts] for parts in stretch]
-        hardware.synchronize(device)
+        timing.synchronize(device)
         started = time.perf_counter()
         for batches in ready:
             train(batches)
-        hardware.synchronize(device)
+        timing.synchronize(device)
         seconds = time.perf_counter() - started
         tokens = sum(len(examples.input_ids) for parts in stretch for examples in parts)
         row = {"perf/tokens_per_second": tokens / seconds, "perf/memory_gb": hardware.peak_memory(device) / 1e9}

@@ -29,9 +29,8 @@ from bertscale.readers.records import checked
 from bertscale.runtime import hardware
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.faults import explaining_faults
+from bertscale.runtime.feed import Evaluator, evaluator
 from bertscale.text.tokenizer import load_tokenizer
-from bertscale.train.feed import evaluator
-from bertscale.train.job import Evaluator
 
 logger = logging.getLogger(__name__)
 

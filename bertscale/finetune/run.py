@@ -22,9 +22,11 @@ from bertscale.finetune.prepare import EncodedSet, Prepared, prepare, set_name
 from bertscale.finetune.settings import STORED_KEY
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.model.folder import open_model
-from bertscale.model.heads import load_task_model, save_task_config_and_tokenizer
+from bertscale.model.heads import TaskModel, load_task_model, save_task_config_and_tokenizer
 from bertscale.runtime.cluster import Cluster
-from bertscale.train.job import Evaluation, Evaluator, Job, Phase
+from bertscale.runtime.feed import Evaluator
+from bertscale.train.estimates.costs import count_parameters
+from bertscale.train.job import Evaluation, Job, Objective, Phase
 from bertscale.train.launch import Launch, launched
 
 logger = logging.getLogger(__name__)
@@ -111,6 +113,8 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     return Job(
         kind="finetune",
         encoder_config=shape,
+        objectives={"task": Objective()},
+        num_parameters=count_parameters(lambda: TaskModel(shape, data.head)),
         build_model=lambda: load_task_model(data.init, shape, data.head, data.keeps_head),
         save_config_and_tokenizer=lambda folder: save_task_config_and_tokenizer(
             folder, shape, data.tokenizer, data.head, **fields

@@ -18,10 +18,10 @@ from bertscale.pretrain.batches import collate
 from bertscale.runtime import hardware
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.faults import explaining_faults
+from bertscale.runtime.feed import Evaluator, evaluator
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.train import metrics
-from bertscale.train.feed import evaluator
-from bertscale.train.job import Evaluation, Evaluator
+from bertscale.train.job import Evaluation
 
 NUM_FILLS = 8
 

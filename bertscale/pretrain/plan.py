@@ -13,7 +13,7 @@ from bertscale.errors import UserError
 from bertscale.pretrain.draft import draft_job
 from bertscale.pretrain.plan_device import Device, count_nodes, find_device, known_gpu
 from bertscale.train.compile.execution import choose_execution, gpu_step_model
-from bertscale.train.estimates.costs import Workload, num_parameters, training_flops
+from bertscale.train.estimates.costs import Workload, training_flops
 from bertscale.train.estimates.memory import Footprint
 from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
 from bertscale.train.estimates.step_time import Execution, StepModel, StepTime
@@ -112,12 +112,11 @@ def plan(config: PlanConfig, given: Sequence[str]) -> Plan | dict[str, Any]:
         on_gpu = device.type == "cuda"
         assumed = gpu_step_model(job, config, known_gpu(device), device.precision, config.num_gpus) if on_gpu else None
         execution = choose_execution(job, config, sizes, assumed)
-        step_model = StepModel(job.encoder_config, config, device.precision, config.num_gpus, rates) if rates else None
+        step_model = StepModel(job, config, device.precision, config.num_gpus, rates) if rates else None
         phases = [
             _plan_phase(config, device, job, phase, size, step_model, execution)
             for phase, size in zip(job.phases, sizes, strict=True)
         ]
-        has_pair_head = "nsp" in job.phases[0].load(0, 1).num_targets()
 
     warnings = []
     for phase, planned in zip(job.phases, phases, strict=True):
@@ -125,8 +124,7 @@ def plan(config: PlanConfig, given: Sequence[str]) -> Plan | dict[str, Any]:
         warnings += epoch_warnings(phase, planned.steps)
     step_seconds = phases[0].step_seconds
     hours = step_seconds and sum(phase.steps * (phase.step_seconds or 0) for phase in phases) / 3600
-    parameters = num_parameters(job.encoder_config, has_pair_head)
-    result = Plan(config, device, parameters, execution, phases, hours, step_seconds, warnings, command)
+    result = Plan(config, device, job.num_parameters, execution, phases, hours, step_seconds, warnings, command)
     if config.format == "json":
         return {key: value for key, value in dataclasses.asdict(result).items() if key != "config"}
     return result
@@ -142,7 +140,7 @@ def _plan_phase(
     execution: Execution,
 ) -> PhasePlan:
     sample = Workload.of(phase.load(0, min(phase.epoch_size or 64, SAMPLE_EXAMPLES)))
-    step_flops = phase.batch_size * training_flops(job.encoder_config, sample) / sample.examples
+    step_flops = phase.batch_size * training_flops(job, sample) / sample.examples
     seconds_at_peak = device.peak_flops and step_flops / (config.num_gpus * device.peak_flops)
     if config.utilization:
         parts = None
@@ -179,14 +177,13 @@ def _micro_batch_size(config: PlanConfig, device: Device, job: Job, phase: Phase
 def _footprint(config: PlanConfig, device: Device, job: Job, phase: Phase, zero: ZeroConfig) -> Footprint:
     gpu = known_gpu(device)
     return Footprint(
-        shape=job.encoder_config,
+        job=job,
+        phase=phase,
         zero=zero,
         precision=device.precision,
         ranks=config.num_gpus,
         device_type=device.type,
         activation_checkpointing=config.train.activation_checkpointing,
-        length=phase.max_length,
-        mask_rate=phase.mask_rate,
         has_flash=device.type == "cuda" and device.precision != "fp32" and (gpu is None or gpu.has_bf16),
     )
 

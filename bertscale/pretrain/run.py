@@ -15,8 +15,10 @@ from bertscale.model.pretraining import PretrainingBatch, PretrainingModel, arch
 from bertscale.pretrain import initial_weights
 from bertscale.pretrain.batches import PAPER_MASK_RATE, training_loader
 from bertscale.pretrain.evaluate import check_length, has_pairs, other_tokenizer, validation
+from bertscale.pretrain.objectives import pretraining_objectives
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.train.checkpoint.store import saved_encoder_config
+from bertscale.train.estimates.costs import count_parameters
 from bertscale.train.job import Job, Phase
 from bertscale.train.launch import Outcome, launched
 
@@ -64,7 +66,8 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
             load=training_loader(streams[-1], config.objective.masks, mask_rate, next_sentence, tokenizer),
             evaluate=validation(settings.data, manifest, tokenizer, config.train.eval_examples, next_sentence),
             identity=_identity(section, settings, manifest) | {f"phase {number + 1}": section},
-            mask_rate=mask_rate,
+            output_share=mask_rate,
+            logits_per_token=mask_rate * shape.vocab_size,
             epoch_size=_count_examples(manifest),
             tokens_per_example=_tokens_per_example(manifest),
             length_setting=f"{section}.steps",
@@ -90,6 +93,8 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
     return Job(
         kind="pretrain",
         encoder_config=shape,
+        objectives=pretraining_objectives(shape, next_sentence),
+        num_parameters=count_parameters(lambda: PretrainingModel(shape, next_sentence)),
         build_model=build_model,
         save_config_and_tokenizer=lambda folder: save_config_and_tokenizer(
             folder, shape, framing, architecture(shape, next_sentence)

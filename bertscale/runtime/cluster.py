@@ -12,8 +12,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from bertscale.config.loop import Precision
 from bertscale.errors import UserError
-from bertscale.runtime.hardware import local_device
+from bertscale.runtime.hardware import choose_precision, local_device
 
 T = TypeVar("T")
 _TIME_TO_START = 1800  # seconds. Once all ranks run, the watchdog in faults.py keeps the time.
@@ -21,6 +22,8 @@ _TIME_TO_START = 1800  # seconds. Once all ranks run, the watchdog in faults.py 
 
 @dataclass(frozen=True)
 class Cluster:
+    """Every rank must make the same calls on it, in the same order."""
+
     rank: int
     size: int
     device: torch.device
@@ -30,8 +33,8 @@ class Cluster:
         return self.rank == 0
 
     def sum(self, values: list[float]) -> torch.Tensor:
-        """Added up over the ranks, and left on the device so that the host does not wait."""
-        return self.sum_in_place(self._upload(values))
+        """Add up `values` over the ranks. The sums stay on the device, so that the host does not wait."""
+        return self.sum_in_place(self.upload(values))
 
     def sum_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -63,7 +66,7 @@ class Cluster:
         return received
 
     def gather_scalars(self, named: Mapping[str, torch.Tensor | float]) -> dict[str, np.ndarray]:
-        """Each scalar's value on each rank, by one collective and one wait for the device.
+        """Return each scalar's value on each rank, by one collective and one wait for the device.
 
         A name must be a tensor on all ranks or on none.
         """
@@ -71,14 +74,14 @@ class Cluster:
         on_host = {key: value for key, value in named.items() if not isinstance(value, torch.Tensor)}
         columns = [value.to(self.device, torch.float64).view(1) for value in on_device.values()]
         table = torch.zeros(self.size, len(named), dtype=torch.float64, device=self.device)
-        torch.cat([*columns, self._upload(list(on_host.values()))], out=table[self.rank])
+        torch.cat([*columns, self.upload(list(on_host.values()))], out=table[self.rank])
         return dict(zip([*on_device, *on_host], self.sum_in_place(table).cpu().numpy().T, strict=True))
 
-    def _upload(self, values: Sequence[float]) -> torch.Tensor:
+    def upload(self, values: Sequence[float]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.float64).to(self.device, non_blocking=True)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -92,10 +95,9 @@ class Cluster:
             result = action()
         except (UserError, OSError) as error:
             refusal = str(error)
-        refusals = self.gather(refusal and (refusal, socket.gethostname()))
-        for rank, refused in enumerate(refusals):
-            if refused:
-                raise UserError(f"On rank {rank} ({refused[1]}): {refused[0]}" if rank else refused[0])
+        for rank, (reason, host) in enumerate(self.gather((refusal, socket.gethostname()))):
+            if reason:
+                raise UserError(f"On rank {rank} ({host}): {reason}" if rank else reason)
         return result
 
     def on_rank_zero(self, action: Callable[[], T]) -> T:
@@ -103,8 +105,12 @@ class Cluster:
         result: Any = self.on_every_rank(action if self.is_rank_zero else lambda: None)
         return self.gather(result)[0]
 
+    def agree_on_precision(self, wanted: Precision) -> str:
+        """Rank 0 decides what `auto` means, since the nodes may differ."""
+        return self.on_rank_zero(lambda: choose_precision(wanted, self.device))
+
     def abandon(self) -> None:
-        """After a fault. NCCL's orderly exit may wait for ranks that are themselves waiting for this one."""
+        """Call this after a fault. NCCL's orderly exit may wait for ranks that are themselves waiting for this one."""
         if self.device.type == "cuda":
             atexit.unregister(_leave)
 

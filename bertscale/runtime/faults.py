@@ -21,7 +21,7 @@ _RESUME = "Run the same command again to resume from the last checkpoint."
 
 
 class StopRequest:
-    """True once this rank was signalled, or a launcher above it has gone. The loop saves and exits when any rank's is.
+    """It is true once this rank was signalled, or a launcher above it has gone. All ranks then save and exit.
 
     The `deepspeed` command does not pass signals on: it dies, and would leave its ranks running for days.
     """
@@ -45,7 +45,7 @@ def _launchers() -> list[psutil.Process]:
 
 
 def _program(process: psutil.Process) -> str:
-    """The script or module that a Python process runs."""
+    """Return the script or module that a Python process runs."""
     return next((word for word in process.cmdline()[1:] if not word.startswith("-")), "")
 
 
@@ -70,8 +70,8 @@ def catching_signals(request: StopRequest) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def ranks_on_this_node(cluster: Cluster) -> dict[int, psutil.Process]:
-    """Return the processes of the other ranks that this one can see. Every rank must call this."""
+def _ranks_on_this_node(cluster: Cluster) -> dict[int, psutil.Process]:
+    """Return the processes of the other ranks that this one can see."""
     this = psutil.Process()
     found = {}
     for rank, (host, pid, started) in enumerate(cluster.gather((socket.gethostname(), this.pid, this.create_time()))):
@@ -82,12 +82,14 @@ def ranks_on_this_node(cluster: Cluster) -> dict[int, psutil.Process]:
 
 
 @contextmanager
-def watchdog(timeout: float, rank: int, neighbours: dict[int, psutil.Process]) -> Iterator[Callable[[], None]]:
+def watchdog(timeout: float, cluster: Cluster) -> Iterator[Callable[[], None]]:
     """End this process unless the function that this yields is called every `timeout` seconds.
 
     A rank that waits for a hung one sits in a collective, where no exception can reach it. Under NCCL so does one that
-    waits for a dead one, so it gives up early if one of `neighbours`, the ranks on its node, has died.
+    waits for a dead one, so it gives up early if a rank on its node has died. Every rank must call this.
     """
+    rank = cluster.rank
+    neighbours = _ranks_on_this_node(cluster)
     progress = threading.Event()
     finished = threading.Event()
 
@@ -116,7 +118,7 @@ def watchdog(timeout: float, rank: int, neighbours: dict[int, psutil.Process]) -
 
 @contextmanager
 def explaining_faults() -> Iterator[None]:
-    """Turns the errors of torch that are the machine's fault, not the program's, into messages."""
+    """Turn the errors of torch that are the machine's fault, not the program's, into messages."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -7,9 +7,7 @@ import os
 import platform
 import resource
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,20 +20,18 @@ from bertscale.runtime.gpus import find_gpu
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1  # glibc's names for two of mallopt's parameters
+_M_MMAP_MAX = -4
 
 
 def local_device() -> torch.device:
-    """This rank's device, made ready for work."""
+    """Return this rank's device, made ready for work."""
     if "OMP_NUM_THREADS" not in os.environ and ranks_on_node() > 1:
         torch.set_num_threads(max(1, _cores() // ranks_on_node()))
-    if not torch.cuda.is_available():
-        _check_no_gpu_idles()
-        keep_freed_memory()
-        # oneDNN keeps a kernel for each matmul shape, and every micro-batch has new ones: 1.5 GB at its default.
-        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(cache, "64")
-        return torch.device("cpu")
+    return _prepare_gpu() if torch.cuda.is_available() else _prepare_cpu()
+
+
+def _prepare_gpu() -> torch.device:
     index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
         raise UserError(f"This node has {torch.cuda.device_count()} GPUs, and was given more ranks than that.")
@@ -44,6 +40,15 @@ def local_device() -> torch.device:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def _prepare_cpu() -> torch.device:
+    _check_no_gpu_idles()
+    keep_freed_memory()
+    # oneDNN keeps a kernel for each matmul shape, and every micro-batch has new ones: 1.5 GB at its default.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
+    return torch.device("cpu")
 
 
 def _check_no_gpu_idles() -> None:
@@ -97,7 +102,7 @@ def seed_generators(seed: int, device: torch.device) -> None:
 
 
 def pin(batch: T, device: torch.device) -> T:
-    """In page-locked memory, from which `to_device` does not block."""
+    """Move a batch to page-locked memory, from which `to_device` does not block."""
     if device.type == "cpu":
         return batch
     with torch.cuda.device(device):  # a loader thread would otherwise make a context on GPU 0
@@ -126,14 +131,16 @@ def device_name(device: torch.device) -> str:
 
 
 def usable_memory(device: torch.device) -> int:
-    """Bytes that one rank may count on."""
+    """Return the bytes that one rank may count on."""
     if device.type == "cuda":
         gc.collect()  # an earlier job of this process may still hold its model
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
+    available = psutil.virtual_memory().available
     limit = Path("/sys/fs/cgroup/memory.max")  # a container's share, of which psutil knows nothing
-    allowed = limit.read_text().strip() if limit.exists() else ""
-    return min(psutil.virtual_memory().available, int(allowed) if allowed.isdigit() else sys.maxsize) // ranks_on_node()
+    if limit.exists() and limit.read_text().strip().isdigit():
+        available = min(available, int(limit.read_text()))
+    return available // ranks_on_node()
 
 
 def peak_memory(device: torch.device) -> int:
@@ -151,64 +158,3 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     """Return a GPU's published peak, if we know it. A CPU has no figure that is steady enough to divide by."""
     gpu = find_gpu(device_name(device))
     return gpu.peak_flops(precision) if gpu else None
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
-def best_seconds(action: Callable[[], object], device: torch.device, repeats: int = 12) -> float:
-    """Return the shortest time that the device took for `action`."""
-    times = []
-    for _ in range(repeats):
-        synchronize(device)
-        started = time.perf_counter()
-        action()
-        synchronize(device)
-        times.append(time.perf_counter() - started)
-    return min(times)
-
-
-def measure_matmul_flops(device: torch.device, precision: str) -> float:
-    """Return the rate of a large matmul. Random numbers draw more power than zeros do, and so run slower."""
-    is_emulated = precision not in ("fp32", choose_precision("auto", device))
-    size = 8192 if device.type == "cuda" else 256 if is_emulated else 1024
-    matrix = torch.randn(size, size, device=device, generator=torch.Generator(device)).to(DTYPES[precision])
-    return 2 * size**3 / best_seconds(lambda: matrix @ matrix, device)
-
-
-def measure_memory_bytes(device: torch.device) -> float:
-    """Return the bytes per second that a large copy reads and writes."""
-    source = torch.ones(2**28 if device.type == "cuda" else 2**24, device=device)
-    target = torch.empty_like(source)
-    return 2 * source.nbytes / best_seconds(lambda: target.copy_(source), device, repeats=4)
-
-
-class Stopwatch:
-    """Adds up how long a device spends in some blocks, without making the host wait for it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] | None = [] if device.type == "cuda" else None
-        self._seconds = 0.0
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        if self._events is None:
-            started = time.perf_counter()
-            yield
-            self._seconds += time.perf_counter() - started
-        else:
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record()
-            yield
-            end.record()
-            self._events.append((start, end))
-
-    def take(self) -> float:
-        """The seconds of the blocks that have finished since the last call."""
-        while self._events and self._events[0][1].query():
-            start, end = self._events.pop(0)
-            self._seconds += start.elapsed_time(end) / 1000
-        seconds, self._seconds = self._seconds, 0.0
-        return seconds

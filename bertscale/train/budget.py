@@ -7,7 +7,8 @@ import dataclasses
 import json
 import logging
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from pathlib import Path
 
 from bertscale import files
@@ -18,18 +19,22 @@ from bertscale.train.job import Job
 
 FORMAT_VERSION = 1
 BUDGET = "budget.json"
+_MIN_STEPS = 4
+_MAX_STEPS = 100
+_TRIAL_SECONDS = 60
+_TRIAL_SHARE = 1 / 50  # of the whole budget
 logger = logging.getLogger(__name__)
 
 
-def find_pace(hours: float, run: Path, cluster: Cluster, trial: Callable[[], Iterator[float]]) -> float:
-    """Seconds a step. `trial` yields those of one step after another, on a model that is then thrown away."""
+def find_pace(hours: float, run: Path, cluster: Cluster, trial: Callable[[], Generator[float, None, None]]) -> float:
+    """Return the seconds per step. `trial` yields those of one step after another."""
     if stored := cluster.on_rank_zero(lambda: _stored_pace(run)):
         return stored
+    enough_seconds = min(_TRIAL_SECONDS, _TRIAL_SHARE * hours * 3600)
     timed: list[float] = []
-    for seconds in trial():
-        timed.append(max(cluster.gather(seconds)))
-        if len(timed) >= 4 and (len(timed) >= 100 or sum(timed) > min(60, hours * 3600 / 50)):
-            break
+    with closing(trial()) as steps:
+        while len(timed) < _MIN_STEPS or (len(timed) < _MAX_STEPS and sum(timed) <= enough_seconds):
+            timed.append(max(cluster.gather(next(steps))))
     return statistics.median(timed[len(timed) // 2 :])  # the first steps are slow while memory is laid out
 
 
@@ -38,8 +43,9 @@ def store_pace(run: Path, seconds: float) -> None:
 
 
 def fit_to_hours(job: Job, hours: float, seconds: float) -> Job:
-    [phase], steps = job.phases, max(1, int(hours * 3600 / seconds))
-    logger.info(f"At {seconds:.3g} s a step, the time allows {steps:,} steps.")
+    [phase] = job.phases
+    steps = max(1, int(hours * 3600 / seconds))
+    logger.info(f"At {seconds:.3g} s per step, the time allows {steps:,} steps.")
     identity = phase.identity | {phase.length_setting: steps}
     return dataclasses.replace(job, phases=[dataclasses.replace(phase, steps=steps, identity=identity)])
 

@@ -3,48 +3,33 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
 from bertscale.model.config import EncoderConfig
-from bertscale.model.loss import LossOutput
-from bertscale.model.packing import Packed
-
-T = TypeVar("T")
+from bertscale.runtime.feed import Batch, Evaluator, Load
 
 
-class Batch(Protocol):
-    """A micro-batch: a `NamedTuple` of tensors. The model maps it to a `LossOutput` for each objective."""
+@dataclass(frozen=True)
+class Objective:
+    """One of the losses that a job adds up. The model returns a `LossOutput` under its name."""
 
-    @property
-    def tokens(self) -> Packed: ...
-
-    def num_targets(self) -> dict[str, int]:
-        """What each objective's summed loss is to be divided by, once added up over the step."""
-
-
-Load = Callable[[int, int], Batch]
-"""The batch of the examples from one position up to another. A pure function, called from several threads."""
-
-
-class Evaluator(Protocol):
-    def __call__(self, load: Load, count: int, keep: Callable[[Any, dict[str, LossOutput]], T]) -> list[T]:
-        """Run the model on positions 0 to `count`, each once over all ranks.
-
-        Every rank gets what `keep` returned for each micro-batch, in order. That must hold no device tensors.
-        """
+    weight: float = 1.0  # of its mean loss, in the loss that is minimized
+    # The cost of its head, for estimates. Both may be left out for a head that is small beside the encoder.
+    head_weights: int = 0  # the weights that each target is multiplied by
+    classes: int = 0  # the logits of each target
 
 
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]  # logged under eval/
-    fills: list[dict[str, Any]] | None = None
+    fills: list[dict[str, Any]] | None = None  # example predictions, for the report
 
 
 @dataclass(frozen=True)
 class Phase:
-    """A stretch of steps with its own data, batch and learning-rate schedule. Positions start from 0 in each."""
+    """A phase is a stretch of steps with its own data, batch and schedule. Positions start from 0 in each."""
 
     steps: int
     batch_size: int
@@ -58,16 +43,27 @@ class Phase:
     # except to raise the value under `length_setting`, which says how long the phase is.
     identity: dict[str, Any]
     length_setting: str
-    mask_rate: float = 0.0  # the share of the tokens that reach the vocabulary
-    epoch_size: int | None = None  # the examples in the shards, in pretraining
+    # The rest is for estimates and warnings.
+    output_share: float = 1.0  # the share of the tokens whose last hidden state is used
+    logits_per_token: float = 0.0
+    epoch_size: int | None = None  # in examples
     tokens_per_example: float | None = None  # their mean
+
+
+class Position(NamedTuple):
+    """It says where a step lies. Both numbers count from 0."""
+
+    phase: int
+    step_in_phase: int
 
 
 @dataclass(frozen=True)
 class Job:
     kind: Literal["pretrain", "finetune"]
     encoder_config: EncoderConfig
-    build_model: Callable[[], nn.Module]  # in fp32, with an `encoder`; called with torch's generator seeded
+    objectives: dict[str, Objective]  # in the order of the model's outputs
+    num_parameters: int
+    build_model: Callable[[], nn.Module]  # in fp32, with an encoder; called with torch's generator seeded
     save_config_and_tokenizer: Callable[[Path], None]  # writes all of a model folder but its weights
     phases: list[Phase]
     eval_every: int
@@ -80,10 +76,14 @@ class Job:
     def steps(self) -> int:
         return sum(phase.steps for phase in self.phases)
 
-    def locate(self, step: int) -> tuple[int, int]:
-        """The phase that `step` (from 1) belongs to, and its index in it (from 0). Step 0 is in the first."""
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        return {name: objective.weight for name, objective in self.objectives.items()}
+
+    def locate(self, step: int) -> Position:
+        """Steps count from 1. Step 0, where a run starts, lies just before the first phase's first."""
         for number, phase in enumerate(self.phases):
             if step <= phase.steps:
-                return number, step - 1
+                return Position(number, step - 1)
             step -= phase.steps
         raise IndexError(step)

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ from bertscale.monitor.run import Monitor
 from bertscale.runtime import faults, hardware
 from bertscale.runtime.cluster import Cluster, join_cluster
 from bertscale.train import budget
-from bertscale.train.checkpoint import run_folder, store
-from bertscale.train.checkpoint.store import Progress
+from bertscale.train.checkpoint import resuming, run_folder, store
+from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
 from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
-from bertscale.train.job import Job
+from bertscale.train.job import Job, Position
+from bertscale.train.progress import Progress
 from bertscale.train.zero.config import check_extra_keys
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Launch:
-    """This process's place in a job. It can run several `Job`s in turn."""
+    """A launch is this process's place in a cluster. It can run several `Job`s in turn."""
 
     cluster: Cluster
     stop: faults.StopRequest
@@ -45,21 +46,27 @@ class Launch:
     def run(self, job: Job, config: LoopConfig) -> Outcome:
         """Train, or resume, in `config.output`. Every rank calls this."""
         cluster = self.cluster
-        run_folder.check_ranks_agree(job, config, cluster)
+        resuming.check_ranks_agree(job, config, cluster)
         with run_folder.claim(config.output, cluster, config.faults.timeout) as run:
-            fresh = Progress()  # a trial notes its micro-batch here, so that the run has the one that was timed
+            fresh = Progress()
+            pace = None
             if job.hours is not None:
+                # The run keeps the micro-batch that was timed.
+                fresh = Progress(micro_batch_sizes=choose_micro_batch_sizes(job, config, cluster, {}).automatic)
                 pace = budget.find_pace(job.hours, run, cluster, functools.partial(self._trial, job, config, fresh))
                 job = budget.fit_to_hours(job, job.hours, pace)
-            resumed = cluster.on_rank_zero(lambda: run_folder.resume_point(run, job, config))
-            if job.hours is not None:  # only now: a command that is refused was timed with the wrong settings
+            resumed = cluster.on_rank_zero(lambda: resuming.resume_point(run, job, config))
+            if pace is not None:  # only now: a command that is refused was timed with the wrong settings
                 cluster.on_rank_zero(lambda: budget.store_pace(run, pace))
-            if job.kind == "pretrain":
-                self._warn_of_waste(job)
-            progress = self._train(job, config, run, resumed or fresh, resumed is not None)
+            self._warn_of_waste(job)
+            checkpoint = store.checkpoint_folder(run, resumed.step) if resumed else None
+            progress = self._train(job, config, run, resumed or fresh, checkpoint)
         return Outcome(run / "model", progress.step, progress.evaluation)
 
     def _warn_of_waste(self, job: Job) -> None:
+        """Fine-tuning is short, and its small batches are chosen for the result."""
+        if job.kind == "finetune":
+            return
         on_gpu = self.cluster.device.type == "cuda"
         for phase in job.phases:
             for warning in batch_warnings(phase, self.cluster.size, on_gpu) + epoch_warnings(phase, phase.steps):
@@ -67,60 +74,67 @@ class Launch:
 
     # DeepSpeed takes seconds to import, so these methods load it only after all that can be refused has been.
 
-    def _train(self, job: Job, config: LoopConfig, run: Path, progress: Progress, resumed: bool) -> Progress:
+    def _train(self, job: Job, config: LoopConfig, run: Path, start: Progress, checkpoint: Path | None) -> Progress:
         from bertscale.train.loop import Loop
         from bertscale.train.setup import prepared
 
         cluster = self.cluster
-        source = store.checkpoint_folder(run, progress.step) if resumed else None
-        with prepared(job, config, cluster, progress, source) as setup, ExitStack() as stack:
-            logger.info(f"{setup}" + (f" Resuming from step {progress.step:,}." if resumed else ""))
+        with prepared(job, config, cluster, start, checkpoint) as setup, ExitStack() as stack:
+            logger.info(f"{setup} Resuming from step {start.step:,}." if checkpoint else str(setup))
             monitor = None
             if cluster.is_rank_zero:
-                monitor = stack.enter_context(_monitor(job, config, run, job.facts | setup.facts(), progress.step))
-            with faults.watchdog(config.faults.timeout, cluster.rank, faults.ranks_on_this_node(cluster)) as heartbeat:
-                Loop(job, config, run, setup, progress, monitor, self.stop, heartbeat).train()
-            last = store.checkpoint_folder(run, progress.step)
-            cluster.on_rank_zero(lambda: store.copy_model(last, run / "model"))
+                monitor = stack.enter_context(_monitor(job, config, run, job.facts | setup.facts(), start.step))
+            with faults.watchdog(config.faults.timeout, cluster) as heartbeat:
+                end = Loop(setup, config, run, start, monitor, self.stop, heartbeat).train()
+            cluster.on_rank_zero(lambda: store.copy_model(store.checkpoint_folder(run, end.step), run / "model"))
             # The others wait for this, or a launcher might take rank 0 for a straggler.
             cluster.on_rank_zero(lambda: monitor.finish(run / "model") if monitor else None)
-        return progress
+        return end
 
-    def _trial(self, job: Job, config: LoopConfig, progress: Progress) -> Iterator[float]:
+    def _trial(self, job: Job, config: LoopConfig, start: Progress) -> Generator[float, None, None]:
+        """Yield the seconds of one step after another, on a model that is then thrown away."""
         from bertscale.train.setup import prepared
 
-        with prepared(job, config, self.cluster, progress, None) as setup:
-            stepper = setup.stepper(heartbeat=lambda: None, requests=dict)
-            feed = setup.feed((0, index) for index in itertools.count())
+        positions = (Position(0, index) for index in itertools.count())
+        with prepared(job, config, self.cluster, start, None) as setup, closing(setup.feed(positions)) as feed:
+            stepper = setup.stepper()
             while True:
                 yield stepper.step(feed, lr=0.0).seconds
 
 
 @contextmanager
-def launched(config: LoopConfig, catch_signals: bool = True) -> Iterator[Launch]:
-    """Build a job inside this, with `cluster.on_each`, so that a refusal on one rank ends them all with its message."""
+def joined(config: LoopConfig) -> Iterator[Cluster]:
+    """Meet the other ranks. Inside, a fault of the machine becomes a message."""
     check_extra_keys(config.deepspeed)
     hardware.set_numerics(config.train)
-    stop = faults.StopRequest()
     with faults.explaining_faults():
-        cluster = join_cluster(config.faults.timeout)  # a job that still waits for its nodes must stay easy to end
-        with faults.catching_signals(stop) if catch_signals else nullcontext():
-            try:
-                yield Launch(cluster, stop)
-            except BaseException:
-                cluster.abandon()
-                raise
+        cluster = join_cluster(config.faults.timeout)
+        try:
+            yield cluster
+        except BaseException:
+            cluster.abandon()
+            raise
+
+
+@contextmanager
+def launched(config: LoopConfig) -> Iterator[Launch]:
+    """Build a job inside this, with `cluster.on_every_rank`, so that a refusal on one rank ends them all.
+
+    Signals are caught only once the ranks have met, since a job that still waits for its nodes must be easy to end.
+    """
+    stop = faults.StopRequest()
+    with joined(config) as cluster, faults.catching_signals(stop):
+        yield Launch(cluster, stop)
 
 
 def _monitor(job: Job, config: LoopConfig, run: Path, facts: dict[str, Any], step: int) -> Monitor:
-    settings, parent = dataclasses.asdict(config), Path(job.init) if job.init else None
     return Monitor(
         run,
         config.wandb,
         job=job.kind,
-        settings=settings,
+        settings=dataclasses.asdict(config),
         facts=facts,
         start_step=step,
         total_steps=job.steps,
-        parent=parent,
+        parent=Path(job.init) if job.init else None,
     )

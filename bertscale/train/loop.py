@@ -1,11 +1,12 @@
 """The step loop, for pretraining and fine-tuning alike."""
 
+import dataclasses
 import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,146 +15,186 @@ from bertscale.errors import Stopped, UserError
 from bertscale.model.loss import LossOutput
 from bertscale.monitor.run import Monitor
 from bertscale.runtime.faults import StopRequest
+from bertscale.runtime.feed import Batch, Feed, evaluator
 from bertscale.runtime.hardware import seed_generators
-from bertscale.train import metrics, schedule
-from bertscale.train.checkpoint import run_folder, saving, store
-from bertscale.train.checkpoint.store import Progress
-from bertscale.train.feed import evaluator
-from bertscale.train.job import Batch, Evaluation, Job, Phase
+from bertscale.train import metrics
+from bertscale.train.checkpoint import resuming, saving, store
+from bertscale.train.job import Evaluation, Phase
 from bertscale.train.metrics import StepResult
+from bertscale.train.progress import Progress
+from bertscale.train.schedule import Schedule
 from bertscale.train.setup import Setup
-from bertscale.train.zero.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
 class Loop:
-    job: Job
-    config: LoopConfig
-    run: Path
-    setup: Setup
-    progress: Progress
-    monitor: Monitor | None  # on rank 0
-    stop: StopRequest
-    heartbeat: Callable[[], None]
-    _timed: list[StepResult] = field(default_factory=list)  # since the last logged step
-    _saved_at: float = field(default_factory=time.monotonic)
-    _bad_steps: int = 0  # in a row
+    """It owns the run's `Progress`. Only rank 0 has a `monitor`."""
 
-    @property
-    def engine(self) -> Engine:
-        return self.setup.engine
+    def __init__(
+        self,
+        setup: Setup,
+        config: LoopConfig,
+        run: Path,
+        progress: Progress,
+        monitor: Monitor | None,
+        stop: StopRequest,
+        heartbeat: Callable[[], None],
+    ) -> None:
+        self._setup = setup
+        self._job = setup.job
+        self._engine = setup.engine
+        self._config = config
+        self._run = run
+        self._progress = progress
+        self._monitor = monitor
+        self._stop = stop
+        self._heartbeat = heartbeat
+        self._stepper = setup.stepper(heartbeat, self._requests)
+        self._unlogged_steps: list[StepResult] = []
+        self._last_saved = time.monotonic()
+        self._bad_steps_in_a_row = 0
 
-    def train(self) -> None:
-        """Go on from `progress` to the job's last step, which is evaluated and saved."""
-        job, config, progress, cluster = self.job, self.config, self.progress, self.engine.cluster
-        stepper = self.setup.stepper(self.heartbeat, self._requests)
-        steps = range(progress.step + 1, job.steps + 1)
-        feed = self.setup.feed(map(job.locate, steps))
+    def train(self) -> Progress:
+        """Go on to the job's last step, which is evaluated and saved."""
+        steps = range(self._progress.step + 1, self._job.steps + 1)
+        feed = self._setup.feed(map(self._job.locate, steps))
         for step in steps:
-            number, index = job.locate(step)
-            phase = job.phases[number]
-            # Seeding each step afresh leaves no generator state to save.
-            seed = np.random.SeedSequence([config.seed, step, cluster.rank]).generate_state(1, np.uint64)[0]
-            seed_generators(int(seed), cluster.device)
-            if index == 0:
-                progress.warmup_steps, progress.before_decay = round(phase.warmup * phase.steps), None
-            timing = phase.steps, progress.warmup_steps, config.train
-            result = stepper.step(feed, phase.lr * schedule.lr_factor(index, *timing))
-            self._count(result, phase)
-
-            ends_phase = index + 1 == phase.steps
-            evaluation = self._evaluate(number) if ends_phase or step % job.eval_every == 0 else None
-            if ends_phase or evaluation or step % config.train.log_every == 0:
+            result = self._step(step, feed)
+            evaluation = self._evaluate() if self._should_evaluate() else None
+            if evaluation or self._should_log():
                 self._log(self._training_metrics(result), evaluation)
-            # While steps fail, routine checkpoints would only push the good ones out.
-            routine = (step % config.checkpoint.every == 0 or "save" in result.requests) and not self._bad_steps
-            starts_decay = config.train.schedule == "wsd" and index + 1 == schedule.decay_start(*timing)
-            if starts_decay:
-                progress.before_decay = step
-            if ends_phase or starts_decay or routine or "stop" in result.requests:
+            if self._should_save(result):
                 self._save()
-            if "stop" in result.requests and step < job.steps:
-                raise Stopped(f"Stopped and saved at step {step:,} of {job.steps:,}. Run the same command to resume.")
-        if job.steps == 0:
-            self._log({}, self._evaluate(0))
+            if "stop" in result.requests and step < self._job.steps:
+                where = f"step {step:,} of {self._job.steps:,}"
+                raise Stopped(f"Stopped and saved at {where}. Run the same command to resume.")
+        if self._job.steps == 0:
+            self._log({}, self._evaluate())
             self._save()
+        return self._progress
+
+    def _step(self, step: int, feed: Feed) -> StepResult:
+        position = self._job.locate(step)
+        phase = self._job.phases[position.phase]
+        if position.step_in_phase == 0:
+            self._update(warmup_steps=round(phase.warmup * phase.steps), before_decay=None)
+        schedule = Schedule(phase.steps, self._progress.warmup_steps, self._config.train)
+        self._seed(step)
+        result = self._stepper.step(feed, phase.lr * schedule.lr_factor(position.step_in_phase))
+
+        self._progress = self._progress.after(result, phase.batch_size)
+        if schedule.ends_stable_stretch(position.step_in_phase):
+            self._update(before_decay=step)
+        self._unlogged_steps.append(result)
+        if self._monitor:
+            self._monitor.advance(step)
+        self._watch_for_divergence(result)
+        return result
+
+    def _seed(self, step: int) -> None:
+        """Seeding each step afresh leaves no generator state to save."""
+        cluster = self._engine.cluster
+        [seed] = np.random.SeedSequence([self._config.seed, step, cluster.rank]).generate_state(1, np.uint64)
+        seed_generators(int(seed), cluster.device)
 
     def _requests(self) -> dict[str, bool]:
-        minutes = self.config.checkpoint.minutes or math.inf
-        return {"stop": bool(self.stop), "save": time.monotonic() - self._saved_at >= 60 * minutes}
+        seconds_between_saves = 60 * (self._config.checkpoint.minutes or math.inf)
+        return {"stop": bool(self._stop), "save": time.monotonic() - self._last_saved >= seconds_between_saves}
 
-    def _count(self, result: StepResult, phase: Phase) -> None:
-        progress = self.progress
-        progress.step += 1
-        progress.tokens += result.tokens
-        progress.examples += phase.batch_size
-        self._timed.append(result)
-        if self.monitor:
-            self.monitor.advance(progress.step)
-        finite_loss = math.isfinite(sum(result.objectives.values()))
-        if finite_loss:
-            progress.unlogged = metrics.add(progress.unlogged, result.objectives)
+    def _should_evaluate(self) -> bool:
+        return self._ends_phase() or self._progress.step % self._job.eval_every == 0
+
+    def _should_log(self) -> bool:
+        return self._ends_phase() or self._progress.step % self._config.train.log_every == 0
+
+    def _should_save(self, result: StepResult) -> bool:
+        step = self._progress.step
+        if self._ends_phase() or step == self._progress.before_decay or "stop" in result.requests:
+            return True
+        if self._bad_steps_in_a_row:  # a routine checkpoint would only push a good one out
+            return False
+        return step % self._config.checkpoint.every == 0 or "save" in result.requests
+
+    def _ends_phase(self) -> bool:
+        return self._job.locate(self._progress.step).step_in_phase + 1 == self._phase().steps
+
+    def _phase(self) -> Phase:
+        """Return the phase of the step that was just taken."""
+        return self._job.phases[self._job.locate(self._progress.step).phase]
+
+    def _update(self, **changes: Any) -> None:
+        self._progress = dataclasses.replace(self._progress, **changes)
+
+    def _watch_for_divergence(self, result: StepResult) -> None:
         if result.applied:
-            self._bad_steps = 0
+            self._bad_steps_in_a_row = 0
             return
-        progress.skipped_steps += 1
-        if finite_loss and self.engine.scaler and self.engine.scaler.cur_scale > 1:
-            return  # fp16 finding its loss scale
-        self._bad_steps += 1
-        logger.warning(f"Step {progress.step:,} was skipped: its loss or gradient is not finite.")
-        if self._bad_steps >= min(self.config.faults.max_skipped, self.job.steps):
-            self._log(self._training_metrics(result), None)
-            kept = store.list_checkpoints(self.run)
-            raise UserError(
-                f"{self._bad_steps} steps in a row were not finite, so the run stops at step {progress.step:,}. "
-                + (
-                    f"Its last checkpoint, {kept[0]}, is intact, and init= can start a new run from it. "
-                    if kept
-                    else ""
-                )
-                + "Try a lower optimizer.lr, a longer train.warmup, or a wider train.precision."
-            )
+        loss_scale = self._engine.loss_scale
+        if loss_scale and loss_scale.value > 1 and math.isfinite(sum(result.sums.values())):
+            return  # fp16 is finding its loss scale
+        self._bad_steps_in_a_row += 1
+        step = self._progress.step
+        logger.warning(f"Step {step:,} was skipped: its loss or gradient is not finite.")
+        if self._bad_steps_in_a_row < min(self._config.faults.max_skipped, self._job.steps):
+            return
 
-    def _evaluate(self, number: int) -> Evaluation | None:
+        self._log(self._training_metrics(result), None)
+        message = f"{self._bad_steps_in_a_row} steps in a row were not finite, so the run stops at step {step:,}. "
+        if checkpoints := store.list_checkpoints(self._run):
+            message += f"Its last checkpoint, {checkpoints[0]}, is intact, and init= can start a new run from it. "
+        raise UserError(message + "Try a lower optimizer.lr, a longer train.warmup, or a wider train.precision.")
+
+    def _evaluate(self) -> Evaluation | None:
+        """Return None if the phase has nothing to be evaluated on."""
+
         def forward(batch: Batch) -> dict[str, LossOutput]:
-            self.heartbeat()
-            if self.monitor:
-                self.monitor.advance(self.progress.step)  # a long evaluation is no stall
-            return self.engine.forward(batch, training=False)
+            self._heartbeat()
+            if self._monitor:
+                self._monitor.advance(self._progress.step)  # a long evaluation is no stall
+            return self._engine.forward(batch, training=False)
 
-        evaluate = self.job.phases[number].evaluate
+        evaluate = self._phase().evaluate
         if evaluate is None:
             return None
-        evaluation = evaluate(evaluator(forward, self.engine.cluster, self.setup.micro_batch_sizes[number]))
-        self.progress.evaluation = evaluation.metrics
+        micro_batch_size = self._setup.micro_batches.sizes[self._job.locate(self._progress.step).phase]
+        evaluation = evaluate(evaluator(forward, self._engine.cluster, micro_batch_size))
+        self._update(evaluation=evaluation.metrics)
         return evaluation
 
     def _training_metrics(self, last: StepResult) -> dict[str, float]:
-        """Means since the last logged step, from which the count starts again."""
-        progress = self.progress
-        train = metrics.means(progress.unlogged or last.objectives) | {"lr": last.lr, "grad_norm": last.grad_norm}
-        train |= {"skipped_steps": progress.skipped_steps, "tokens": progress.tokens, "examples": progress.examples}
-        train |= {"loss_scale": self.engine.scaler.cur_scale} if self.engine.scaler else {}
-        row = metrics.under("train", train) | metrics.under(
-            "perf", metrics.performance(self._timed, self.setup.peak_flops)
-        )
-        progress.unlogged, self._timed = {}, []
-        return row
+        """Return the means over the steps since the last logged one."""
+        progress = self._progress
+        train = metrics.means(progress.unlogged or last.sums, self._job.loss_weights)
+        train["lr"] = last.lr
+        train["grad_norm"] = last.grad_norm
+        train["skipped_steps"] = progress.skipped_steps
+        train["tokens"] = progress.tokens
+        train["examples"] = progress.examples
+        if self._engine.loss_scale:
+            train["loss_scale"] = self._engine.loss_scale.value
+        performance = metrics.performance(self._unlogged_steps, self._setup.peak_flops)
+        return metrics.under("train", train) | metrics.under("perf", performance)
 
     def _log(self, row: dict[str, float], evaluation: Evaluation | None) -> None:
-        if self.monitor:
+        if self._monitor:
             evaluation = evaluation or Evaluation({})
-            self.monitor.log(self.progress.step, row | metrics.under("eval", evaluation.metrics), evaluation.fills)
+            self._monitor.log(self._progress.step, row | metrics.under("eval", evaluation.metrics), evaluation.fills)
+        self._update(unlogged={})
+        self._unlogged_steps = []
 
     def _save(self) -> None:
-        progress = self.progress
-        progress.identity = run_folder.identity(self.job, self.config, progress.step)
-        if self.monitor:
-            self.monitor.sync()
-        folder = store.checkpoint_folder(self.run, progress.step)
-        saving.save(folder, self.engine, progress, self.job.save_config_and_tokenizer, self.heartbeat)
-        keep = self.config.checkpoint.keep
-        self.engine.cluster.on_rank_zero(lambda: store.prune(self.run, keep, spare=progress.before_decay))
-        self._saved_at = time.monotonic()
+        loss_scale = self._engine.loss_scale
+        self._update(
+            identity=resuming.identity(self._job, self._config, self._progress.step),
+            loss_scale=loss_scale.state() if loss_scale else None,
+            micro_batch_sizes=self._setup.micro_batches.automatic,
+        )
+        progress = self._progress
+        if self._monitor:
+            self._monitor.sync()
+        folder = store.checkpoint_folder(self._run, progress.step)
+        saving.save(folder, self._engine, progress, self._job.save_config_and_tokenizer, self._heartbeat)
+        keep = self._config.checkpoint.keep
+        self._engine.cluster.on_rank_zero(lambda: store.prune(self._run, keep, spare=progress.before_decay))
+        self._last_saved = time.monotonic()

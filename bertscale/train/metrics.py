@@ -1,25 +1,27 @@
-"""From the sums of some steps to a row of metrics.jsonl."""
+"""Turning the sums of some steps into a row of metrics.jsonl."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+_UNNAMED = "task"  # the metrics of fine-tuning's one objective have no prefix
+
 
 @dataclass(frozen=True)
 class StepResult:
-    """Of all ranks, and known to each."""
+    """It covers all ranks, and every rank has the same one, apart from `seconds`."""
 
     applied: bool  # False if the gradient was not finite, and the step was skipped
     lr: float
     grad_norm: float
-    objectives: dict[str, float]  # NAME/loss, NAME/correct and NAME/targets, summed
+    sums: dict[str, float]  # NAME/loss, NAME/correct and NAME/targets, for each objective
     requests: set[str]  # those of any rank
     tokens: int
     flops: float
     seconds: float
     data_wait: float  # seconds, on the rank that waited longest
-    busy: np.ndarray  # each rank's seconds of loading and forward passes; backward passes wait for each other
+    busy: np.ndarray  # each rank's seconds of loading and of passes that cannot wait for other ranks
     memory: float  # peak bytes, on the rank with the most
 
 
@@ -27,21 +29,24 @@ def add(total: dict[str, float], sums: Mapping[str, float]) -> dict[str, float]:
     return {key: total.get(key, 0.0) + value for key, value in sums.items()}
 
 
-def means(sums: Mapping[str, float]) -> dict[str, float]:
-    """Each objective's loss and accuracy per target, and `loss`, their losses' sum. Fine-tuning's goes unnamed."""
+def means(sums: Mapping[str, float], weights: Mapping[str, float] | None = None) -> dict[str, float]:
+    """Return each objective's loss and accuracy per target, and `loss`, the weighted sum of those losses."""
     names = [key.removesuffix("/targets") for key in sums if key.endswith("/targets")]
     metrics: dict[str, float] = {}
     for name in names:
-        prefix, targets = "" if name == "task" else f"{name}_", max(sums[f"{name}/targets"], 1)
-        metrics["loss"] = metrics.get("loss", 0.0) + sums[f"{name}/loss"] / targets
-        metrics[f"{prefix}loss"] = sums[f"{name}/loss"] / targets
+        prefix = "" if name == _UNNAMED else f"{name}_"
+        targets = max(sums[f"{name}/targets"], 1)
+        loss = sums[f"{name}/loss"] / targets
+        weight = weights[name] if weights else 1.0
+        metrics["loss"] = metrics.get("loss", 0.0) + weight * loss
+        metrics.setdefault(f"{prefix}loss", loss)
         if f"{name}/correct" in sums:
             metrics[f"{prefix}accuracy"] = sums[f"{name}/correct"] / targets
     return metrics
 
 
 def performance(steps: list[StepResult], peak_flops: float | None) -> dict[str, float]:
-    """Over the time spent in steps: evaluation and saving are left out. `peak_flops` is the whole cluster's."""
+    """Only the time spent in steps counts, not evaluation or saving. `peak_flops` is the whole cluster's."""
     seconds = sum(step.seconds for step in steps)
     busy = np.sum([step.busy for step in steps], axis=0)
     metrics = {
@@ -52,7 +57,9 @@ def performance(steps: list[StepResult], peak_flops: float | None) -> dict[str, 
         "slowest_rank_lag": float(busy.max() / busy.mean()),
         "memory_gb": steps[-1].memory / 1e9,
     }
-    return metrics | ({"mfu": sum(step.flops for step in steps) / seconds / peak_flops} if peak_flops else {})
+    if peak_flops:
+        metrics["mfu"] = sum(step.flops for step in steps) / seconds / peak_flops
+    return metrics
 
 
 def under(section: str, metrics: Mapping[str, float]) -> dict[str, float]:

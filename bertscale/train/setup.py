@@ -1,7 +1,7 @@
 """Making a job's model and engine on this cluster, new or from a checkpoint."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +14,23 @@ from bertscale.config.loop import LoopConfig
 from bertscale.model.stack import encoder_of
 from bertscale.runtime import hardware
 from bertscale.runtime.cluster import Cluster
+from bertscale.runtime.feed import (
+    Batch,
+    Feed,
+    Load,
+    MicroBatchRange,
+    count_micro_batches,
+    load_ahead,
+    split_across_ranks,
+)
 from bertscale.runtime.gpus import find_gpu
 from bertscale.train.checkpoint import saving
-from bertscale.train.checkpoint.store import Progress
 from bertscale.train.compile.compilation import Compiled, compiled
 from bertscale.train.compile.execution import choose_execution, gpu_step_model
-from bertscale.train.estimates.memory import choose_micro_batch_sizes
+from bertscale.train.estimates.micro_batches import MicroBatchSizes, choose_micro_batch_sizes
 from bertscale.train.estimates.step_time import Execution
-from bertscale.train.feed import count_micro_batches, load_ahead, share
-from bertscale.train.job import Batch, Job, Load, Phase
+from bertscale.train.job import Job, Phase, Position
+from bertscale.train.progress import Progress
 from bertscale.train.step import Stepper
 from bertscale.train.zero.engine import Engine
 
@@ -31,70 +39,74 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Setup:
+    """A job that is ready for its steps."""
+
     job: Job
     engine: Engine
     compiled: Compiled
-    num_parameters: int
     precision: str
     stage: int
-    micro_batch_sizes: list[int]  # by phase
+    micro_batches: MicroBatchSizes
 
     @property
     def peak_flops(self) -> float | None:
-        """That of the whole cluster, if it is known."""
+        """This is the whole cluster's peak, if it is known."""
         cluster = self.engine.cluster
         peak = hardware.peak_flops(cluster.device, self.precision)
-        return peak and peak * cluster.size
+        return peak * cluster.size if peak else None
 
-    def stepper(self, heartbeat: Callable[[], None], requests: Callable[[], dict[str, bool]]) -> Stepper:
-        stopwatch = hardware.Stopwatch(self.engine.cluster.device)
-        return Stepper(self.engine, self.compiled.graphs, self.job.encoder_config, stopwatch, heartbeat, requests)
+    def stepper(
+        self, heartbeat: Callable[[], None] = lambda: None, requests: Callable[[], dict[str, bool]] = dict
+    ) -> Stepper:
+        return Stepper(self.job, self.engine, self.compiled.graphs, heartbeat, requests)
 
-    def feed(self, steps: Iterable[tuple[int, int]]) -> Generator[list[tuple[Batch, bool]], None, None]:
-        """Yield this rank's micro-batches for each step, which is given as its phase's number and its index there."""
-        cluster = self.engine.cluster
-        phases = self.job.phases
-        loads = [_loader(self.job, phase, self.compiled.execution) for phase in phases]
-        sizes = self.micro_batch_sizes
-        return load_ahead(((loads[n], share(phases[n], index, cluster, sizes[n])) for n, index in steps), cluster)
+    def feed(self, positions: Iterable[Position]) -> Feed:
+        return load_ahead(map(self._share_of_step, positions), self.engine.cluster)
+
+    def _share_of_step(self, position: Position) -> tuple[Load, list[MicroBatchRange]]:
+        phase = self.job.phases[position.phase]
+        start = position.step_in_phase * phase.batch_size
+        size = self.micro_batches.sizes[position.phase]
+        ranges = split_across_ranks(start, start + phase.batch_size, self.engine.cluster, size)
+        return _loader(self.job, phase, self.compiled.execution), ranges
 
     def facts(self) -> dict[str, Any]:
         cluster = self.engine.cluster
         return {
-            "parameters": self.num_parameters,
+            "parameters": self.job.num_parameters,
             "ranks": cluster.size,
             "device": hardware.device_name(cluster.device),
             "precision": self.precision,
             "execution": self.compiled.execution,
-            "micro_batch_sizes": self.micro_batch_sizes,
+            "micro_batch_sizes": self.micro_batches.sizes,
         }
 
     def __str__(self) -> str:
-        size = self.micro_batch_sizes[0]
-        micro_batches = count_micro_batches(self.job.phases[0].batch_size, self.engine.cluster.size, size)
+        size = self.micro_batches.sizes[0]
+        count = count_micro_batches(self.job.phases[0].batch_size, self.engine.cluster.size, size)
         where = "{parameters:,} parameters on {ranks} x {device} in {precision}, {execution}".format(**self.facts())
-        return f"{where}, ZeRO stage {self.stage}; {micro_batches} x up to {size} examples per rank per step."
+        return f"{where}, ZeRO stage {self.stage}; {count} x up to {size} examples per rank per step."
 
 
 @contextmanager
 def prepared(
-    job: Job, config: LoopConfig, cluster: Cluster, progress: Progress, source: Path | None
+    job: Job, config: LoopConfig, cluster: Cluster, progress: Progress, checkpoint: Path | None
 ) -> Iterator[Setup]:
-    """`source` is the checkpoint that `progress` came from."""
-    precision = cluster.on_rank_zero(lambda: hardware.choose_precision(config.train.precision, cluster.device))
-    sizes = choose_micro_batch_sizes(job, config, cluster, precision, progress.micro_batch_sizes)
-    passes = [
-        count_micro_batches(phase.batch_size, cluster.size, size) for phase, size in zip(job.phases, sizes, strict=True)
-    ]
+    """`checkpoint` is the one that `progress` came from, if any. Every rank calls this."""
+    precision = cluster.agree_on_precision(config.train.precision)
+    micro_batches = choose_micro_batch_sizes(job, config, cluster, progress.micro_batch_sizes)
+    sizes = micro_batches.sizes
     execution = cluster.on_rank_zero(lambda: planned_execution(job, config, cluster, precision, sizes))
     probes = cluster.on_every_rank(lambda: _probes(job, execution, sizes))
-    model = cluster.on_every_rank(lambda: _build(job, config, source))
-    num_parameters = sum(parameter.numel() for parameter in model.parameters())
-    with closing(Engine(model, config, cluster, precision, max(sizes), max(passes))) as engine:
-        if source:
-            saving.restore_optimizer(source, engine, progress)
+    model = cluster.on_every_rank(lambda: _build(job, config, checkpoint))
+    counts = [
+        count_micro_batches(phase.batch_size, cluster.size, size) for phase, size in zip(job.phases, sizes, strict=True)
+    ]
+    with closing(Engine(model, config, cluster, precision, max(sizes), max(counts))) as engine:
+        if checkpoint:
+            saving.restore_optimizer(checkpoint, engine, progress)
         with compiled(engine, execution, probes, precision) as outcome:
-            yield Setup(job, engine, outcome, num_parameters, precision, config.zero.stage, sizes)
+            yield Setup(job, engine, outcome, precision, config.zero.stage, micro_batches)
 
 
 def planned_execution(job: Job, config: LoopConfig, cluster: Cluster, precision: str, sizes: list[int]) -> Execution:
@@ -121,10 +133,10 @@ def _loader(job: Job, phase: Phase, execution: Execution) -> Load:
     return lambda start, stop: pad(phase.load(start, stop), phase.max_length)
 
 
-def _build(job: Job, config: LoopConfig, source: Path | None) -> nn.Module:
+def _build(job: Job, config: LoopConfig, checkpoint: Path | None) -> nn.Module:
     torch.manual_seed(config.seed)
     model = job.build_model()
-    if source:
-        saving.restore_weights(source, model)
+    if checkpoint:
+        saving.restore_weights(checkpoint, model)
     encoder_of(model).activation_checkpointing = config.train.activation_checkpointing
     return model

@@ -1,53 +1,66 @@
 """One optimizer step on all ranks. Our code makes the host wait for the device once, for the gradient's norm."""
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from torch import Tensor
 
-from bertscale.model.config import EncoderConfig
 from bertscale.model.loss import sums_of, weighted_loss
-from bertscale.runtime.hardware import Stopwatch, peak_memory, to_device
+from bertscale.runtime.feed import Batch, Feed, MicroBatch
+from bertscale.runtime.hardware import peak_memory, to_device
+from bertscale.runtime.timing import Stopwatch
 from bertscale.train.compile.cuda_graphs import CudaGraphs
 from bertscale.train.estimates.costs import Workload, training_flops
-from bertscale.train.job import Batch
+from bertscale.train.job import Job
 from bertscale.train.metrics import StepResult
 from bertscale.train.zero.engine import Engine
 
 
-@dataclass(frozen=True)
 class Stepper:
-    engine: Engine
-    graphs: CudaGraphs | None
-    shape: EncoderConfig
-    stopwatch: Stopwatch
-    heartbeat: Callable[[], None]  # called after each pass
-    requests: Callable[[], dict[str, bool]]  # what this rank wants all ranks to do after the step
+    """`heartbeat` is called after each micro-batch. `requests` says what this rank wants all to do after the step."""
 
-    def step(self, feed: Iterator[list[tuple[Batch, bool]]], lr: float) -> StepResult:
+    def __init__(
+        self,
+        job: Job,
+        engine: Engine,
+        graphs: CudaGraphs | None,
+        heartbeat: Callable[[], None],
+        requests: Callable[[], dict[str, bool]],
+    ) -> None:
+        self._job = job
+        self._engine = engine
+        self._cluster = engine.cluster
+        self._graphs = graphs
+        self._heartbeat = heartbeat
+        self._requests = requests
+        self._stopwatch = Stopwatch(engine.cluster.device)
+        self._loss_weights = engine.cluster.upload(list(job.loss_weights.values()))
+
+    def step(self, feed: Feed, lr: float) -> StepResult:
         started = time.perf_counter()
-        batches = next(feed)
+        micro_batches = next(feed)
         data_wait = time.perf_counter() - started
-        objectives = self._accumulate(batches)
 
-        work = [Workload.of(batch) for batch, counts in batches if counts]
-        requests = self.requests()
+        work = [Workload.of(micro_batch.batch) for micro_batch in micro_batches if not micro_batch.is_dummy]
+        targets = {name: sum(part.targets[name] for part in work) for name in self._job.objectives}
+        sums = {f"{name}/targets": count for name, count in targets.items()} | self._accumulate(micro_batches, targets)
+
+        requests = self._requests()
         costs = {
             "tokens": sum(part.tokens for part in work),
-            "flops": sum(training_flops(self.shape, part) for part in work),
-            "memory": peak_memory(self.engine.cluster.device),
+            "flops": sum(training_flops(self._job, part) for part in work),
+            "memory": peak_memory(self._cluster.device),
             "data_wait": data_wait,
-            "busy": data_wait + self.stopwatch.take(),
+            "busy": data_wait + self._stopwatch.take(),
         }
-        update = self.engine.step(lr, {**objectives, **requests, **costs})
+        update = self._engine.step(lr, {**sums, **requests, **costs})
         by_rank = update.scalars
         return StepResult(
             applied=update.applied,
             lr=lr,
             grad_norm=update.grad_norm,
-            objectives={key: float(by_rank[key].sum()) for key in objectives},
-            requests={wish for wish in requests if by_rank[wish].any()},
+            sums={key: float(by_rank[key].sum()) for key in sums},
+            requests={request for request in requests if by_rank[request].any()},
             tokens=int(by_rank["tokens"].sum()),
             flops=float(by_rank["flops"].sum()),
             seconds=time.perf_counter() - started,
@@ -56,29 +69,26 @@ class Stepper:
             memory=float(by_rank["memory"].max()),
         )
 
-    def _accumulate(self, batches: list[tuple[Batch, bool]]) -> dict[str, Tensor | float]:
-        """Add up the gradient of the step's mean losses, and return this rank's sums."""
-        cluster = self.engine.cluster
-        targets: dict[str, int] = {}
-        for batch, counts in batches:
-            for name, count in batch.num_targets().items():
-                targets[name] = targets.get(name, 0) + (count if counts else 0)
-        # Dividing by the whole step's count makes the gradient the same however the step is cut up.
-        totals = cluster.sum(list(targets.values())).clamp(min=1)
-        weights = (self.engine.loss_factor / totals).float()
-        sums: dict[str, Tensor | float] = {f"{name}/targets": count for name, count in targets.items()}
-        for batch, counts in batches:
-            for key, value in self._run(batch, weights if counts else 0 * weights).items():
-                value = value if counts else 0 * value
-                sums[key] = sums[key] + value if key in sums else value
-            self.heartbeat()
-        return sums
+    def _accumulate(self, micro_batches: list[MicroBatch], targets: dict[str, int]) -> dict[str, Tensor]:
+        """Add up the gradient of the step's loss, and return this rank's sums."""
+        # Dividing by the whole step's count of targets makes the gradient the same however the step is cut up.
+        totals = self._cluster.sum(list(targets.values())).clamp(min=1)
+        weights = (self._engine.loss_factor * self._loss_weights / totals).float()
+        total: dict[str, Tensor] = {}
+        for batch, is_dummy in micro_batches:
+            if is_dummy:
+                sums = {key: 0 * value for key, value in self._forward_backward(batch, 0 * weights).items()}
+            else:
+                sums = self._forward_backward(batch, weights)
+            total = {key: total[key] + value for key, value in sums.items()} if total else sums
+            self._heartbeat()
+        return total
 
-    def _run(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:
-        """Run a micro-batch forward and backward. The stopwatch leaves out a pass that may wait for other ranks."""
-        with self.stopwatch.running():
-            if self.graphs:
-                return self.graphs.run(batch, weights)
-            scores = self.engine.forward(to_device(batch, self.engine.cluster.device), training=True)
-        self.engine.backward(weighted_loss(scores, weights))
-        return sums_of(scores)
+    def _forward_backward(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:
+        """The stopwatch leaves out a backward pass that may wait for other ranks."""
+        with self._stopwatch.running():
+            if self._graphs:
+                return self._graphs.run(batch, weights)
+            outputs = self._engine.forward(to_device(batch, self._cluster.device), training=True)
+        self._engine.backward(weighted_loss(outputs, weights))
+        return sums_of(outputs)

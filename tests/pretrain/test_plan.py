@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import re
 import shlex
@@ -10,11 +9,12 @@ from torch._subclasses import FakeTensorMode
 
 from bertscale import api
 from bertscale.config.compose import compose
+from bertscale.config.plan import PlanConfig
 from bertscale.config.train import TrainConfig
 from bertscale.errors import UserError
-from bertscale.model.config import new_encoder_config
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain.batches import collate
+from bertscale.pretrain.draft import draft_job
 from bertscale.runtime.gpus import find_gpu
 from bertscale.train.estimates.memory import Footprint
 from tests import oracle, tiny
@@ -174,8 +174,9 @@ def test_each_h100_has_its_own_peak(reported, tflops):
 
 @pytest.mark.parametrize(("recipe", "stage"), [("paper", 1), ("fast", 1), ("paper", 0)])
 def test_the_estimate_for_cuda_covers_what_the_flash_path_saves_for_the_backward_pass(recipe, stage):
-    config = compose(TrainConfig, "train", ["data=x", "output=y", f"recipe={recipe}", f"zero.stage={stage}"])
-    shape = dataclasses.replace(new_encoder_config(config.model, tiny.TOKENIZER), vocab_size=30522)
+    config = compose(PlanConfig, "plan", ["max_length=512", f"recipe={recipe}", f"zero.stage={stage}"])
+    with draft_job(config) as job:
+        shape = job.encoder_config
     rate = config.objective.mask_rate or 0.15
     batch = collate(tiny.make_examples([512] * 64, targets=[round(512 * rate)] * 64), True)
     saved = set()
@@ -185,7 +186,7 @@ def test_the_estimate_for_cuda_covers_what_the_flash_path_saves_for_the_backward
         with note_saved, torch.autocast("cpu", enabled=stage == 0):
             model(batch)
     measured = sum(storage.nbytes() for storage in saved - {p.untyped_storage() for p in model.parameters()}) / 64
-    estimate = Footprint(shape, config.zero, "bf16", 1, "cuda", False, 512, rate, has_flash=True).activations()
+    estimate = Footprint(job, job.phases[0], config.zero, False, "bf16", 1, "cuda", has_flash=True).activations()
     assert 1 < estimate / measured < 1.35
 
 

@@ -178,7 +178,7 @@ def test_fresh_masks_depend_on_the_position_alone(shards, masks):
 )
 def test_schedules_follow_their_formulas(name, fall):
     settings = compose(TrainConfig, "train", ["data=x", "output=y", f"train.schedule={name}", "train.decay=0.2"]).train
-    rates = [schedule.lr_factor(index, 50, 10, settings) for index in range(50)]
+    rates = [schedule.Schedule(50, 10, settings).lr_factor(index) for index in range(50)]
     assert rates == pytest.approx([n / 10 for n in range(1, 11)] + [fall(n / 40) for n in range(40)])
 
 

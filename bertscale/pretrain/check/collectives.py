@@ -3,7 +3,7 @@
 import torch
 
 from bertscale.pretrain.check.report import Finding
-from bertscale.runtime import hardware
+from bertscale.runtime import timing
 from bertscale.runtime.cluster import Cluster
 
 _ADVICE = "Run again with NCCL_DEBUG=INFO, and see that NCCL_SOCKET_IFNAME and NCCL_IB_HCA name the right network."
@@ -17,7 +17,7 @@ def check_collectives(cluster: Cluster) -> tuple[Finding, float | None]:
         return Finding("collectives", True, "one rank, so nothing is exchanged", _ADVICE), None
     wrong = _wrong_collectives(cluster)
     timed = torch.zeros(_TIMED_VALUES[cluster.device.type], device=cluster.device)
-    seconds = max(cluster.gather(hardware.best_seconds(lambda: cluster.sum_in_place(timed), cluster.device, 5)))
+    seconds = max(cluster.gather(timing.best_seconds(lambda: cluster.sum_in_place(timed), cluster.device, 5)))
     bandwidth = 2 * timed.nbytes * (1 - 1 / cluster.size) / seconds
     detail = (
         f"wrong values from {', '.join(wrong)}" if wrong else f"right values; all-reduce at {bandwidth / 1e9:.3g} GB/s"

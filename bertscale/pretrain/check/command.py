@@ -22,25 +22,23 @@ from bertscale.pretrain.check.training import TrainingChecks
 from bertscale.pretrain.draft import draft_job
 from bertscale.runtime import faults, hardware
 from bertscale.runtime.cluster import Cluster
-from bertscale.train.checkpoint import run_folder
+from bertscale.train.checkpoint import resuming, run_folder
 from bertscale.train.estimates.sizing import batch_warnings
 from bertscale.train.job import Job
-from bertscale.train.launch import launched
+from bertscale.train.launch import joined
 
 _SECONDS_TO_SEE_THE_FOLDER = 15
 
 
 def check(config: CheckConfig) -> CheckReport:
-    with launched(config, catch_signals=False) as launch, ExitStack() as stack:
-        cluster = launch.cluster
+    with joined(config) as cluster, ExitStack() as stack:
         device = cluster.device
         job = cluster.on_every_rank(lambda: stack.enter_context(draft_job(config)))
-        run_folder.check_ranks_agree(job, config, cluster)
-        precision = cluster.on_rank_zero(lambda: hardware.choose_precision(config.train.precision, device))
+        resuming.check_ranks_agree(job, config, cluster)
+        precision = cluster.agree_on_precision(config.train.precision)
         memory = min(cluster.gather(hardware.usable_memory(device)))
         nodes = len(set(cluster.gather(socket.gethostname())))
-        neighbours = faults.ranks_on_this_node(cluster)
-        heartbeat = stack.enter_context(faults.watchdog(config.faults.timeout, cluster.rank, neighbours))
+        heartbeat = stack.enter_context(faults.watchdog(config.faults.timeout, cluster))
 
         findings = [_check_versions(cluster)]
         collectives, link_bytes = check_collectives(cluster)
@@ -69,9 +67,7 @@ def check(config: CheckConfig) -> CheckReport:
 
 def _check_results(job: Job, config: CheckConfig, cluster: Cluster, precision: str, nodes: int) -> Iterator[Finding]:
     """Yield this rank's findings."""
-    kernels = KernelChecks(
-        cluster.device, precision, job.encoder_config.hidden_size // job.encoder_config.num_attention_heads
-    )
+    kernels = KernelChecks(cluster.device, precision, job.encoder_config.head_size)
     yield _on_this_rank("matmul", kernels.matmul)
     yield _on_this_rank("attention", kernels.attention)
     yield _on_this_rank("dropout", kernels.dropout)

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 
 from bertscale.config.loop import LoopConfig
 from bertscale.pretrain.check.report import Finding
-from bertscale.runtime import hardware
+from bertscale.runtime import hardware, timing
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.gpus import GPUS, find_gpu
-from bertscale.train.checkpoint.store import Progress
 from bertscale.train.estimates.costs import Workload, training_flops
-from bertscale.train.estimates.memory import choose_micro_batch_sizes
+from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
 from bertscale.train.estimates.step_time import CPU_LINK_BYTES, Execution, Rates, StepModel, assumed_rates
-from bertscale.train.job import Job
+from bertscale.train.job import Job, Position
 from bertscale.train.metrics import StepResult
+from bertscale.train.progress import Progress
 from bertscale.train.setup import Setup, planned_execution, prepared
 
 _TIMED_SECONDS = 6
@@ -41,13 +41,13 @@ def check_speed(
 ) -> tuple[Finding, Speed]:
     """Time the job's first phase, compiled if the job would be."""
     rates = _measure_rates(cluster, precision, link_bytes)
-    sizes = choose_micro_batch_sizes(job, config, cluster, precision, {})
+    sizes = choose_micro_batch_sizes(job, config, cluster, {}).sizes
     wanted = cluster.on_rank_zero(lambda: planned_execution(job, config, cluster, precision, sizes))
     config = dataclasses.replace(config, train=dataclasses.replace(config.train, compile=wanted != "uncompiled"))
 
     phase = job.phases[0]
     sample = Workload.of(phase.load(0, 64))
-    per_rank = _STEP_SECONDS * rates.matmul_flops * sample.examples / training_flops(job.encoder_config, sample)
+    per_rank = _STEP_SECONDS * rates.matmul_flops * sample.examples / training_flops(job, sample)
     batch_size = min(phase.batch_size, cluster.size * math.ceil(per_rank))
     timed = dataclasses.replace(phase, batch_size=batch_size, micro_batch_size=sizes[0])
     hardware.reset_peak_memory(cluster.device)
@@ -55,8 +55,8 @@ def check_speed(
         results = _time_steps(setup)
         execution = setup.compiled.execution
         step_seconds = cluster.on_rank_zero(lambda: statistics.median(result.seconds for result in results))
-        step_model = StepModel(job.encoder_config, config, precision, cluster.size, rates)
-        rates = _fit(step_model, sample, batch_size, setup.micro_batch_sizes[0], execution, step_seconds)
+        step_model = StepModel(job, config, precision, cluster.size, rates)
+        rates = _fit(step_model, sample, batch_size, setup.micro_batches.sizes[0], execution, step_seconds)
         peak_flops = setup.peak_flops
 
     speed = Speed(
@@ -75,7 +75,7 @@ def check_speed(
 
 
 def _judge(results: list[StepResult], detail: str, cluster: Cluster, wanted: Execution, used: Execution) -> Finding:
-    if not all(math.isfinite(sum(result.objectives.values())) for result in results):
+    if not all(math.isfinite(sum(result.sums.values())) for result in results):
         return Finding("timed steps", False, f"the loss is not finite; {detail}", "Try a wider train.precision.")
     if used != wanted:
         advice = "Mend what the warning above names, or set train.compile=false. The job would run, but uncompiled."
@@ -88,10 +88,10 @@ def _judge(results: list[StepResult], detail: str, cluster: Cluster, wanted: Exe
 
 def _time_steps(setup: Setup) -> list[StepResult]:
     """Return the later half of the steps, since the first ones lay out memory and capture graphs."""
-    stepper = setup.stepper(heartbeat=lambda: None, requests=dict)
+    stepper = setup.stepper()
     results: list[StepResult] = []
     seconds = 0.0
-    with closing(setup.feed((0, index) for index in itertools.count())) as feed:
+    with closing(setup.feed(Position(0, index) for index in itertools.count())) as feed:
         while len(results) < _TIMED_STEPS.start or (seconds < _TIMED_SECONDS and len(results) + 1 in _TIMED_STEPS):
             results.append(stepper.step(feed, _LEARNING_RATE))
             seconds += max(setup.engine.cluster.gather(results[-1].seconds))
@@ -101,8 +101,8 @@ def _time_steps(setup: Setup) -> list[StepResult]:
 def _measure_rates(cluster: Cluster, precision: str, link_bytes: float | None) -> Rates:
     """The slowest rank sets the pace."""
     device = cluster.device
-    matmul_flops = min(cluster.gather(hardware.measure_matmul_flops(device, precision)))
-    memory_bytes = min(cluster.gather(hardware.measure_memory_bytes(device)))
+    matmul_flops = min(cluster.gather(timing.measure_matmul_flops(device, precision)))
+    memory_bytes = min(cluster.gather(timing.measure_memory_bytes(device)))
     if device.type == "cpu":
         return Rates(matmul_flops, memory_bytes, link_bytes or CPU_LINK_BYTES, host_seconds=0.0)
     assumed = assumed_rates(find_gpu(hardware.device_name(device)) or GPUS["l4"], precision, nodes=1)

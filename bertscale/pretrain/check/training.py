@@ -20,7 +20,6 @@ from bertscale.pretrain.synthetic import synthetic_tokenizer, write_synthetic_sh
 from bertscale.runtime import hardware
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.checkpoint import saving, store
-from bertscale.train.checkpoint.store import Progress
 from bertscale.train.compile.gradients import (
     LOSS_SCALE,
     TOLERANCES,
@@ -29,10 +28,12 @@ from bertscale.train.compile.gradients import (
     describe_difference,
     relative_errors,
 )
-from bertscale.train.job import Job
+from bertscale.train.job import Job, Position
 from bertscale.train.metrics import StepResult, means
+from bertscale.train.progress import Progress
 from bertscale.train.setup import Setup, prepared
 from bertscale.train.zero.engine import Engine
+from bertscale.train.zero.state import is_moment
 
 _CPU = torch.device("cpu")
 _LENGTH = 48
@@ -51,7 +52,7 @@ class TrainingChecks:
 
     @staticmethod
     def like(
-        config: TrainConfig, shape: EncoderConfig, cluster: Cluster, precision: str, folder: Path
+        config: TrainConfig, encoder: EncoderConfig, cluster: Cluster, precision: str, folder: Path
     ) -> "TrainingChecks":
         """Write made-up shards to `folder`, and shrink the job."""
         lengths = np.random.default_rng(0).integers(8, _LENGTH + 1, 256)
@@ -61,7 +62,7 @@ class TrainingChecks:
             data=write_synthetic_shards(folder, synthetic_tokenizer(500), lengths),
             init=None,
             phases={},
-            model=_small_model(shape),
+            model=_small_model(encoder),
             train=dataclasses.replace(
                 config.train, batch_size=4 * cluster.size, micro_batch_size=2, tokens=None, hours=None, compile=False
             ),
@@ -87,7 +88,7 @@ class TrainingChecks:
         with prepared(self.job, self.config, self.cluster, Progress(), None) as setup:
             [result] = _train(setup, range(1))
             differing = self._ranks_with_other_weights(setup.engine)
-        loss = means(result.objectives)["loss"]
+        loss = means(result.sums)["loss"]
         tolerance = TOLERANCES[self.precision]
         is_close = math.isclose(loss, expected_loss, rel_tol=tolerance / 10)
         is_close &= math.isclose(result.grad_norm, expected_norm, rel_tol=tolerance)
@@ -102,7 +103,8 @@ class TrainingChecks:
         folder = store.checkpoint_folder(run, 2)
         with prepared(self.job, self.config, self.cluster, Progress(), None) as setup:
             skipped = sum(not result.applied for result in _train(setup, range(2)))
-            progress = Progress(step=2, skipped_steps=skipped)
+            loss_scale = setup.engine.loss_scale
+            progress = Progress(step=2, skipped_steps=skipped, loss_scale=loss_scale.state() if loss_scale else None)
             saving.save(folder, setup.engine, progress, self.job.save_config_and_tokenizer, heartbeat=lambda: None)
             saved = _master_weights(setup.engine)
             _train(setup, range(2, 4))
@@ -133,11 +135,11 @@ class TrainingChecks:
         return [rank for rank, theirs in enumerate(by_rank) if not np.allclose(theirs, by_rank[0], rtol=1e-9, atol=0)]
 
 
-def _small_model(shape: EncoderConfig) -> ModelConfig:
+def _small_model(encoder: EncoderConfig) -> ModelConfig:
     """Its initial weights are large enough, and its window narrow enough, for attention to shape the gradient."""
-    hidden_size = 2 * (shape.hidden_size // shape.num_attention_heads)
+    hidden_size = 2 * encoder.head_size
     return ModelConfig(
-        architecture=cast(Any, shape.model_type),
+        architecture=cast(Any, encoder.model_type),
         num_hidden_layers=3,
         hidden_size=hidden_size,
         num_attention_heads=2,
@@ -151,10 +153,10 @@ def _small_model(shape: EncoderConfig) -> ModelConfig:
 
 
 def _train(setup: Setup, indices: range) -> list[StepResult]:
-    stepper = setup.stepper(heartbeat=lambda: None, requests=dict)
-    feed = setup.feed((0, index) for index in indices)
+    stepper = setup.stepper()
+    feed = setup.feed(Position(0, index) for index in indices)
     return [stepper.step(feed, _LEARNING_RATE) for _ in indices]
 
 
 def _master_weights(engine: Engine) -> Tensor:
-    return torch.cat([engine.gather(name).flatten() for name in engine.shapes if "/" not in name])
+    return torch.cat([engine.state.gather(key).flatten() for key in engine.state.shapes if not is_moment(key)])

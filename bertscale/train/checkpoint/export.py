@@ -9,13 +9,14 @@ from bertscale.train.checkpoint import store
 
 
 def export(config: ExportConfig) -> Path:
-    run, output = Path(config.run), Path(config.output)
+    output = Path(config.output)
     files.require_empty(output)
-    store.copy_model(_choose(run, config.step), output)
+    store.copy_model(_choose(Path(config.run), config.step), output)
     return output
 
 
 def _choose(run: Path, step: int | None) -> Path:
+    """`run` is a run folder, or is itself a checkpoint."""
     if step is None and not (run / store.STATE).exists():
         if found := store.latest_valid_checkpoint(run):
             return found[0]

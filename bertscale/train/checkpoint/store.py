@@ -13,7 +13,6 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from bertscale import files
 from bertscale.errors import UserError, check_format_version
 from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import open_model
+from bertscale.train.progress import Progress
 
 FORMAT_VERSION = 1
 OPTIMIZER = "optimizer.safetensors"
@@ -30,25 +30,8 @@ STATE = "state.json"
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class Progress:
-    """All that a run remembers besides its tensors. Examples and random numbers follow from `step`."""
-
-    step: int = 0
-    skipped_steps: int = 0
-    tokens: int = 0
-    examples: int = 0
-    unlogged: dict[str, float] = field(default_factory=dict)  # sums over the steps since the last logged one
-    evaluation: dict[str, float] = field(default_factory=dict)  # the latest
-    warmup_steps: int = 0  # of the current phase; kept when the phase is extended
-    before_decay: int | None = None  # under the wsd schedule, the step from which a longer run goes on
-    loss_scale: dict[str, float] | None = None
-    identity: dict[str, Any] = field(default_factory=dict)  # the settings that a resumed run must keep
-    micro_batch_sizes: dict[str, int] = field(default_factory=dict)  # what `auto` chose, by what it was chosen for
-
-
 class DamagedCheckpoint(UserError):
-    pass
+    """A file of a checkpoint is missing, or is not what was written."""
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -56,13 +39,14 @@ def checkpoint_folder(run: Path, step: int) -> Path:
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """Newest first."""
-    named = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in (run / "checkpoints").glob("*"))
-    return [checkpoint_folder(run, step) for step in sorted((int(name[1]) for name in named if name), reverse=True)]
+    """List the folders, newest first."""
+    matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in (run / "checkpoints").glob("*"))
+    steps = sorted((int(match[1]) for match in matches if match), reverse=True)
+    return [checkpoint_folder(run, step) for step in steps]
 
 
 def write_tensors(path: Path, shapes: dict[str, tuple[int, ...]], tensors: Iterator[Tensor]) -> None:
-    """An fp32 safetensors file, written as the tensors arrive. The library's own writer wants them all at once."""
+    """Write an fp32 safetensors file as the tensors arrive. The library's own writer wants them all at once."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     ends = itertools.accumulate((4 * math.prod(shape) for shape in shapes.values()), initial=0)
     for (name, shape), offsets in zip(shapes.items(), itertools.pairwise(ends), strict=True):
@@ -79,32 +63,34 @@ def write_tensors(path: Path, shapes: dict[str, tuple[int, ...]], tensors: Itera
 
 
 def write_state(folder: Path, progress: Progress) -> None:
-    """The last file of a checkpoint, with the checksums of the others and of itself."""
+    """Write the last file of a checkpoint, with the checksums of the others and of itself."""
     checksums = {path.name: files.checksum(path) for path in sorted(folder.iterdir())}
     state = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress), "files": checksums}
-    (folder / STATE).write_text(json.dumps(state | {"checksum": digest(state)}, indent=1), encoding="utf-8")
+    (folder / STATE).write_text(json.dumps(state | {"checksum": _digest(state)}, indent=1), encoding="utf-8")
 
 
 def verify(folder: Path, only: str | None = None) -> Progress:
     """Check every byte of a checkpoint, or of one file in it."""
     try:
         state = json.loads((folder / STATE).read_bytes())
-        version, checksum = state["format_version"], state.pop("checksum", None)
+        version = state["format_version"]
+        checksum = state.pop("checksum", None)
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: its {STATE} is missing or unreadable.") from error
     check_format_version(version, FORMAT_VERSION, f"Checkpoint {folder}")
-    if checksum != digest(state):
+    if checksum != _digest(state):
         raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: its {STATE} does not match its checksum.")
     for name, expected in state["files"].items():
-        if only in (None, name) and (not (folder / name).is_file() or files.checksum(folder / name) != expected):
-            raise DamagedCheckpoint(
-                f"Checkpoint {folder} is damaged: its {name} is missing or does not match its checksum."
-            )
+        if only not in (None, name):
+            continue
+        if not (folder / name).is_file() or files.checksum(folder / name) != expected:
+            fault = f"its {name} is missing or does not match its checksum"
+            raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: {fault}.")
     return Progress(**state["progress"])
 
 
 def latest_valid_checkpoint(run: Path) -> tuple[Path, Progress] | None:
-    """None only if the run has no checkpoint at all."""
+    """Return None only if the run has no checkpoint at all."""
     checkpoints = list_checkpoints(run)
     for folder in checkpoints:
         try:
@@ -118,7 +104,7 @@ def latest_valid_checkpoint(run: Path) -> tuple[Path, Progress] | None:
 
 
 def saved_encoder_config(run: Path) -> EncoderConfig | None:
-    """The shape of the model in a run's checkpoints, if it has any."""
+    """Return the config of the encoder in a run's checkpoints, if it has any."""
     for folder in list_checkpoints(run):
         with suppress(DamagedCheckpoint):
             verify(folder, only="config.json")
@@ -128,12 +114,20 @@ def saved_encoder_config(run: Path) -> EncoderConfig | None:
 
 def set_aside_after(run: Path, step: int, reason: str) -> None:
     """Keep the checkpoints past `step` under names that are never resumed from, reused or pruned."""
-    for folder in itertools.takewhile(lambda path: path != checkpoint_folder(run, step), list_checkpoints(run)):
-        names = (folder.with_name(f"{folder.name}.{reason}{f'-{n}' if n else ''}") for n in itertools.count())
-        logger.warning(f"The {reason} checkpoint is kept as {folder.rename(next(n for n in names if not n.exists()))}.")
+    for folder in list_checkpoints(run):
+        if folder == checkpoint_folder(run, step):
+            break
+        target = folder.with_name(f"{folder.name}.{reason}")
+        for number in itertools.count(1):
+            if not target.exists():
+                break
+            target = folder.with_name(f"{folder.name}.{reason}-{number}")
+        folder.rename(target)
+        logger.warning(f"The {reason} checkpoint is kept as {target}.")
 
 
 def prune(run: Path, keep: int, spare: int | None) -> None:
+    """Remove all but the newest `keep` checkpoints and that of step `spare`."""
     for folder in list_checkpoints(run)[keep:]:
         if spare is None or folder != checkpoint_folder(run, spare):
             files.remove(folder)
@@ -144,5 +138,5 @@ def copy_model(checkpoint: Path, output: Path) -> None:
         shutil.copytree(checkpoint, partial, ignore=shutil.ignore_patterns(OPTIMIZER, STATE))
 
 
-def digest(value: object) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -15,10 +15,10 @@ from bertscale.model import cpu_kernels
 from bertscale.model.names import stored_parameters
 from bertscale.model.stack import encoder_of
 from bertscale.runtime import hardware
+from bertscale.runtime.feed import Batch
 from bertscale.train.compile.cuda_graphs import CudaGraphs
 from bertscale.train.compile.gradients import Gradients, compute_gradients, describe_difference, mean_weights
 from bertscale.train.estimates.step_time import Execution
-from bertscale.train.job import Batch
 from bertscale.train.zero.engine import Engine
 
 logger = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from bertscale.model.loss import sums_of, weighted_loss
+from bertscale.runtime.feed import Batch
 from bertscale.runtime.hardware import tensors_of, to_device
-from bertscale.train.job import Batch
 from bertscale.train.zero.flat_step import FlatStep
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ _SAMPLE_EXAMPLES = 64
 def gpu_step_model(job: Job, config: LoopConfig, gpu: Gpu | None, precision: str, ranks: int) -> StepModel:
     """Use assumed rates and not measured ones, so that `plan` and every start of a run choose alike."""
     rates = assumed_rates(gpu or GPUS["a100"], precision, nodes=1)
-    return StepModel(job.encoder_config, config, precision, ranks, rates)
+    return StepModel(job, config, precision, ranks, rates)
 
 
 def choose_execution(job: Job, config: LoopConfig, micro_batch_sizes: list[int], gpu: StepModel | None) -> Execution:

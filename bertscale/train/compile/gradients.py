@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from bertscale.model.loss import weighted_loss
 from bertscale.model.names import stored_parameters
+from bertscale.runtime.feed import Batch
 from bertscale.runtime.hardware import to_device
-from bertscale.train.job import Batch
 
 # The largest relative error of the whole gradient that rounding explains. That of fp32 allows for `train.tf32`.
 TOLERANCES = {"fp32": 0.01, "bf16": 0.08, "fp16": 0.04}

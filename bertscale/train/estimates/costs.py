@@ -1,31 +1,32 @@
-"""What a step costs in arithmetic and in memory, worked out from the model's shape."""
+"""The arithmetic of a step, worked out from the sizes of the model and of the examples."""
 
-import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import nn
 
-from bertscale.model.config import BertConfig, EncoderConfig
-from bertscale.model.pretraining import PretrainingModel
-from bertscale.train.job import Batch
+from bertscale.runtime.feed import Batch
+from bertscale.train.job import Job
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The sizes of some examples that their cost depends on."""
+    """It holds the sizes of some examples that their cost depends on."""
 
     lengths: np.ndarray  # [examples]
-    outputs: np.ndarray  # [examples]: tokens read from the last layer
-    masked: int  # tokens projected onto the vocabulary
+    outputs: np.ndarray  # [examples]: the tokens whose last hidden state is used
+    targets: dict[str, int]  # by objective
 
     @staticmethod
     def of(batch: Batch) -> "Workload":
+        """Fillers, which only make the sizes round, are left out."""
         tokens = batch.tokens
         examples = len(tokens.spans.cu_seqlens) - 1 - tokens.fillers
         lengths = np.diff(tokens.spans.cu_seqlens.numpy())[:examples]
         outputs = np.diff(tokens.output_spans.cu_seqlens.numpy())[:examples]
-        return Workload(lengths.astype(float), outputs.astype(float), batch.num_targets().get("mlm", 0))
+        return Workload(lengths.astype(float), outputs.astype(float), batch.num_targets())
 
     @property
     def examples(self) -> int:
@@ -36,32 +37,14 @@ class Workload:
         return float(self.lengths.sum())
 
 
-@functools.cache
-def num_parameters(shape: EncoderConfig, next_sentence: bool = True) -> int:
-    """Count the encoder with its pretraining heads."""
+def count_parameters(build_model: Callable[[], nn.Module]) -> int:
+    """The model is built with no memory behind it."""
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in PretrainingModel(shape, next_sentence).parameters())
+        return sum(parameter.numel() for parameter in build_model().parameters())
 
 
-def training_flops(shape: EncoderConfig, work: Workload) -> float:
-    """The matmuls that both passes need: no padding, the narrowed last layer, the sparse head, the local windows."""
-    hidden, layers, is_bert = shape.hidden_size, shape.num_hidden_layers, isinstance(shape, BertConfig)
-    narrowed = work.tokens * (layers - 1) + work.outputs.sum()  # the rows of all layers, the last one narrowed
-    queries = narrowed if is_bert else work.tokens * layers
-    projections = hidden * hidden * (queries + 2 * work.tokens * layers + narrowed)
-    feed_forward = (2 if is_bert else 3) * hidden * shape.intermediate_size * narrowed
-    heads = work.masked * hidden * (hidden + shape.vocab_size) + work.examples * hidden * hidden
-    # A multiply and an add, once forward and twice back.
-    return 6 * (projections + feed_forward + heads) + attention_flops(shape, work)
-
-
-def attention_flops(shape: EncoderConfig, work: Workload) -> float:
-    """The part of `training_flops` that goes into attention scores and their products with the values."""
-    return 12 * shape.hidden_size * sum(_attended_pairs(shape, work, layer) for layer in range(shape.num_hidden_layers))
-
-
-def _attended_pairs(shape: EncoderConfig, work: Workload, layer: int) -> float:
-    if isinstance(shape, BertConfig) or shape.is_global(layer):
-        return float((work.outputs if layer == shape.num_hidden_layers - 1 else work.lengths) @ work.lengths)
-    reach = np.minimum(shape.local_attention // 2, work.lengths - 1)
-    return float(np.sum(work.lengths * (2 * reach + 1) - reach * (reach + 1)))
+def training_flops(job: Job, work: Workload) -> float:
+    """Count the matmuls that both passes need. Padding, unused outputs and what a window hides are left out."""
+    in_heads = sum(work.targets[name] * objective.head_weights for name, objective in job.objectives.items())
+    # Each weight takes a multiply and an add, once forward and twice back.
+    return job.encoder_config.encoder_flops(work.lengths, work.outputs) + 6 * in_heads

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bertscale.config.loop import LoopConfig
-from bertscale.model.config import EncoderConfig
+from bertscale.runtime.feed import count_micro_batches
 from bertscale.runtime.gpus import Gpu
-from bertscale.train.estimates.costs import Workload, attention_flops, num_parameters, training_flops
-from bertscale.train.feed import count_micro_batches
+from bertscale.train.estimates.costs import Workload, training_flops
+from bertscale.train.job import Job
 
 Execution = Literal["uncompiled", "compiled", "CUDA graphs"]
 
@@ -71,7 +71,7 @@ def assumed_rates(gpu: Gpu, precision: str, nodes: int) -> Rates:
 class StepModel:
     """Estimates the steps of one model on one cluster."""
 
-    shape: EncoderConfig
+    job: Job
     config: LoopConfig
     precision: str
     ranks: int
@@ -83,10 +83,11 @@ class StepModel:
         scale = math.ceil(batch_size / self.ranks) / sample.examples
         if self.config.train.activation_checkpointing:
             scale *= 4 / 3
-        layer_runs = micro_batches * (self.shape.num_hidden_layers + 2)  # the embeddings and the heads count as two
+        layers = self.job.encoder_config.num_hidden_layers + 2  # the embeddings and the heads count as two
+        layer_runs = micro_batches * layers
 
-        attention = attention_flops(self.shape, sample)
-        flops = training_flops(self.shape, sample) - attention + attention / _ATTENTION_SHARE_OF_MATMUL_RATE
+        attention = self.job.encoder_config.attention_flops(sample.lengths, sample.outputs)
+        flops = training_flops(self.job, sample) - attention + attention / _ATTENTION_SHARE_OF_MATMUL_RATE
         traffic = scale * self._activation_bytes(sample, execution) + self._parameter_bytes(micro_batches)
         host_factor = _HOST_FACTOR[execution] + _HOST_FACTOR_OF_STAGE[self.config.zero.stage] - 1
         return StepTime(
@@ -106,26 +107,27 @@ class StepModel:
 
     def _activation_bytes(self, sample: Workload, execution: Execution) -> float:
         """Norms, dropout, activations and the loss read and write each element many times; fewer, once compiled."""
-        shape = self.shape
+        config = self.job.encoder_config
         is_fused = execution != "uncompiled"
-        per_token = (75 if is_fused else 110) * shape.hidden_size + 8 * shape.intermediate_size
-        per_target = (8 if is_fused else 28) * shape.vocab_size
-        return self._element_size * (sample.tokens * shape.num_hidden_layers * per_token + sample.masked * per_target)
+        per_token = (75 if is_fused else 110) * config.hidden_size + 8 * config.intermediate_size
+        in_layers = sample.tokens * config.num_hidden_layers * per_token
+        logits = sum(sample.targets[name] * objective.classes for name, objective in self.job.objectives.items())
+        return self._element_size * (in_layers + (8 if is_fused else 28) * logits)
 
     def _parameter_bytes(self, micro_batches: int) -> float:
         """Each micro-batch's gradient is added up. Then the norm, the clipping and the update pass over the state."""
-        return num_parameters(self.shape) * (10 * micro_batches + 50 * self._optimizer_share)
+        return self.job.num_parameters * (10 * micro_batches + 50 * self._optimizer_share)
 
     def _muon_flops(self) -> float:
         if self.config.optimizer.name != "muon":
             return 0.0
-        shape = self.shape
-        in_layers = num_parameters(shape) - shape.vocab_size * shape.hidden_size
-        return 25 * shape.hidden_size * in_layers * self._optimizer_share
+        config = self.job.encoder_config
+        in_layers = self.job.num_parameters - config.vocab_size * config.hidden_size
+        return 25 * config.hidden_size * in_layers * self._optimizer_share
 
     def _communication_seconds(self, micro_batches: int) -> float:
         zero = self.config.zero
-        parameters = num_parameters(self.shape)
+        parameters = self.job.num_parameters
         offload = _OFFLOAD_SECONDS_PER_PARAMETER * parameters / self.ranks if zero.offload_optimizer else 0.0
         weight = self._element_size
         bytes_per_parameter = (8, 4 + weight, 4 * micro_batches + weight, (4 + 2 * weight) * micro_batches)[zero.stage]

@@ -31,18 +31,19 @@ _DERIVED = {
 
 
 def bucket_elements(num_parameters: int) -> int:
-    """About a tenth of the model. DeepSpeed's default sets aside 2 GB, whatever the model."""
+    """Return about a tenth of the model. DeepSpeed's default sets aside 2 GB, whatever the model."""
     return min(2**25, max(2**16, 2 ** num_parameters.bit_length() // 16))
 
 
 def zero_config(
-    config: LoopConfig, precision: str, num_parameters: int, micro_batch: int, passes: int
+    config: LoopConfig, precision: str, num_parameters: int, micro_batch_size: int, micro_batches: int
 ) -> dict[str, Any]:
-    zero, bucket = config.zero, bucket_elements(num_parameters)
+    zero = config.zero
+    bucket = bucket_elements(num_parameters)
     derived: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": micro_batch,
-        "gradient_accumulation_steps": passes,
-        "managed_gradient_accumulation": False,  # a step ends when the loop says so: phases differ in their passes
+        "train_micro_batch_size_per_gpu": micro_batch_size,
+        "gradient_accumulation_steps": micro_batches,
+        "managed_gradient_accumulation": False,  # a step ends when the loop says so: phases differ in their sizes
         "gradient_clipping": config.optimizer.clip if zero.stage else 0.0,  # stage 0: `FlatStep` clips
         "communication_data_type": "fp32",
         "timers": {"throughput": {"enabled": False}},  # it waits for the device before every micro-batch
@@ -55,17 +56,20 @@ def zero_config(
         derived["zero_optimization"] |= {f"stage3_{key}": value for key, value in limits.items()}
     if zero.stage and precision != "fp32":
         derived["data_types"] = {"grad_accum_dtype": "fp32"}
-        derived[precision] = {"enabled": True} | (LOSS_SCALING if precision == "fp16" else {})
-    for key, wanted in (("offload_optimizer", zero.offload_optimizer), ("offload_param", zero.offload_parameters)):
-        if wanted:
-            derived["zero_optimization"][key] = {"device": "cpu"}
+        derived[precision] = {"enabled": True}
+    if zero.stage and precision == "fp16":
+        derived["fp16"] |= LOSS_SCALING
+    if zero.offload_optimizer:
+        derived["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+    if zero.offload_parameters:
+        derived["zero_optimization"]["offload_param"] = {"device": "cpu"}
     return _merge(derived, config.deepspeed)
 
 
 def has_plain_passes(config: LoopConfig, precision: str) -> bool:
     """Return whether DeepSpeed has nothing to do inside a forward or backward pass.
 
-    It has unless the flat step takes the gradient, and unless no extra key asks for its timers or its profiler.
+    That is so where the flat step takes the gradient, and no extra key may ask for its timers or its profiler.
     """
     zero = config.zero
     has_flat_step = zero.stage == 0 or (zero.stage == 1 and precision == "bf16" and not zero.offload_optimizer)

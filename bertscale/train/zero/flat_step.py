@@ -5,14 +5,14 @@ launches, and copies it in order to reduce it. Here each of those takes a few op
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bertscale.runtime.cluster import Cluster
+from bertscale.train.zero.pieces import Piece
 
 _NORM_ROW = 4096
 
@@ -57,11 +57,9 @@ class FlatStep:
         cluster: Cluster,
         max_norm: float,
         communication_dtype: torch.dtype,
-        loss_scaler: Any,
     ) -> None:
         self.groups = groups
         self.param_groups = optimizer.param_groups
-        self.loss_scaler = loss_scaler  # None unless the run is in fp16
         self.overflow = False
         self._optimizer = optimizer
         self._cluster = cluster
@@ -73,9 +71,10 @@ class FlatStep:
         for group in groups:
             group.master.grad = cluster.partition(group.gradient) if group.is_partitioned else group.gradient
 
-    @property
-    def loss_scale(self) -> float:
-        return self.loss_scaler.cur_scale if self.loss_scaler else 1.0
+    def pieces(self, parameters: dict[str, nn.Parameter]) -> dict[Tensor, list[Piece]]:
+        """For each fp32 tensor that the optimizer updates on this rank, return the parameters that it is made of."""
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        return {group.master: list(_pieces(group, names, self._cluster.rank)) for group in self.groups}
 
     def backward(self, loss: Tensor) -> None:
         """Run the backward pass and accumulate its gradient, without the detour through each parameter's `.grad`."""
@@ -120,7 +119,7 @@ class FlatStep:
             row_norms += _row_norms(group.master.grad)
         square = torch.cat(row_norms).double().square().sum()
         copies = 1 if self.groups[0].is_partitioned else self._cluster.size
-        return square / (copies * self.loss_scale**2)
+        return square / copies
 
     def _reduce_group(self, group: FlatGroup) -> None:
         sent = group.gradient.to(self._communication_dtype)  # not a copy, unless the user asked for 16 bits
@@ -131,16 +130,14 @@ class FlatStep:
         if sent is not group.gradient:
             group.gradient.copy_(sent)
 
-    def clip(self, norm: float) -> None:
+    def clip(self, norm: float, loss_scale: float) -> None:
         """Unscale and clip the gradient, or note that it is not finite and that the step must be skipped."""
         self.overflow = not math.isfinite(norm)
-        factor = min(1.0, self._max_norm / (norm + 1e-6)) / self.loss_scale
+        factor = min(1.0, self._max_norm / (norm + 1e-6)) / loss_scale
         if not self.overflow and factor != 1:
             for group in self.groups:
                 assert group.master.grad is not None
                 group.master.grad.mul_(factor)
-        if self.loss_scaler:
-            self.loss_scaler.update_scale(self.overflow)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -158,6 +155,22 @@ class FlatStep:
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """The engine announces this at stage 1. Here a step ends when `reduce` is called."""
+
+
+def _pieces(group: FlatGroup, names: dict[int, str], rank: int) -> Iterator[Piece]:
+    """The parameters are laid end to end, and that is cut into equal partitions."""
+    partition_start = rank * len(group.master) if group.is_partitioned else 0
+    offset = -partition_start  # where the next parameter starts, counted from the start of the partition
+    for parameter in group.parameters:
+        name = names[id(parameter)]
+        start = max(offset, 0)
+        size = min(offset + parameter.numel(), len(group.master)) - start
+        yield (
+            Piece.at(name, parameter.shape, start - offset, start, size)
+            if size > 0
+            else Piece.at(name, parameter.shape)
+        )
+        offset += parameter.numel()
 
 
 def _views(flat: Tensor, parameters: list[nn.Parameter]) -> list[Tensor]:

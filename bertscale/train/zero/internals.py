@@ -1,94 +1,80 @@
-"""Where ZeRO keeps each parameter's fp32 weights and the loss scale. The one file that reads DeepSpeed's private state.
+"""The one file that imports DeepSpeed and reads its private state, which is why its minor version is pinned.
 
-DeepSpeed's own checkpoints are pickles tied to the number of ranks and the stage, so ours are made from this table.
+DeepSpeed's own checkpoints are pickles tied to the number of ranks and the stage. Ours are made from its tables of
+where each parameter's fp32 weights lie.
 """
 
-from typing import Any
+import contextlib
+import gc
+import io
+import logging
+import sys
+import warnings
+from typing import Any, Self
 
+import pydantic
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from bertscale.errors import UserError, did_you_mean
 from bertscale.train.zero.flat_step import FlatGroup, FlatStep
 from bertscale.train.zero.pieces import Piece
 
+with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed chats on standard output, where our results go
+    import deepspeed
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
-def bf16_groups(zero: Any) -> list[FlatGroup] | None:
-    """Return the flat buffers of stage 1 in bf16, which is a class of its own, or None for any other optimizer."""
-    if not hasattr(zero, "bf16_groups"):
-        return None
-    buffers = zero.bf16_groups, zero.bf16_groups_flat, zero.fp32_groups_gradients_flat, zero.fp32_groups_flat_partition
-    return [FlatGroup(*group) for group in zip(*buffers, strict=True)]
-
-
-def install(engine: Any, flat_step: FlatStep) -> None:
-    """Leave the gradient to `flat_step`. The engine still calls the step, and runs its timers and its monitors."""
-    engine.optimizer = flat_step
-    engine.enable_backward_allreduce = False
-
-
-def find_pieces(zero: Any, stage: int, parameters: dict[str, nn.Parameter], rank: int) -> dict[Tensor, list[Piece]]:
-    """For each fp32 tensor that the optimizer updates on this rank, return the parameters that it is made of."""
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    if isinstance(zero, FlatStep):
-        return {group.master: _flat_pieces(group, names, rank) for group in zero.groups}
-    if stage == 3:
-        groups = zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True)
-        return {flat: [_stage_3_piece(zero, p, names[id(p)], rank) for p in group] for flat, group in groups}
-    groups = zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, strict=True)
-    return {flat: [_mapped_piece(p, names[id(p)]) for p in group] for flat, group in groups}
+DeepSpeedEngine = Any  # DeepSpeed has no type annotations
+_SECTIONS_WITH_NO_CONSTANT = {
+    "activation_checkpointing",
+    "comms_logger",
+    "csv_monitor",
+    "flops_profiler",
+    "tensorboard",
+    "timers",
+    "zero_optimization",
+}
 
 
-def _flat_pieces(group: FlatGroup, names: dict[int, str], rank: int) -> list[Piece]:
-    """The parameters are laid end to end, and that is cut into equal partitions."""
-    partition_start = rank * len(group.master) if group.is_partitioned else 0
-    offset = -partition_start  # where the next parameter starts, counted from the start of the partition
-    pieces = []
-    for parameter in group.parameters:
-        start = max(offset, 0)
-        size = min(offset + parameter.numel(), len(group.master)) - start
-        name = names[id(parameter)]
-        if size > 0:
-            pieces.append(_piece(name, parameter.shape, start - offset, start, size))
-        else:
-            pieces.append(_piece(name, parameter.shape, 0, 0, 0))
-        offset += parameter.numel()
-    return pieces
-
-
-def _mapped_piece(parameter: Any, name: str) -> Piece:
-    """Stages 1 and 2 note on each parameter which of its elements are in this rank's partition."""
-    mapping = parameter._hp_mapping
-    if not mapping:
-        return _piece(name, parameter.shape, 0, 0, 0)
-    fragment = mapping.lp_fragment_address
-    return _piece(name, parameter.shape, fragment.start, mapping.hp_fragment_address.start, fragment.numel)
-
-
-def _stage_3_piece(zero: Any, parameter: Any, name: str, rank: int) -> Piece:
-    """Every parameter is cut into equal parts, the last of them padded."""
-    _, in_flat, part = zero.grad_position[zero.get_param_id(parameter)]
-    start = min(rank * part, parameter.ds_numel)
-    return _piece(name, parameter.ds_shape, start, in_flat, min(part, parameter.ds_numel - start))
-
-
-def _piece(name: str, shape: tuple[int, ...], in_parameter: int, in_flat: int, size: int) -> Piece:
-    return Piece(name, tuple(shape), slice(in_parameter, in_parameter + size), slice(in_flat, in_flat + size))
-
-
-def share_process_group(deepspeed: Any) -> None:
-    """DeepSpeed would clone the group, and its clone would time out after ten minutes whatever `faults.timeout` is."""
+def initialize(
+    model: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any], extra: dict[str, Any]
+) -> DeepSpeedEngine:
+    """`extra` holds the keys of `settings` that the user gave."""
+    _check_top_level_keys(extra)
+    _prepare_for_cpu()
+    # DeepSpeed would clone the process group, and its clone would time out whatever `faults.timeout` is.
     deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+    warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated")  # its successors are not in torch 2.11
+    logger = logging.getLogger("DeepSpeed")
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.setLevel(logging.INFO if extra else logging.ERROR)  # extra keys may well ask for its timers or profiler
+    gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts, for seconds unless the imports are exempt
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise UserError(f"DeepSpeed refuses its key {key}: {first['msg']}.") from error
+    except (AssertionError, ValueError) as error:
+        if not extra:
+            raise
+        raise UserError(f"DeepSpeed refuses the deepspeed.* keys at this zero.stage and precision: {error}") from error
+    finally:
+        gc.unfreeze()
+    return engine
 
 
-def loss_scale_state(scaler: Any) -> dict[str, float]:
-    return {"scale": float(scaler.cur_scale), "steps_since_overflow": scaler.cur_iter - scaler.last_overflow_iter - 1}
+def _check_top_level_keys(extra: dict[str, Any]) -> None:
+    """DeepSpeed checks the keys inside a section, but keeps no list of the sections. Its constants are a superset."""
+    constants = [*vars(deepspeed.runtime.constants).values(), *vars(deepspeed.runtime.config).values()]
+    known = {word for word in constants if isinstance(word, str) and word.isidentifier()} | _SECTIONS_WITH_NO_CONSTANT
+    for key in extra.keys() - known:
+        raise UserError(f"deepspeed.{key} is not a key of DeepSpeed's config.{did_you_mean(key, known)}")
 
 
-def restore_loss_scale(scaler: Any, state: dict[str, float]) -> None:
-    scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = state["scale"], state["steps_since_overflow"], -1
-
-
-def prepare_for_cpu(deepspeed: Any) -> None:
+def _prepare_for_cpu() -> None:
     # Each start would run the compiler to fill in this table, and the first would then spend 80 s building
     # deepspeed_shm_comm, the only kernel that it is read for. Training never calls that.
     deepspeed.ops.__compatible_ops__ = {}
@@ -99,17 +85,94 @@ def prepare_for_cpu(deepspeed: Any) -> None:
         accelerator.is_fp16_supported = lambda: True
 
 
-def config_words(deepspeed: Any) -> set[str]:
-    """A superset of the top-level keys that DeepSpeed reads: it keeps no list of them."""
-    runtime = deepspeed.runtime
-    constants = [*vars(runtime.constants).values(), *vars(runtime.config).values()]
-    sections = {
-        "activation_checkpointing",
-        "comms_logger",
-        "csv_monitor",
-        "flops_profiler",
-        "tensorboard",
-        "timers",
-        "zero_optimization",
-    }
-    return {word for word in constants if isinstance(word, str) and word.isidentifier()} | sections
+def gather_whole(model: nn.Module, module_type: type[nn.Module]) -> None:
+    """Make stage 3 gather all the weights of such a module at once, and not a submodule at a time."""
+    deepspeed.utils.set_z3_leaf_modules(model, [module_type])
+
+
+def communication_dtype(engine: DeepSpeedEngine) -> torch.dtype:
+    return engine.communication_data_type
+
+
+def has_overflowed(engine: DeepSpeedEngine) -> bool:
+    return engine.optimizer.overflow
+
+
+def bf16_groups(engine: DeepSpeedEngine) -> list[FlatGroup] | None:
+    """Return the flat buffers of stage 1 in bf16, which is a class of its own, or None for any other optimizer."""
+    zero = engine.optimizer
+    if not hasattr(zero, "bf16_groups"):
+        return None
+    buffers = zero.bf16_groups, zero.bf16_groups_flat, zero.fp32_groups_gradients_flat, zero.fp32_groups_flat_partition
+    return [FlatGroup(*group) for group in zip(*buffers, strict=True)]
+
+
+def replace_optimizer(engine: DeepSpeedEngine, flat_step: FlatStep) -> None:
+    """Leave the gradient to `flat_step`. The engine still calls the step, and runs its timers and its monitors."""
+    engine.optimizer = flat_step
+    engine.enable_backward_allreduce = False
+
+
+def find_pieces(
+    engine: DeepSpeedEngine, stage: int, parameters: dict[str, nn.Parameter], rank: int
+) -> dict[Tensor, list[Piece]]:
+    """For each fp32 tensor that the optimizer updates on this rank, return the parameters that it is made of."""
+    zero = engine.optimizer
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    if stage == 3:
+        groups = zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True)
+        return {flat: [_stage_3_piece(zero, p, names[id(p)], rank) for p in group] for flat, group in groups}
+    groups = zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, strict=True)
+    return {flat: [_mapped_piece(p, names[id(p)]) for p in group] for flat, group in groups}
+
+
+def _mapped_piece(parameter: Any, name: str) -> Piece:
+    """Stages 1 and 2 note on each parameter which of its elements are in this rank's partition."""
+    mapping = parameter._hp_mapping
+    if not mapping:
+        return Piece.at(name, parameter.shape)
+    fragment = mapping.lp_fragment_address
+    return Piece.at(name, parameter.shape, fragment.start, mapping.hp_fragment_address.start, fragment.numel)
+
+
+def _stage_3_piece(zero: Any, parameter: Any, name: str, rank: int) -> Piece:
+    """Every parameter is cut into equal parts, the last of them padded."""
+    _, in_flat, part_size = zero.grad_position[zero.get_param_id(parameter)]
+    start = min(rank * part_size, parameter.ds_numel)
+    size = min(part_size, parameter.ds_numel - start)
+    return Piece.at(name, parameter.ds_shape, start, in_flat, size)
+
+
+class LossScale:
+    """The dynamic factor that keeps fp16 gradients from underflowing."""
+
+    def __init__(self, scaler: Any) -> None:
+        self._scaler = scaler
+        scaler.raise_error_at_min_scale = False  # the loop decides when to give up
+
+    @classmethod
+    def of_engine(cls, engine: DeepSpeedEngine) -> Self:
+        return cls(engine.optimizer.loss_scaler)
+
+    @classmethod
+    def new(cls, settings: dict[str, Any]) -> Self:
+        """`settings` is the `fp16` section of DeepSpeed's config."""
+        initial = 2 ** settings["initial_scale_power"]
+        window = settings["loss_scale_window"]
+        return cls(DynamicLossScaler(initial, window, min_scale=1, delayed_shift=1, consecutive_hysteresis=False))
+
+    @property
+    def value(self) -> float:
+        return self._scaler.cur_scale
+
+    def update(self, has_overflowed: bool) -> None:
+        self._scaler.update_scale(has_overflowed)
+
+    def state(self) -> dict[str, float]:
+        steps_since_overflow = self._scaler.cur_iter - self._scaler.last_overflow_iter - 1
+        return {"scale": float(self.value), "steps_since_overflow": steps_since_overflow}
+
+    def restore(self, state: dict[str, float]) -> None:
+        self._scaler.cur_scale = state["scale"]
+        self._scaler.cur_iter = state["steps_since_overflow"]
+        self._scaler.last_overflow_iter = -1

@@ -18,6 +18,10 @@ class Piece(NamedTuple):
     in_parameter: slice  # of the flattened parameter
     in_flat: slice  # of the flat tensor that the optimizer sees
 
+    @staticmethod
+    def at(name: str, shape: tuple[int, ...], in_parameter: int = 0, in_flat: int = 0, size: int = 0) -> "Piece":
+        return Piece(name, tuple(shape), slice(in_parameter, in_parameter + size), slice(in_flat, in_flat + size))
+
     @property
     def size(self) -> int:
         return self.in_flat.stop - self.in_flat.start

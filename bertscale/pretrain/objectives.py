@@ -1,0 +1,16 @@
+"""The losses of pretraining, as the step loop knows them."""
+
+from bertscale.model.config import EncoderConfig
+from bertscale.train.job import Objective
+
+
+def pretraining_objectives(config: EncoderConfig, next_sentence: bool) -> dict[str, Objective]:
+    """Each head is a dense layer of the hidden size, and then a projection onto its classes."""
+
+    def with_classes(classes: int) -> Objective:
+        return Objective(head_weights=config.hidden_size * (config.hidden_size + classes), classes=classes)
+
+    objectives = {"mlm": with_classes(config.vocab_size)}
+    if next_sentence:
+        objectives["nsp"] = with_classes(2)
+    return objectives

@@ -1,0 +1,38 @@
+"""What a run remembers besides its tensors. Only the loop advances it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from bertscale.train import metrics
+from bertscale.train.metrics import StepResult
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Checkpoints store these fields by name. Examples and random numbers follow from `step`."""
+
+    step: int = 0
+    skipped_steps: int = 0
+    tokens: int = 0
+    examples: int = 0
+    unlogged: dict[str, float] = field(default_factory=dict)  # sums over the steps since the last logged one
+    evaluation: dict[str, float] = field(default_factory=dict)  # the latest
+    warmup_steps: int = 0  # of the current phase; kept when the phase is extended
+    before_decay: int | None = None  # under the wsd schedule, the step from which a longer run goes on
+    loss_scale: dict[str, float] | None = None
+    identity: dict[str, Any] = field(default_factory=dict)  # the settings that a resumed run must keep
+    micro_batch_sizes: dict[str, int] = field(default_factory=dict)  # what `auto` chose, by what it was chosen for
+
+    def after(self, result: StepResult, batch_size: int) -> Self:
+        """Count a step. A loss that is not finite stays out of the sums, or it would hide the other steps' losses."""
+        is_finite = math.isfinite(sum(result.sums.values()))
+        return dataclasses.replace(
+            self,
+            step=self.step + 1,
+            skipped_steps=self.skipped_steps + (0 if result.applied else 1),
+            tokens=self.tokens + result.tokens,
+            examples=self.examples + batch_size,
+            unlogged=metrics.add(self.unlogged, result.sums) if is_finite else self.unlogged,
+        )
