@@ -7,7 +7,8 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from bertscale.model import attention, bert, modernbert
+from bertscale.model import attention
+from bertscale.model.families import bert, modernbert
 
 _attend, _linear, _all_reduce = attention.attend, F.linear, torch.distributed.all_reduce
 

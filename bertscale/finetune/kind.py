@@ -10,7 +10,8 @@ import numpy as np
 
 from bertscale.finetune.examples import Example
 from bertscale.finetune.settings import TaskSettings
-from bertscale.model.heads import Head, HeadKind
+from bertscale.model.config import HeadKind
+from bertscale.model.heads import Head
 from bertscale.readers.formats import Sample
 from bertscale.text.tokenizer import Tokenizer
 

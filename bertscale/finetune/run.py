@@ -79,7 +79,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     task = data.task
     train = config.train
     examples = data.train.encoded.examples
-    shape = data.init.with_dropout(config.model.dropout)
+    encoder_config = data.init.with_dropout(config.model.dropout)
     remembered = ("text_field", "pair_field", "has_pairs", "max_length", "stride", "null_threshold")
     fields = {STORED_KEY: {key: getattr(task, key) for key in ("name", *remembered)}}
 
@@ -110,10 +110,10 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     )
     return Job(
         kind="finetune",
-        encoder_config=shape,
-        build_model=lambda: load_task_model(data.init, shape, data.head, data.keeps_head),
+        encoder_config=encoder_config,
+        build_model=lambda: load_task_model(data.init, encoder_config, data.head, data.keeps_head),
         save_config_and_tokenizer=lambda folder: save_task_config_and_tokenizer(
-            folder, shape, data.tokenizer, data.head, **fields
+            folder, encoder_config, data.tokenizer, data.head, **fields
         ),
         phases=[phase],
         eval_every=max(math.ceil(steps_per_epoch), 1),

@@ -1,108 +1,116 @@
-"""An encoder's shape, under the field names of Hugging Face's `config.json`.
+"""What every encoder family provides. The rest of bertscale knows a family only through this class."""
 
-A default is the value that `transformers` gives a field that a `config.json` leaves out.
-"""
+import dataclasses
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+import numpy as np
 
 from bertscale.config.train import ModelConfig
 from bertscale.text.tokenizer import Tokenizer
 
-_ACTIVATIONS = ["gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
+if TYPE_CHECKING:
+    from bertscale.model.layers import Transform
+    from bertscale.model.stack import LayerStack
+
+HeadKind = Literal["sequence", "token", "span"]
 
 
 @dataclass(frozen=True)
-class BertConfig:
-    model_type: ClassVar = "bert"
-    # Fields that change the mathematics, and the values that we compute, the default first.
-    supported: ClassVar[dict[str, list[Any]]] = {
-        "position_embedding_type": ["absolute"],
-        "is_decoder": [False],
-        "tie_word_embeddings": [True],
-        "hidden_act": _ACTIVATIONS,
-    }
+class HeadLayout:
+    """What lies between the encoder and a task's logits, in the order in which it runs."""
+
+    pools_mean: bool = False  # a sequence is read as the mean of its tokens, not from [CLS]
+    has_pooler: bool = False
+    has_transform: bool = False
+    dropout: float = 0.0
+    output_name: str = "classifier"  # the last linear layer
+
+
+@dataclass(frozen=True)
+class EncoderConfig(ABC):
+    """An encoder's hyperparameters, under the field names of Hugging Face's `config.json`.
+
+    A field's default is the value that `transformers` uses when a `config.json` leaves the field out. The fields are
+    written to `config.json` in order, and they identify a stored run.
+    """
+
+    model_type: ClassVar[str]
+    # How the names of the family's `transformers` classes begin: "Bert" for `BertForMaskedLM`.
+    class_prefix: ClassVar[str]
+    # The `config.json` fields that change the mathematics, and the values that we compute, the default first.
+    supported: ClassVar[dict[str, list[Any]]]
+    # Hugging Face's name for each of our modules; # is a layer's number. A module that is not listed keeps its name.
+    stored_modules: ClassVar[dict[str, str]]
+    # The name under which some published models hold a second copy of the word embeddings, for the decoder.
+    tied_decoder_weight: ClassVar[str]
 
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
     num_attention_heads: int
     intermediate_size: int
-    max_position_embeddings: int = 512
-    type_vocab_size: int = 2
-    hidden_act: str = "gelu"
-    hidden_dropout_prob: float = 0.1
-    attention_probs_dropout_prob: float = 0.1
-    layer_norm_eps: float = 1e-12
-    initializer_range: float = 0.02
-    pad_token_id: int | None = 0
+    max_position_embeddings: int
+    if TYPE_CHECKING:  # each family declares this field itself, at its own place in `config.json`
+        initializer_range: float = 0.02
 
+    @classmethod
+    @abstractmethod
+    def from_settings(cls, settings: ModelConfig, tokenizer: Tokenizer) -> Self:
+        """Return the config of a new model. The caller sets its dropout."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any], source: str) -> Self:
+        """Return the config that the fields of a `config.json` describe. `source` names the model in messages."""
+        known = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in fields.items() if name in known})
+
+    @abstractmethod
     def with_dropout(self, rate: float) -> Self:
-        return replace(self, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate)
+        """Return a copy in which every dropout of the encoder has this rate."""
 
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
 
-@dataclass(frozen=True)
-class ModernBertConfig:
-    model_type: ClassVar = "modernbert"
-    supported: ClassVar[dict[str, list[Any]]] = {
-        **{name: [False] for name in ("norm_bias", "attention_bias", "mlp_bias", "classifier_bias")},
-        **{name: [True] for name in ("decoder_bias", "tie_word_embeddings")},
-        **{name: ["gelu"] for name in ("hidden_activation", "classifier_activation")},
-        "rope_scaling": [None],
-        "classifier_pooling": ["cls", "mean"],
-    }
+    @property
+    def has_segments(self) -> bool:
+        """Whether the encoder tells the two texts of a pair apart by their token type ids."""
+        return False
 
-    vocab_size: int
-    hidden_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    intermediate_size: int
-    max_position_embeddings: int = 8192
-    local_attention: int = 128
-    global_attn_every_n_layers: int = 3
-    global_rope_theta: float = 160000.0
-    local_rope_theta: float = 10000.0
-    attention_dropout: float = 0.0
-    embedding_dropout: float = 0.0
-    mlp_dropout: float = 0.0
-    classifier_pooling: str = "cls"
-    norm_eps: float = 1e-5
-    initializer_range: float = 0.02
-    pad_token_id: int | None = 50283
-    cls_token_id: int | None = 50281
-    sep_token_id: int | None = 50282
-    bos_token_id: int | None = 50281
-    eos_token_id: int | None = 50282
+    @abstractmethod
+    def build_encoder(self) -> "LayerStack":
+        """Return a new encoder."""
 
-    def with_dropout(self, rate: float) -> Self:
-        return replace(self, attention_dropout=rate, embedding_dropout=rate, mlp_dropout=rate)
+    @abstractmethod
+    def build_transform(self) -> "Transform":
+        """Return a new copy of the layers between the encoder and the masked-token decoder."""
 
-    def is_global(self, layer: int) -> bool:
-        return layer % self.global_attn_every_n_layers == 0
+    @abstractmethod
+    def head_layout(self, kind: HeadKind) -> HeadLayout:
+        """Return the layout that `transformers` gives the head for this kind of task."""
 
+    def pretraining_class(self, next_sentence: bool) -> str:
+        """Return the name of the `transformers` class that loads a saved `PretrainingModel`."""
+        return f"{self.class_prefix}ForMaskedLM"
 
-EncoderConfig = BertConfig | ModernBertConfig
+    def current_name(self, name: str) -> str:
+        """Return today's stored name for a weight of an older model, or of one that was saved with no head."""
+        return name
 
+    @abstractmethod
+    def encoder_flops(self, lengths: np.ndarray, outputs: np.ndarray) -> float:
+        """Count the FLOPs of the encoder's matmuls, forward and backward, with attention and without the heads.
 
-def new_encoder_config(settings: ModelConfig, tokenizer: Tokenizer) -> EncoderConfig:
-    common: dict[str, Any] = {
-        "vocab_size": tokenizer.size,
-        "hidden_size": settings.hidden_size,
-        "num_hidden_layers": settings.num_hidden_layers,
-        "num_attention_heads": settings.num_attention_heads,
-        "max_position_embeddings": settings.max_position_embeddings,
-        "pad_token_id": tokenizer.pad_id,
-    }
-    if settings.architecture == "bert":
-        return BertConfig(**common, intermediate_size=settings.intermediate_size).with_dropout(settings.dropout)
-    return ModernBertConfig(
-        **common,
-        # A gated feed-forward has three matrices where BERT's has two, so this keeps the parameter count.
-        intermediate_size=64 * max(1, round(settings.intermediate_size * 2 / 3 / 64)),
-        local_attention=settings.local_attention,
-        classifier_pooling="mean",
-        cls_token_id=tokenizer.cls_id,
-        bos_token_id=tokenizer.cls_id,
-        sep_token_id=tokenizer.sep_id,
-        eos_token_id=tokenizer.sep_id,
-    ).with_dropout(settings.dropout)
+        For each example, `lengths` has its tokens, and `outputs` those whose last hidden state is computed.
+        """
+
+    @abstractmethod
+    def attention_flops(self, lengths: np.ndarray, outputs: np.ndarray) -> float:
+        """Count the part of `encoder_flops` that goes into attention scores and their products with the values."""
+
+    @property
+    @abstractmethod
+    def saved_activations(self) -> int:
+        """The number of elements that one layer keeps for the backward pass, per token."""

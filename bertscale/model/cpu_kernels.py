@@ -4,7 +4,7 @@ Each function computes what its namesake in `torch.nn.functional` does, and call
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,25 +36,6 @@ def torch_dropout() -> Iterator[None]:
         yield
     finally:
         _own_dropout = True
-
-
-def project_to_heads(x: Tensor, linears: Sequence[nn.Linear], num_heads: int) -> Sequence[Tensor]:
-    """Apply linear layers of one size to `x`, and return each output as [rows, heads, head size].
-
-    On a GPU that is one matmul. A CPU would only pay for the copies.
-    """
-    if on_cpu(x):
-        return [linear(x).unflatten(-1, (num_heads, -1)) for linear in linears]
-    weight = torch.cat([linear.weight for linear in linears])
-    bias = torch.cat([linear.bias for linear in linears])
-    return F.linear(x, weight, bias).view(x.shape[0], len(linears), num_heads, -1).unbind(1)
-
-
-def linear_in_halves(x: Tensor, linear: nn.Linear) -> Sequence[Tensor]:
-    """Return the two halves of a linear layer's output. Compiled, joining their gradients costs a tenth of a step."""
-    if torch.compiler.is_compiling():
-        return [F.linear(x, half) for half in linear.weight.chunk(2)]
-    return linear(x).chunk(2, -1)
 
 
 class Embedding(nn.Embedding):

@@ -9,15 +9,17 @@ import torch
 
 from bertscale.errors import UserError
 from bertscale.model.folder import ModelFolder, load_weights
+from bertscale.model.names import has_stock_weight
 from bertscale.model.packing import pack
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 
 
 def load_masked_model(folder: ModelFolder, next_sentence: bool = False) -> PretrainingModel:
-    """A model for inference. It has a next-sentence head if that is asked for and the folder holds one."""
+    """Return a model for inference. It has a next-sentence head if that is asked for and the folder holds one."""
     weights = folder.weights()
-    model = PretrainingModel(folder.config, next_sentence and "cls.seq_relationship.weight" in weights)
+    has_nsp_head = has_stock_weight(weights, "nsp.weight", folder.config)
+    model = PretrainingModel(folder.config, next_sentence and has_nsp_head)
     if load_weights(model, weights, folder.source):
         raise UserError(f"init={folder.source} has no masked-token head, so it cannot fill in masks.")
     return model.eval()
@@ -43,14 +45,15 @@ class MaskFiller:
 
     @torch.no_grad()
     def fill(self, encoded: list[list[int]], top_k: int) -> list[list[list[dict[str, Any]]]]:
-        """For each text, for each of its masks, the likeliest tokens with their probabilities."""
+        """Return the likeliest tokens with their probabilities, for each mask of each text."""
         input_ids = np.concatenate(encoded)
         lengths = np.array([len(ids) for ids in encoded])
-        tokens = pack(
-            input_ids, np.r_[0, lengths.cumsum()], lengths, np.flatnonzero(input_ids == self.tokenizer.mask_id)
-        )
-        logits = self.model.decoder(self.model.transform(self.model.encoder(tokens)))
-        scores, ids = logits.softmax(-1)[:, : self.tokenizer.size].topk(min(top_k, self.tokenizer.size))
+        offsets = np.r_[0, lengths.cumsum()]
+        mask_indices = np.flatnonzero(input_ids == self.tokenizer.mask_id)
+        tokens = pack(input_ids, offsets, lengths, mask_indices)
+        hidden = self.model.transform(self.model.encoder(tokens))  # [masks, hidden]
+        probabilities = self.model.decoder(hidden).softmax(-1)[:, : self.tokenizer.size]  # [masks, vocabulary]
+        scores, ids = probabilities.topk(min(top_k, self.tokenizer.size))  # [masks, top_k]
 
         def candidate(token: int, score: float) -> dict[str, Any]:
             text = self.tokenizer.backend.decode([token], skip_special_tokens=False)

@@ -17,7 +17,9 @@ from bertscale import files
 from bertscale.errors import UserError, check_format_version
 from bertscale.hub import find_file
 from bertscale.model import names
-from bertscale.model.config import BertConfig, EncoderConfig, ModernBertConfig
+from bertscale.model.config import EncoderConfig
+from bertscale.model.families import find_family, model_types
+from bertscale.model.stack import encoder_of
 from bertscale.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -46,6 +48,7 @@ class ModelFolder:
         return f"weights {files.checksum(self._weights_file)[:16]}"
 
     def weights(self) -> dict[str, Tensor]:
+        """Return the weights under today's stored names."""
         path = self._weights_file
         try:
             if path.name == WEIGHTS:
@@ -54,16 +57,18 @@ class ModelFolder:
                 stored = torch.load(path, map_location="cpu", weights_only=True)
         except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
             raise UserError(f"{path} is damaged: {str(error).partition('. ')[0]}") from error
-        weights = {names.current_name(name, self.config): tensor for name, tensor in stored.items()}
-        decoder = weights.pop("cls.predictions.decoder.weight", weights.pop("decoder.weight", None))
-        embeddings = names.stored_name("encoder.embeddings.word.weight", self.config)
-        if decoder is not None and not decoder.equal(weights.setdefault(embeddings, decoder)):
-            raise UserError(f"init={self.source} has an MLM decoder that is not tied to its word embeddings.")
+        weights = {self.config.current_name(name): tensor for name, tensor in stored.items()}
+        decoder = weights.pop(self.config.tied_decoder_weight, None)
+        embeddings = names.stored_name(names.WORD_EMBEDDINGS, self.config)
+        if decoder is not None:
+            weights.setdefault(embeddings, decoder)  # some files hold the shared matrix only as the decoder's
+            if not decoder.equal(weights[embeddings]):
+                raise UserError(f"init={self.source} has an MLM decoder that is not tied to its word embeddings.")
         return weights
 
 
 def open_model(source: str) -> ModelFolder:
-    """`source` is a folder or a Hub id."""
+    """Read and check the `config.json` of `source`, which is a folder or a Hub id."""
     path = find_file(source, "config.json")
     if path is None:
         inside = Path(source) / "model"
@@ -71,50 +76,38 @@ def open_model(source: str) -> ModelFolder:
         raise UserError(f"init={source} is not a model folder: it has no config.json.{hint}")
     try:
         fields = dict(json.loads(path.read_bytes()))
-        config = _read_shape(fields, source)
+        config = _read_config(fields, source)
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"{path} is not a BERT's config.json: {error}") from error
     check_format_version(fields.get("bertscale_format_version", FORMAT_VERSION), FORMAT_VERSION, str(path))
     return ModelFolder(source, config, fields)
 
 
-def _read_shape(fields: dict[str, Any], source: str) -> EncoderConfig:
-    kinds: dict[str, type[EncoderConfig]] = {kind.model_type: kind for kind in (BertConfig, ModernBertConfig)}
-    kind = kinds.get(fields.get("model_type", "bert"))
-    for name, supported in (kind.supported if kind else {"model_type": list(kinds)}).items():
-        if fields.get(name, supported[0]) not in supported:
+def _read_config(fields: dict[str, Any], source: str) -> EncoderConfig:
+    model_type = fields.get("model_type", "bert")  # the first published BERTs name none
+    family = find_family(model_type)
+    if family is None:
+        raise UserError(f"init={source} has model_type={model_type}; bertscale runs only {model_types()}.")
+    for name, supported in family.supported.items():
+        if name in fields and fields[name] not in supported:
             raise UserError(f"init={source} has {name}={fields[name]}; bertscale runs only {supported}.")
-    assert kind is not None
-    if kind is ModernBertConfig:
-        fields = fields | _from_transformers_5(fields, source)
-    return kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields})
-
-
-def _from_transformers_5(fields: dict[str, Any], source: str) -> dict[str, Any]:
-    """It spells ModernBERT's layer pattern and rotary bases in a new way, and reads the old way, which we write."""
-    older = {}
-    if is_global := [kind == "full_attention" for kind in fields.get("layer_types") or []]:
-        period = older["global_attn_every_n_layers"] = [*is_global[1:], True].index(True) + 1
-        if is_global != [number % period == 0 for number in range(len(is_global))]:
-            raise UserError(f"init={source} has layer_types in which global layers do not recur evenly.")
-    for kind, rope in (fields.get("rope_parameters") or {}).items():
-        if rope.get("rope_type", "default") != "default":
-            raise UserError(f"init={source} has rope_type={rope['rope_type']}; bertscale runs only the default.")
-        older["global_rope_theta" if kind == "full_attention" else "local_rope_theta"] = rope["rope_theta"]
-    return older
+    return family.from_json(fields, source)
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> list[str]:
-    """Copy `weights` into `model`. Returns the names of the head parameters that they lack, which stay as they are."""
+    """Copy `weights` into `model`. Return the names of the head parameters that they lack, which stay as they are."""
+    in_encoder = set(encoder_of(model).parameters())
     missing = []
     for name, parameter in names.stored_parameters(model).items():
         if name not in weights:
-            if name.startswith(("bert.embeddings.", "bert.encoder.", "model.")):
+            if parameter in in_encoder:
                 raise UserError(f"init={source} lacks the weight {name}.")
             missing.append(name)
         elif weights[name].shape != parameter.shape:
-            shapes = f"{list(weights[name].shape)}, where its config.json implies {list(parameter.shape)}"
-            raise UserError(f"init={source} has a {name} of shape {shapes}.")
+            raise UserError(
+                f"init={source} has a {name} of shape {list(weights[name].shape)}, "
+                f"where its config.json implies {list(parameter.shape)}."
+            )
         else:
             parameter.detach().copy_(weights[name])
     return missing
@@ -124,8 +117,14 @@ def save_config_and_tokenizer(
     folder: Path, config: EncoderConfig, tokenizer: Tokenizer, architecture: str, **fields: Any
 ) -> None:
     """Write all of a model folder but its weights. `architecture` names the `transformers` class that loads it."""
-    content: dict[str, Any] = {"architectures": [architecture], "model_type": config.model_type, "dtype": "float32"}
-    content |= dataclasses.asdict(config) | fields | {"bertscale_format_version": FORMAT_VERSION}
+    content = {
+        "architectures": [architecture],
+        "model_type": config.model_type,
+        "dtype": "float32",
+        **dataclasses.asdict(config),
+        **fields,
+        "bertscale_format_version": FORMAT_VERSION,
+    }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     tokenizer.save(folder, config.max_position_embeddings)

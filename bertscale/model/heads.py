@@ -1,33 +1,32 @@
-"""The one extra layer that each kind of task puts on the encoder, laid out as `transformers` lays it out."""
+"""An encoder with the head of a fine-tuning task, laid out as `transformers` lays it out."""
 
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bertscale.errors import UserError
-from bertscale.model import bert, modernbert
-from bertscale.model.config import BertConfig, EncoderConfig, ModernBertConfig
+from bertscale.model.config import EncoderConfig, HeadKind
 from bertscale.model.cpu_kernels import dropout
 from bertscale.model.folder import ModelFolder, load_weights, save_config_and_tokenizer
+from bertscale.model.initialization import initialize
+from bertscale.model.layers import Pooler
 from bertscale.model.loss import LossOutput
+from bertscale.model.names import stored_name
 from bertscale.model.packing import Packed
-from bertscale.model.pretraining import Transform
 from bertscale.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-HeadKind = Literal["sequence", "token", "span"]
-_ARCHITECTURES: dict[HeadKind, str] = {
+_CLASS_SUFFIXES: dict[HeadKind, str] = {
     "sequence": "ForSequenceClassification",
     "token": "ForTokenClassification",
     "span": "ForQuestionAnswering",
 }
-_HEAD_WEIGHTS = ("classifier.", "qa_outputs.")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,8 @@ class Head:
 
 
 class TaskBatch(NamedTuple):
-    tokens: Packed  # reads [CLS] or everything for a sequence, each word's first piece for tokens, all for a span
+    # The outputs are [CLS] or all tokens for a sequence, each word's first piece for tagging, all tokens for a span.
+    tokens: Packed
     labels: Tensor  # [outputs]; for a span [examples, 2], the positions of its first and last token
 
     def num_targets(self) -> dict[str, int]:
@@ -50,7 +50,7 @@ class TaskBatch(NamedTuple):
 
 
 class _Output(nn.Linear):
-    """Always in fp32. It costs nothing, and 16-bit logits would tie answer spans and similarity scores."""
+    """This layer always runs in fp32. That costs nothing, and 16-bit logits would tie answer spans and similarity scores."""
 
     def forward(self, input: Tensor) -> Tensor:
         with torch.autocast(input.device.type, enabled=False):
@@ -58,35 +58,35 @@ class _Output(nn.Linear):
 
 
 class TaskModel(nn.Module):
-    """BERT has a pooler, for sequences alone. ModernBERT keeps its masked-token transform in front of every head."""
+    """An encoder with the head that its family's `head_layout` describes."""
 
     def __init__(self, config: EncoderConfig, head: Head) -> None:
         super().__init__()
+        layout = config.head_layout(head.kind)
         self.head = head
-        if isinstance(config, BertConfig):
-            self.encoder: bert.Encoder | modernbert.Encoder = bert.Encoder(config)
-            self.dropout = 0.0 if head.kind == "span" else config.hidden_dropout_prob
-        else:
-            self.encoder, self.dropout = modernbert.Encoder(config), 0.0  # as its `classifier_dropout` is by default
-        is_bert = isinstance(config, BertConfig)
-        self.pooler = bert.Pooler(config) if is_bert and head.kind == "sequence" else None
-        self.transform = None if is_bert else Transform(config)
-        self.output_name = "qa_outputs" if is_bert and head.kind == "span" else "classifier"
-        self.add_module(self.output_name, _Output(config.hidden_size, len(head.labels) or 2))
+        self.encoder = config.build_encoder()
+        self.pooler = Pooler(config.hidden_size) if layout.has_pooler else None
+        self.transform = config.build_transform() if layout.has_transform else None
+        self.dropout = layout.dropout
+        self.output_name = layout.output_name
+        num_logits = len(head.labels) or 2  # a span has no labels, but a start and an end
+        self.add_module(self.output_name, _Output(config.hidden_size, num_logits))
 
     def logits(self, tokens: Packed) -> Tensor:
-        """[outputs, labels], or [tokens, 2] for a span."""
-        hidden = self.encoder(tokens)
+        """Return logits as [examples, labels] for a sequence, [outputs, labels] for tagging, [tokens, 2] for a span."""
+        hidden = self.encoder(tokens)  # [outputs, hidden]
         if self.head.pools_mean:
-            hidden = _means(hidden, tokens)
+            hidden = _mean_pool(hidden, tokens)  # [examples, hidden]
         if self.pooler:
-            hidden = self.pooler(hidden, tokens)
+            hidden = self.pooler(hidden, tokens)  # [examples, hidden]
         if self.transform:
             hidden = self.transform(hidden)
-        return self.get_submodule(self.output_name)(dropout(hidden, self.dropout * self.training))
+        hidden = dropout(hidden, self.dropout if self.training else 0.0)
+        return self.get_submodule(self.output_name)(hidden)
 
     def forward(self, batch: TaskBatch) -> dict[str, LossOutput]:
-        logits, correct = self.logits(batch.tokens), None
+        logits = self.logits(batch.tokens)
+        correct = None
         if self.head.kind == "span":
             loss = _span_loss(logits, batch)
         elif self.head.is_regression:
@@ -97,61 +97,76 @@ class TaskModel(nn.Module):
         return {"task": LossOutput(loss, correct, logits.detach())}
 
 
-def _by_example(rows: Tensor, tokens: Packed, filler: float) -> Tensor:
-    """[tokens, width] as [examples, length, width]."""
-    positions, spans = tokens.position_ids, tokens.spans
-    grid = rows.new_full((len(spans.cu_seqlens) - 1, spans.max_length, rows.shape[1]), filler)
-    grid[(positions == 0).cumsum(0) - 1, positions] = rows
+def _pad_by_example(rows: Tensor, tokens: Packed, filler: float) -> Tensor:
+    """Lay [tokens, width] out as [examples, length, width], with `filler` in the empty slots."""
+    num_examples = len(tokens.spans.cu_seqlens) - 1
+    grid = rows.new_full((num_examples, tokens.spans.max_length, rows.shape[1]), filler)
+    example_ids = (tokens.position_ids == 0).cumsum(0) - 1  # [tokens]
+    grid[example_ids, tokens.position_ids] = rows
     return grid
 
 
-def _means(hidden: Tensor, tokens: Packed) -> Tensor:
-    sums = _by_example(hidden, tokens, 0).sum(1, dtype=torch.float32)
-    return (sums / tokens.spans.cu_seqlens.diff()[:, None]).to(hidden.dtype)
+def _mean_pool(hidden: Tensor, tokens: Packed) -> Tensor:
+    sums = _pad_by_example(hidden, tokens, 0).sum(1, dtype=torch.float32)  # [examples, hidden]
+    lengths = tokens.spans.cu_seqlens.diff()  # [examples]
+    return (sums / lengths[:, None]).to(hidden.dtype)
 
 
 def _span_loss(logits: Tensor, batch: TaskBatch) -> Tensor:
-    """The mean of the start's and the end's cross-entropy, each over the example's own tokens."""
-    return -_by_example(logits, batch.tokens, -torch.inf).log_softmax(1).gather(1, batch.labels[:, None, :]).sum() / 2
+    """Return the mean of the start's and the end's cross-entropy, each over the example's own tokens."""
+    log_probabilities = _pad_by_example(logits, batch.tokens, -torch.inf).log_softmax(1)  # [examples, length, 2]
+    at_labels = log_probabilities.gather(1, batch.labels[:, None, :])  # [examples, 1, 2]
+    return -at_labels.sum() / 2
 
 
 def make_head(config: EncoderConfig, kind: HeadKind, labels: tuple[str, ...]) -> Head:
-    pools_mean = isinstance(config, ModernBertConfig) and config.classifier_pooling == "mean"
-    return Head(kind, labels, pools_mean and kind == "sequence")
+    return Head(kind, labels, config.head_layout(kind).pools_mean)
 
 
-def _architecture(config: EncoderConfig, kind: HeadKind) -> str:
-    return ("Bert" if isinstance(config, BertConfig) else "ModernBert") + _ARCHITECTURES[kind]
+def _task_class(config: EncoderConfig, kind: HeadKind) -> str:
+    """Return the name of the `transformers` class that loads a saved `TaskModel`."""
+    return config.class_prefix + _CLASS_SUFFIXES[kind]
 
 
 def stored_head(folder: ModelFolder) -> Head | None:
-    """None for a model that was not fine-tuned."""
-    fields, classes = folder.fields, folder.fields.get("architectures") or ()
-    kind = next((kind for kind in _ARCHITECTURES if _architecture(folder.config, kind) in classes), None)
-    if kind is None:
-        return None
-    if kind == "span":
-        return Head(kind, ())
-    count = len(fields.get("id2label") or ()) or fields.get("num_labels") or fields.get("_num_labels") or 2
+    """Return the head that a model was fine-tuned with, or None if it was not fine-tuned."""
+    classes = folder.fields.get("architectures") or ()
+    for kind in _CLASS_SUFFIXES:
+        if _task_class(folder.config, kind) in classes:
+            labels = () if kind == "span" else _stored_labels(folder.fields)
+            return make_head(folder.config, kind, labels)
+    return None
+
+
+def _stored_labels(fields: dict[str, Any]) -> tuple[str, ...]:
+    """Return the labels that a `config.json` names, in the order of the outputs."""
+    id2label = fields.get("id2label") or {}
+    label2id = fields.get("label2id") or {}
+    count = len(id2label) or fields.get("num_labels") or fields.get("_num_labels") or 2
     unnamed = {index: f"LABEL_{index}" for index in range(count)}
     # A trainer may have filled in only one of the two tables.
-    tables = [fields.get("id2label") or {}, {index: name for name, index in (fields.get("label2id") or {}).items()}]
-    named = ({int(index): str(name) for index, name in table.items()} for table in tables)
-    names = next((table for table in named if table.keys() == unnamed.keys() and table != unnamed), unnamed)
-    return make_head(folder.config, kind, tuple(names[index] for index in range(count)))
+    for table in (id2label, {index: name for name, index in label2id.items()}):
+        names = {int(index): str(name) for index, name in table.items()}
+        if names.keys() == unnamed.keys() and names != unnamed:
+            return tuple(names[index] for index in range(count))
+    return tuple(unnamed.values())
 
 
 def load_task_model(folder: ModelFolder, config: EncoderConfig, head: Head, keep_head: bool) -> TaskModel:
-    """Unless `keep_head`, the output layer is new, from torch's generator."""
+    """Return the model in `folder` with `head`. Unless `keep_head`, torch's generator draws a new output layer."""
     model = TaskModel(config, head)
     for module in model.children():
         if module is not model.encoder:
-            bert.initialize(module, config)
-    weights = {name: w for name, w in folder.weights().items() if keep_head or not name.startswith(_HEAD_WEIGHTS)}
+            initialize(module, config.initializer_range)
+
+    output_weights = {stored_name(f"{model.output_name}.{leaf}", config) for leaf in ("weight", "bias")}
+    weights = folder.weights()
+    if not keep_head:
+        weights = {name: weight for name, weight in weights.items() if name not in output_weights}
     missing = load_weights(model, weights, folder.source)
     if missing and keep_head:
         raise UserError(f"init={folder.source} says that it was fine-tuned, but lacks the weight {missing[0]}.")
-    if others := [name for name in missing if not name.startswith(_HEAD_WEIGHTS)]:
+    if others := [name for name in missing if name not in output_weights]:
         logger.info(f"init={folder.source} lacks these, which start from random values too: {', '.join(others)}.")
     return model
 
@@ -165,4 +180,4 @@ def save_task_config_and_tokenizer(
         fields["label2id"] = {name: index for index, name in enumerate(head.labels)}
     if head.kind == "sequence":
         fields["problem_type"] = "regression" if head.is_regression else "single_label_classification"
-    save_config_and_tokenizer(folder, config, tokenizer, _architecture(config, head.kind), **fields)
+    save_config_and_tokenizer(folder, config, tokenizer, _task_class(config, head.kind), **fields)

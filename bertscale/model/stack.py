@@ -1,4 +1,4 @@
-"""What the two encoders share: the ways of running their layers."""
+"""The base class of every family's encoder."""
 
 from typing import Any
 
@@ -9,7 +9,10 @@ from bertscale.model.config import EncoderConfig
 
 
 class LayerStack(nn.Module):
-    """An encoder. Its `forward` maps `Packed` tokens to the last hidden state of those in `read`."""
+    """An encoder. Its `forward` maps `Packed` tokens to the last hidden state of those in `output_indices`.
+
+    It keeps its word embeddings at `embeddings.word`, and runs each of its `layers` through `run_layer`.
+    """
 
     config: EncoderConfig
     layers: nn.ModuleList

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from bertscale.data.order import ExampleStream
-from bertscale.model.bert import initialize
 from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import ModelFolder, load_weights
-from bertscale.model.names import TRAINING_ONLY, stored_name
+from bertscale.model.initialization import initialize
+from bertscale.model.names import TRAINING_ONLY, WORD_EMBEDDINGS, has_stock_weight, stored_name
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.text.tokenizer import Tokenizer
 
@@ -17,17 +17,20 @@ FREQUENCY_EXAMPLES = 8192
 logger = logging.getLogger(__name__)
 
 
-def init_weights(shape: EncoderConfig, next_sentence: bool) -> PretrainingModel:
-    model = PretrainingModel(shape, next_sentence)
-    initialize(model, shape)
+def init_weights(config: EncoderConfig, next_sentence: bool) -> PretrainingModel:
+    model = PretrainingModel(config, next_sentence)
+    initialize(model, config.initializer_range)
     return model
 
 
-def fan_in_init(model: PretrainingModel, shape: EncoderConfig) -> None:
-    """At 0.02 a narrow model's attention starts flat and adds almost nothing, and takes long to leave that saddle."""
+def fan_in_init(model: PretrainingModel, config: EncoderConfig) -> None:
+    """Scale each linear layer's weights to a standard deviation of 1 / sqrt(fan-in).
+
+    At 0.02, a narrow model's attention starts flat and adds almost nothing, and it takes long to leave that saddle.
+    """
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
-            module.weight.detach().mul_(module.in_features**-0.5 / shape.initializer_range)
+            module.weight.detach().mul_(module.in_features**-0.5 / config.initializer_range)
 
 
 def set_frequency_bias(model: PretrainingModel, stream: ExampleStream) -> None:
@@ -39,21 +42,32 @@ def set_frequency_bias(model: PretrainingModel, stream: ExampleStream) -> None:
 
 
 def load_pretrained(model: PretrainingModel, init: ModelFolder, known: Tokenizer, tokenizer: Tokenizer) -> None:
-    """A token that `tokenizer` adds to `known` starts as the mean of the pieces that it used to be cut into."""
-    weights, added = init.weights(), tokenizer.tokens[known.size :]
-    pieces = [known.pieces(word) or [known.unk_id] for word in added]
-    by_token = {stored_name(name, init.config) for name in ("encoder.embeddings.word.weight", "decoder.bias")}
-    for name in by_token & weights.keys() if added else ():
-        old = weights[name].float()
-        new = torch.stack([old[ids].mean(0) for ids in pieces])
-        weights[name] = torch.cat([old[: known.size], new, old[tokenizer.size :]])
-    logger.info(
-        f"Starting from {init.source}, in its own shape" + (f", with {len(added):,} new tokens." if added else ".")
-    )
-    if "bert.pooler.dense.weight" in weights and not model.next_sentence:
+    """Copy the weights of `init`, whose tokenizer is `known`, into `model`. `tokenizer` may add tokens to `known`."""
+    weights = init.weights()
+    num_added = len(tokenizer.tokens[known.size :])
+    if num_added:
+        for name in (WORD_EMBEDDINGS, "decoder.bias"):
+            stored = stored_name(name, init.config)
+            if stored in weights:
+                weights[stored] = _with_added_tokens(weights[stored], known, tokenizer)
+        logger.info(f"Starting from {init.source}, in its own shape, with {num_added:,} new tokens.")
+    else:
+        logger.info(f"Starting from {init.source}, in its own shape.")
+
+    if has_stock_weight(weights, "pooler.dense.weight", init.config) and not model.next_sentence:
         logger.warning(
             f"With no pair task the pooler of init={init.source} is dropped, and fine-tuning will start a new one. "
             "To keep it, train with objective.pairs=true on shards that have pairs."
         )
-    if missing := [name for name in load_weights(model, weights, init.source) if not name.startswith(TRAINING_ONLY)]:
+    missing = load_weights(model, weights, init.source)
+    missing = [name for name in missing if not name.startswith(TRAINING_ONLY)]
+    if missing:
         logger.warning(f"init={init.source} lacks these, which start from random values: {', '.join(missing)}.")
+
+
+def _with_added_tokens(rows: torch.Tensor, known: Tokenizer, tokenizer: Tokenizer) -> torch.Tensor:
+    """Give each token that `tokenizer` adds a row: the mean of the pieces that `known` cuts the token into."""
+    rows = rows.float()
+    pieces = [known.pieces(word) or [known.unk_id] for word in tokenizer.tokens[known.size :]]
+    added = torch.stack([rows[ids].mean(0) for ids in pieces])
+    return torch.cat([rows[: known.size], added, rows[tokenizer.size :]])

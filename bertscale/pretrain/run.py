@@ -9,9 +9,10 @@ from bertscale.config.train import PhaseConfig, TrainConfig
 from bertscale.data.manifest import Manifest, load_shard_tokenizer, read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
-from bertscale.model.config import BertConfig, EncoderConfig, new_encoder_config
+from bertscale.model.config import EncoderConfig
+from bertscale.model.families import new_encoder_config
 from bertscale.model.folder import ModelFolder, open_model, save_config_and_tokenizer
-from bertscale.model.pretraining import PretrainingBatch, PretrainingModel, architecture
+from bertscale.model.pretraining import PretrainingBatch, PretrainingModel
 from bertscale.pretrain import initial_weights
 from bertscale.pretrain.batches import PAPER_MASK_RATE, training_loader
 from bertscale.pretrain.evaluate import check_length, has_pairs, other_tokenizer, validation
@@ -33,10 +34,12 @@ def pretrain(config: TrainConfig) -> Outcome:
 
 
 def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> Job:
-    tokenizer, sections = load_shard_tokenizer(config.data), config.all_phases()
+    """Describe the run for the step loop. `saved` is the encoder config of its checkpoints, if it has any."""
+    tokenizer = load_shard_tokenizer(config.data)
+    sections = config.all_phases()
     manifests = [read_manifest(settings.data) for settings in sections.values()]
     init = open_model(config.init) if config.init and not saved else None
-    shape = saved.with_dropout(config.model.dropout) if saved else _shape(config, init, tokenizer)
+    encoder_config = saved.with_dropout(config.model.dropout) if saved else _encoder_config(config, init, tokenizer)
     next_sentence = config.objective.pairs and all(map(has_pairs, manifests))
     if config.train.tokens is not None:
         per_example = _tokens_per_example(manifests[0])
@@ -45,13 +48,14 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
         if later := sum(phase.steps for phase in config.phases.values()):
             logger.warning(f"train.tokens sets the first phase to {steps:,} steps. Later phases add {later:,} more.")
 
-    phases, streams = [], []
+    phases = []
+    streams = []
     for number, ((section, settings), manifest) in enumerate(zip(sections.items(), manifests, strict=True)):
         if manifest.tokenizer_fingerprint != tokenizer.fingerprint:
             raise UserError(f"The shards in {settings.data} and in {config.data} were made with different tokenizers.")
         if not _count_examples(manifest):
             raise UserError(f"{settings.data} has no training examples.")
-        check_length(settings.data, manifest, shape, config.init)
+        check_length(settings.data, manifest, encoder_config, config.init)
         streams.append(ExampleStream(settings.data, manifest.train, seed=[config.seed, number]))
         mask_rate = config.objective.mask_rate or manifest.settings.get("mask_rate", PAPER_MASK_RATE)
         phase = Phase(
@@ -76,23 +80,23 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
     phases[0].identity["init"] = config.init
 
     def build_model() -> PretrainingModel:
-        model = initial_weights.init_weights(shape, next_sentence)
+        model = initial_weights.init_weights(encoder_config, next_sentence)
         if init:
             initial_weights.load_pretrained(model, init, load_tokenizer(init.source), tokenizer)
             return model
         if config.model.scaled_init:
-            initial_weights.fan_in_init(model, shape)
+            initial_weights.fan_in_init(model, encoder_config)
         if config.model.frequency_bias:
             initial_weights.set_frequency_bias(model, streams[0])
         return model
 
-    framing = tokenizer.with_segments() if isinstance(shape, BertConfig) and shape.type_vocab_size > 1 else tokenizer
+    saved_tokenizer = tokenizer.with_segments() if encoder_config.has_segments else tokenizer
     return Job(
         kind="pretrain",
-        encoder_config=shape,
+        encoder_config=encoder_config,
         build_model=build_model,
         save_config_and_tokenizer=lambda folder: save_config_and_tokenizer(
-            folder, shape, framing, architecture(shape, next_sentence)
+            folder, encoder_config, saved_tokenizer, encoder_config.pretraining_class(next_sentence)
         ),
         phases=phases,
         eval_every=config.train.eval_every,
@@ -105,7 +109,8 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
     )
 
 
-def _shape(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer) -> EncoderConfig:
+def _encoder_config(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer) -> EncoderConfig:
+    """Return the config of a new model, or that of `init` with room for the tokens that the shards add."""
     if init is None:
         return new_encoder_config(config.model, tokenizer)
     if not tokenizer.extends(load_tokenizer(init.source)):
@@ -134,6 +139,6 @@ def _identity(section: str, settings: PhaseConfig, manifest: Manifest) -> dict[s
 
 
 def _key(section: str, name: str) -> str:
-    """A phase's setting as a user types it. The first phase's are spread over the top level."""
+    """Return the key of a phase's setting as a user types it. The first phase's keys are spread over the top level."""
     key = f"{section}.{name}"
     return {"train.data": "data", "train.lr": "optimizer.lr"}.get(key, key)

@@ -13,7 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from bertscale.config.compose import compose
 from bertscale.config.train import TrainConfig
 from bertscale.model import attention, cpu_kernels
-from bertscale.model.config import BertConfig, ModernBertConfig, new_encoder_config
+from bertscale.model.families import new_encoder_config
+from bertscale.model.families.bert import BertConfig
+from bertscale.model.families.modernbert import ModernBertConfig
 from bertscale.model.packing import Spans
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain.batches import collate
@@ -24,8 +26,8 @@ from bertscale.train.estimates import costs
 from tests import tiny
 from tests.helpers import BERT_TINY
 
-SHAPES = [BertConfig(61, 128, 3, 2, 256), ModernBertConfig(61, 128, 3, 2, 192, local_attention=8)]
-both_encoders = pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.model_type)
+CONFIGS = [BertConfig(61, 128, 3, 2, 256), ModernBertConfig(61, 128, 3, 2, 192, local_attention=8)]
+both_encoders = pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.model_type)
 
 
 def spans(lengths):
@@ -94,17 +96,17 @@ def test_cross_entropy_in_place_equals_torch():
 
 
 @both_encoders
-def test_bf16_gradients_stay_near_fp32_over_thousands_of_tokens(shape):
+def test_bf16_gradients_stay_near_fp32_over_thousands_of_tokens(config):
     """Torch's own CPU kernels for norms and embeddings fail this."""
     torch.manual_seed(0)
-    model, batch = init_weights(shape, True).eval(), collate(tiny.make_examples([128] * 30 + [77]), True)
+    model, batch = init_weights(config, True).eval(), collate(tiny.make_examples([128] * 30 + [77]), True)
     batch.next_sentence_label[:] = 1  # or that head's gradient is a small difference of large sums
     assert_near(*reversed([gradients(model, batch), gradients(model.bfloat16(), batch)]), tolerance=0.03)
 
 
 @both_encoders
-def test_recomputed_layers_draw_the_same_dropout(shape):
-    model, batch = init_weights(shape.with_dropout(0.2), True), collate(tiny.make_examples([20, 9]), True)
+def test_recomputed_layers_draw_the_same_dropout(config):
+    model, batch = init_weights(config.with_dropout(0.2), True), collate(tiny.make_examples([20, 9]), True)
     results = []
     for model.encoder.activation_checkpointing in (False, True):
         torch.manual_seed(1)
@@ -113,7 +115,7 @@ def test_recomputed_layers_draw_the_same_dropout(shape):
 
 
 def test_a_bert_with_one_segment_embedding_uses_it_for_both_texts():
-    one, two = (init_weights(replace(SHAPES[0], type_vocab_size=size), True).eval() for size in (1, 2))
+    one, two = (init_weights(replace(CONFIGS[0], type_vocab_size=size), True).eval() for size in (1, 2))
     weights, name = one.state_dict(), "encoder.embeddings.segment.weight"
     two.load_state_dict(weights | {name: weights[name].repeat(2, 1)})
     batch = collate(tiny.make_examples([20, 9]), True)
@@ -123,26 +125,28 @@ def test_a_bert_with_one_segment_embedding_uses_it_for_both_texts():
 @pytest.mark.parametrize(("size", "count"), [("tiny", 4_433_468), ("base", 110_106_428), ("large", 336_226_108)])
 def test_sizes_have_the_published_parameter_counts(size, count):
     settings = compose(TrainConfig, "train", ["data=x", "output=y", f"model={size}"]).model
-    shape = new_encoder_config(settings, load_tokenizer(BERT_TINY))
+    config = new_encoder_config(settings, load_tokenizer(BERT_TINY))
     with torch.device("meta"):
-        assert sum(parameter.numel() for parameter in PretrainingModel(shape, True).parameters()) == count
+        assert sum(parameter.numel() for parameter in PretrainingModel(config, True).parameters()) == count
 
 
 @both_encoders
-def test_flops_agree_with_the_counter_of_torch(shape):
-    shape = replace(shape, local_attention=256) if shape.model_type == "modernbert" else shape  # a CPU skips nothing
-    model, batch = init_weights(shape.with_dropout(0.1), True), collate(tiny.make_examples([128] * 4), True)
+def test_flops_agree_with_the_counter_of_torch(config):
+    config = (
+        replace(config, local_attention=256) if config.model_type == "modernbert" else config
+    )  # a CPU skips nothing
+    model, batch = init_weights(config.with_dropout(0.1), True), collate(tiny.make_examples([128] * 4), True)
     in_place = {torch.ops.aten.baddbmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * a[2] * b[2]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         gradients(model, batch)
-    assert costs.training_flops(shape, costs.Workload.of(batch)) == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert costs.training_flops(config, costs.Workload.of(batch)) == pytest.approx(counter.get_total_flops(), rel=0.02)
 
 
 def test_flops_leave_out_what_lies_outside_a_local_window():
     lengths = [5, 7, 40]
     work = costs.Workload.of(collate(tiny.make_examples(lengths), True))
     outside = sum(abs(i - j) > 4 for length in lengths for i in range(length) for j in range(length))
-    narrow, wide = (costs.training_flops(replace(SHAPES[1], local_attention=size), work) for size in (8, 80))
+    narrow, wide = (costs.training_flops(replace(CONFIGS[1], local_attention=size), work) for size in (8, 80))
     assert wide - narrow == 2 * 12 * 128 * outside, "two local layers, with six matmuls of 128 multiply-adds a pair"
 
 
@@ -157,11 +161,11 @@ class Recorder(TorchDispatchMode):
 
 
 @both_encoders
-def test_on_cuda_attention_goes_to_the_flash_kernel_with_its_dropout(monkeypatch, shape):
+def test_on_cuda_attention_goes_to_the_flash_kernel_with_its_dropout(monkeypatch, config):
     """Meta tensors take the CUDA path and have no values, so anything that made the host wait for one fails here."""
     monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
     batch = collate(tiny.make_examples([30, 9, 14]), True)
-    model = PretrainingModel(shape.with_dropout(0.1), True).to("meta", torch.bfloat16)
+    model = PretrainingModel(config.with_dropout(0.1), True).to("meta", torch.bfloat16)
     with Recorder() as recorder:
         scores = model(to_device(batch, torch.device("meta")))
         sum(score.loss for score in scores.values()).backward()
@@ -169,6 +173,6 @@ def test_on_cuda_attention_goes_to_the_flash_kernel_with_its_dropout(monkeypatch
     assert scores["mlm"].loss.dtype == torch.float32 and scores["mlm"].outputs.shape == batch.masked_labels.shape
     calls = [(args, kwargs) for name, args, kwargs in recorder.calls if name == "aten::_flash_attention_forward"]
     assert [args[7] for args, _ in calls] == [0.1] * 3
-    is_bert = shape.model_type == "bert"
+    is_bert = config.model_type == "bert"
     assert [len(args[0]) for args, _ in calls] == [53, 53, len(batch.tokens.output_indices) if is_bert else 53]
     assert [kwargs.get("window_size_left") for _, kwargs in calls] == ([None] * 3 if is_bert else [None, 4, 4])

@@ -12,7 +12,7 @@ from bertscale import api
 from bertscale.config.compose import compose
 from bertscale.config.train import TrainConfig
 from bertscale.errors import UserError
-from bertscale.model.config import new_encoder_config
+from bertscale.model.families import new_encoder_config
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain.batches import collate
 from bertscale.runtime.gpus import find_gpu

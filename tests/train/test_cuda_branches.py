@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from bertscale import api
-from bertscale.model.config import BertConfig, ModernBertConfig
+from bertscale.model.families.bert import BertConfig
+from bertscale.model.families.modernbert import ModernBertConfig
 from bertscale.pretrain.batches import collate
 from bertscale.pretrain.initial_weights import fan_in_init, init_weights
 from bertscale.runtime.hardware import tensors_of

@@ -13,7 +13,8 @@ from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.squad import Question, read_questions
 from bertscale.finetune.squad_metrics import score_answers
-from bertscale.model.heads import Head, HeadKind
+from bertscale.model.config import HeadKind
+from bertscale.model.heads import Head
 from bertscale.readers.formats import Sample
 from bertscale.text.tokenizer import Tokenizer
 

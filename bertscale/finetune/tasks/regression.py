@@ -12,7 +12,8 @@ import numpy as np
 from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.sequences import TextItem, encode_texts, label_text, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
-from bertscale.model.heads import Head, HeadKind
+from bertscale.model.config import HeadKind
+from bertscale.model.heads import Head
 from bertscale.readers.formats import Sample
 from bertscale.readers.records import Record, fault
 from bertscale.text.tokenizer import Tokenizer

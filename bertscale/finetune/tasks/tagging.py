@@ -12,7 +12,8 @@ from bertscale.finetune.examples import Example, Framer, softmax, tokenize, wind
 from bertscale.finetune.kind import Encoded, Item, Prediction
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tags import Entity, entities_of, tags_of
-from bertscale.model.heads import Head, HeadKind
+from bertscale.model.config import HeadKind
+from bertscale.model.heads import Head
 from bertscale.readers.conll import TAG, Word, is_conll, read_conll
 from bertscale.readers.formats import Sample
 from bertscale.readers.records import Record, checked, fault, read_records

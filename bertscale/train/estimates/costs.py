@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from bertscale.model.config import BertConfig, EncoderConfig
+from bertscale.model.config import EncoderConfig
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.train.job import Batch
 
@@ -45,23 +45,12 @@ def num_parameters(shape: EncoderConfig, next_sentence: bool = True) -> int:
 
 def training_flops(shape: EncoderConfig, work: Workload) -> float:
     """The matmuls that both passes need: no padding, the narrowed last layer, the sparse head, the local windows."""
-    hidden, layers, is_bert = shape.hidden_size, shape.num_hidden_layers, isinstance(shape, BertConfig)
-    narrowed = work.tokens * (layers - 1) + work.outputs.sum()  # the rows of all layers, the last one narrowed
-    queries = narrowed if is_bert else work.tokens * layers
-    projections = hidden * hidden * (queries + 2 * work.tokens * layers + narrowed)
-    feed_forward = (2 if is_bert else 3) * hidden * shape.intermediate_size * narrowed
+    hidden = shape.hidden_size
     heads = work.masked * hidden * (hidden + shape.vocab_size) + work.examples * hidden * hidden
     # A multiply and an add, once forward and twice back.
-    return 6 * (projections + feed_forward + heads) + attention_flops(shape, work)
+    return 6 * heads + shape.encoder_flops(work.lengths, work.outputs)
 
 
 def attention_flops(shape: EncoderConfig, work: Workload) -> float:
     """The part of `training_flops` that goes into attention scores and their products with the values."""
-    return 12 * shape.hidden_size * sum(_attended_pairs(shape, work, layer) for layer in range(shape.num_hidden_layers))
-
-
-def _attended_pairs(shape: EncoderConfig, work: Workload, layer: int) -> float:
-    if isinstance(shape, BertConfig) or shape.is_global(layer):
-        return float((work.outputs if layer == shape.num_hidden_layers - 1 else work.lengths) @ work.lengths)
-    reach = np.minimum(shape.local_attention // 2, work.lengths - 1)
-    return float(np.sum(work.lengths * (2 * reach + 1) - reach * (reach + 1)))
+    return shape.attention_flops(work.lengths, work.outputs)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bertscale.config.loop import LoopConfig, ZeroConfig
 from bertscale.model.attention import has_flash
-from bertscale.model.config import BertConfig, EncoderConfig
+from bertscale.model.config import EncoderConfig
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.hardware import DTYPES, device_name, usable_memory
 from bertscale.train.estimates.costs import num_parameters
@@ -50,8 +50,8 @@ class Footprint:
 
     def activations(self) -> float:
         """For one example."""
-        shape, hidden, is_bert = self.shape, self.shape.hidden_size, isinstance(self.shape, BertConfig)
-        layer = 10 * hidden + (2 if is_bert else 5) * shape.intermediate_size
+        shape, hidden = self.shape, self.shape.hidden_size
+        layer = shape.saved_activations
         if not self.has_flash:
             layer += shape.num_attention_heads * self.length
         if self.zero.stage == 0 and self._width == 2:  # under autocast the norms work in fp32, and are cast after

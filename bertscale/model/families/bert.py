@@ -1,0 +1,205 @@
+"""BERT (Devlin et al., 2018), on a flat run of tokens with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bertscale.config.train import ModelConfig
+from bertscale.model import cpu_kernels, flops
+from bertscale.model.attention import attend
+from bertscale.model.config import EncoderConfig, HeadKind, HeadLayout
+from bertscale.model.cpu_kernels import Embedding, LayerNorm, dropout
+from bertscale.model.layers import ACTIVATIONS, Transform
+from bertscale.model.packing import Packed, Spans
+from bertscale.model.stack import LayerStack
+from bertscale.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class BertConfig(EncoderConfig):
+    model_type: ClassVar[str] = "bert"
+    class_prefix: ClassVar[str] = "Bert"
+    supported: ClassVar[dict[str, list[Any]]] = {
+        "position_embedding_type": ["absolute"],
+        "is_decoder": [False],
+        "tie_word_embeddings": [True],
+        "hidden_act": list(ACTIVATIONS),
+    }
+    stored_modules: ClassVar[dict[str, str]] = {
+        "encoder.embeddings.word": "bert.embeddings.word_embeddings",
+        "encoder.embeddings.position": "bert.embeddings.position_embeddings",
+        "encoder.embeddings.segment": "bert.embeddings.token_type_embeddings",
+        "encoder.embeddings.norm": "bert.embeddings.LayerNorm",
+        "encoder.layers.#.query": "bert.encoder.layer.#.attention.self.query",
+        "encoder.layers.#.key": "bert.encoder.layer.#.attention.self.key",
+        "encoder.layers.#.value": "bert.encoder.layer.#.attention.self.value",
+        "encoder.layers.#.attention_output": "bert.encoder.layer.#.attention.output.dense",
+        "encoder.layers.#.attention_norm": "bert.encoder.layer.#.attention.output.LayerNorm",
+        "encoder.layers.#.up": "bert.encoder.layer.#.intermediate.dense",
+        "encoder.layers.#.down": "bert.encoder.layer.#.output.dense",
+        "encoder.layers.#.output_norm": "bert.encoder.layer.#.output.LayerNorm",
+        "transform.dense": "cls.predictions.transform.dense",
+        "transform.norm": "cls.predictions.transform.LayerNorm",
+        "decoder": "cls.predictions",
+        "pooler.dense": "bert.pooler.dense",
+        "nsp": "cls.seq_relationship",
+    }
+    tied_decoder_weight: ClassVar[str] = "cls.predictions.decoder.weight"
+
+    max_position_embeddings: int = 512
+    type_vocab_size: int = 2
+    hidden_act: str = "gelu"
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    layer_norm_eps: float = 1e-12
+    initializer_range: float = 0.02
+    pad_token_id: int | None = 0
+
+    @classmethod
+    def from_settings(cls, settings: ModelConfig, tokenizer: Tokenizer) -> Self:
+        return cls(
+            vocab_size=tokenizer.size,
+            hidden_size=settings.hidden_size,
+            num_hidden_layers=settings.num_hidden_layers,
+            num_attention_heads=settings.num_attention_heads,
+            intermediate_size=settings.intermediate_size,
+            max_position_embeddings=settings.max_position_embeddings,
+            pad_token_id=tokenizer.pad_id,
+        )
+
+    def with_dropout(self, rate: float) -> Self:
+        return replace(self, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate)
+
+    @property
+    def has_segments(self) -> bool:
+        return self.type_vocab_size > 1
+
+    def build_encoder(self) -> "Encoder":
+        return Encoder(self)
+
+    def build_transform(self) -> Transform:
+        return Transform(self.hidden_size, self.hidden_act, self.layer_norm_eps, bias=True)
+
+    def head_layout(self, kind: HeadKind) -> HeadLayout:
+        if kind == "span":
+            return HeadLayout(output_name="qa_outputs")
+        return HeadLayout(has_pooler=kind == "sequence", dropout=self.hidden_dropout_prob)
+
+    def pretraining_class(self, next_sentence: bool) -> str:
+        return "BertForPreTraining" if next_sentence else "BertForMaskedLM"
+
+    def current_name(self, name: str) -> str:
+        name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
+        name = name.replace("LayerNorm.beta", "LayerNorm.bias")
+        name = name.replace("cls.predictions.decoder.bias", "cls.predictions.bias")
+        return f"bert.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name
+
+    def encoder_flops(self, lengths: np.ndarray, outputs: np.ndarray) -> float:
+        input_rows = float(lengths.sum()) * self.num_hidden_layers
+        output_rows = flops.output_rows(lengths, outputs, self.num_hidden_layers)
+        # Keys and values are projected for every row, but queries and attention's result only for the outputs.
+        projections = self.hidden_size**2 * (2 * input_rows + 2 * output_rows)
+        feed_forward = 2 * self.hidden_size * self.intermediate_size * output_rows
+        return flops.FLOPS_PER_MULTIPLY_ADD * (projections + feed_forward) + self.attention_flops(lengths, outputs)
+
+    def attention_flops(self, lengths: np.ndarray, outputs: np.ndarray) -> float:
+        pairs = (self.num_hidden_layers - 1) * flops.global_pairs(lengths, lengths)
+        pairs += flops.global_pairs(outputs, lengths)
+        return flops.of_attention(pairs, self.hidden_size)
+
+    @property
+    def saved_activations(self) -> int:
+        return 10 * self.hidden_size + 2 * self.intermediate_size
+
+
+CONFIG = BertConfig
+
+
+class Encoder(LayerStack):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embeddings = Embeddings(config)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+
+    def forward(self, tokens: Packed) -> Tensor:
+        """Return the last hidden state of the tokens in `tokens.output_indices`."""
+        x = self.embeddings(tokens.input_ids, tokens.token_type_ids, tokens.position_ids)  # [tokens, hidden]
+        *layers, last = self.layers
+        for layer in layers:
+            x = self.run_layer(layer, x, tokens.spans, None, tokens.spans)  # [tokens, hidden]
+        # Nothing attends to the last layer's output, so it is computed only where it is needed.
+        return self.run_layer(last, x, tokens.spans, tokens.output_indices, tokens.output_spans)  # [outputs, hidden]
+
+
+class Embeddings(nn.Module):
+    is_compilable = True
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.word = Embedding(config.vocab_size, config.hidden_size)
+        self.position = Embedding(config.max_position_embeddings, config.hidden_size)
+        self.segment = Embedding(config.type_vocab_size, config.hidden_size)
+        self.norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.dropout = config.hidden_dropout_prob
+
+    def forward(self, input_ids: Tensor, token_type_ids: Tensor, position_ids: Tensor) -> Tensor:
+        segments = token_type_ids.clamp(max=self.segment.num_embeddings - 1)  # some BERTs have only one segment
+        x = self.word(input_ids) + self.segment(segments) + self.position(position_ids)  # [tokens, hidden]
+        return dropout(self.norm(x), self.dropout if self.training else 0.0)
+
+
+class Layer(nn.Module):
+    is_compilable = True
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.query = nn.Linear(config.hidden_size, config.hidden_size)
+        self.key = nn.Linear(config.hidden_size, config.hidden_size)
+        self.value = nn.Linear(config.hidden_size, config.hidden_size)
+        self.attention_output = nn.Linear(config.hidden_size, config.hidden_size)
+        self.attention_norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.up = nn.Linear(config.hidden_size, config.intermediate_size)
+        self.down = nn.Linear(config.intermediate_size, config.hidden_size)
+        self.output_norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.activation = ACTIVATIONS[config.hidden_act]
+        self.num_heads = config.num_attention_heads
+        self.dropout = config.hidden_dropout_prob
+        self.attention_dropout = config.attention_probs_dropout_prob
+
+    def forward(self, x: Tensor, spans: Spans, output_indices: Tensor | None, output_spans: Spans) -> Tensor:
+        """Return the next hidden state of the rows in `output_indices`, or of all rows if that is None."""
+        attention_dropout = self.attention_dropout if self.training else 0.0
+        hidden_dropout = self.dropout if self.training else 0.0
+
+        if output_indices is None:
+            query, key, value = project_to_heads(x, [self.query, self.key, self.value], self.num_heads)
+            output_spans = spans
+        else:
+            key, value = project_to_heads(x, [self.key, self.value], self.num_heads)  # [tokens, heads, head size]
+            x = x.index_select(0, output_indices)  # [outputs, hidden]
+            query = self.query(x).unflatten(-1, (self.num_heads, -1))  # [outputs, heads, head size]
+        attended = attend(query, key, value, output_spans, spans, attention_dropout).flatten(1)  # [outputs, hidden]
+        x = self.attention_norm(x + dropout(self.attention_output(attended), hidden_dropout))  # [outputs, hidden]
+        return self.output_norm(x + dropout(self.feed_forward(x), hidden_dropout))  # [outputs, hidden]
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        x = self.activation(self.up(x))  # [outputs, intermediate]
+        return self.down(x)  # [outputs, hidden]
+
+
+def project_to_heads(x: Tensor, linears: Sequence[nn.Linear], num_heads: int) -> Sequence[Tensor]:
+    """Apply linear layers of one size to `x`, and return each output as [rows, heads, head size].
+
+    On a GPU that is one matmul. A CPU would only pay for the copies.
+    """
+    if cpu_kernels.on_cpu(x):
+        return [linear(x).unflatten(-1, (num_heads, -1)) for linear in linears]
+    weight = torch.cat([linear.weight for linear in linears])  # [linears * hidden, hidden]
+    bias = torch.cat([linear.bias for linear in linears])
+    return F.linear(x, weight, bias).view(x.shape[0], len(linears), num_heads, -1).unbind(1)

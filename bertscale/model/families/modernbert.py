@@ -1,0 +1,280 @@
+"""ModernBERT (Warner et al., 2024): rotary positions, pre-norm, GeGLU, and local and global attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bertscale.config.train import ModelConfig
+from bertscale.errors import UserError
+from bertscale.model import flops
+from bertscale.model.attention import attend
+from bertscale.model.config import EncoderConfig, HeadKind, HeadLayout
+from bertscale.model.cpu_kernels import Embedding, LayerNorm, dropout
+from bertscale.model.layers import Transform
+from bertscale.model.names import TRAINING_ONLY
+from bertscale.model.packing import Packed, Spans
+from bertscale.model.stack import LayerStack
+from bertscale.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ModernBertConfig(EncoderConfig):
+    model_type: ClassVar[str] = "modernbert"
+    class_prefix: ClassVar[str] = "ModernBert"
+    supported: ClassVar[dict[str, list[Any]]] = {
+        "norm_bias": [False],
+        "attention_bias": [False],
+        "mlp_bias": [False],
+        "classifier_bias": [False],
+        "decoder_bias": [True],
+        "tie_word_embeddings": [True],
+        "hidden_activation": ["gelu"],
+        "classifier_activation": ["gelu"],
+        "rope_scaling": [None],
+        "classifier_pooling": ["cls", "mean"],
+    }
+    stored_modules: ClassVar[dict[str, str]] = {
+        "encoder.embeddings.word": "model.embeddings.tok_embeddings",
+        "encoder.embeddings.norm": "model.embeddings.norm",
+        "encoder.layers.#.attention_norm": "model.layers.#.attn_norm",
+        "encoder.layers.#.query_key_value": "model.layers.#.attn.Wqkv",
+        "encoder.layers.#.attention_output": "model.layers.#.attn.Wo",
+        "encoder.layers.#.feed_forward_norm": "model.layers.#.mlp_norm",
+        "encoder.layers.#.up": "model.layers.#.mlp.Wi",
+        "encoder.layers.#.down": "model.layers.#.mlp.Wo",
+        "encoder.norm": "model.final_norm",
+        "transform.dense": "head.dense",
+        "transform.norm": "head.norm",
+        # `transformers` has no next-sentence head for ModernBERT.
+        "pooler.dense": f"{TRAINING_ONLY}pooler",
+        "nsp": f"{TRAINING_ONLY}nsp",
+    }
+    tied_decoder_weight: ClassVar[str] = "decoder.weight"
+
+    max_position_embeddings: int = 8192
+    local_attention: int = 128
+    global_attn_every_n_layers: int = 3
+    global_rope_theta: float = 160000.0
+    local_rope_theta: float = 10000.0
+    attention_dropout: float = 0.0
+    embedding_dropout: float = 0.0
+    mlp_dropout: float = 0.0
+    classifier_pooling: str = "cls"
+    norm_eps: float = 1e-5
+    initializer_range: float = 0.02
+    pad_token_id: int | None = 50283
+    cls_token_id: int | None = 50281
+    sep_token_id: int | None = 50282
+    bos_token_id: int | None = 50281
+    eos_token_id: int | None = 50282
+
+    @classmethod
+    def from_settings(cls, settings: ModelConfig, tokenizer: Tokenizer) -> Self:
+        # A gated feed-forward has three matrices where BERT's has two, so this keeps the parameter count.
+        gated_size = settings.intermediate_size * 2 / 3
+        return cls(
+            vocab_size=tokenizer.size,
+            hidden_size=settings.hidden_size,
+            num_hidden_layers=settings.num_hidden_layers,
+            num_attention_heads=settings.num_attention_heads,
+            intermediate_size=64 * max(1, round(gated_size / 64)),
+            max_position_embeddings=settings.max_position_embeddings,
+            local_attention=settings.local_attention,
+            classifier_pooling="mean",
+            pad_token_id=tokenizer.pad_id,
+            cls_token_id=tokenizer.cls_id,
+            sep_token_id=tokenizer.sep_id,
+            bos_token_id=tokenizer.cls_id,
+            eos_token_id=tokenizer.sep_id,
+        )
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any], source: str) -> Self:
+        return super().from_json(fields | _from_transformers_5(fields, source), source)
+
+    def with_dropout(self, rate: float) -> Self:
+        return replace(self, attention_dropout=rate, embedding_dropout=rate, mlp_dropout=rate)
+
+    def window(self, layer: int) -> int | None:
+        """Return how many tokens to either side a token sees in a layer, or None if the layer is global."""
+        is_global = layer % self.global_attn_every_n_layers == 0
+        return None if is_global else self.local_attention // 2
+
+    def build_encoder(self) -> "Encoder":
+        return Encoder(self)
+
+    def build_transform(self) -> Transform:
+        return Transform(self.hidden_size, "gelu", self.norm_eps, bias=False)
+
+    def head_layout(self, kind: HeadKind) -> HeadLayout:
+        """Keep the masked-token transform in front of every head. `classifier_dropout` is 0 by default."""
+        pools_mean = kind == "sequence" and self.classifier_pooling == "mean"
+        return HeadLayout(pools_mean=pools_mean, has_transform=True)
+
+    def current_name(self, name: str) -> str:
+        return f"model.{name}" if name.startswith(("embeddings.", "layers.", "final_norm.")) else name
+
+    def encoder_flops(self, lengths: np.ndarray, outputs: np.ndarray) -> float:
+        input_rows = float(lengths.sum()) * self.num_hidden_layers
+        output_rows = flops.output_rows(lengths, outputs, self.num_hidden_layers)
+        # Queries, keys and values are projected for every row, but attention's result only for the outputs.
+        projections = self.hidden_size**2 * (3 * input_rows + output_rows)
+        feed_forward = 3 * self.hidden_size * self.intermediate_size * output_rows
+        return flops.FLOPS_PER_MULTIPLY_ADD * (projections + feed_forward) + self.attention_flops(lengths, outputs)
+
+    def attention_flops(self, lengths: np.ndarray, outputs: np.ndarray) -> float:
+        pairs = 0.0
+        for layer in range(self.num_hidden_layers):
+            window = self.window(layer)
+            if window is not None:
+                pairs += flops.local_pairs(lengths, window)
+            elif layer == self.num_hidden_layers - 1:
+                pairs += flops.global_pairs(outputs, lengths)
+            else:
+                pairs += flops.global_pairs(lengths, lengths)
+        return flops.of_attention(pairs, self.hidden_size)
+
+    @property
+    def saved_activations(self) -> int:
+        return 10 * self.hidden_size + 5 * self.intermediate_size
+
+
+CONFIG = ModernBertConfig
+
+
+def _from_transformers_5(fields: dict[str, Any], source: str) -> dict[str, Any]:
+    """Translate the layer pattern and the rotary bases, as `transformers` 5 writes them, into the older fields.
+
+    We write the older fields, which both versions read.
+    """
+    older = {}
+    is_global = [kind == "full_attention" for kind in fields.get("layer_types") or []]
+    if is_global:
+        period = [*is_global[1:], True].index(True) + 1
+        if is_global != [number % period == 0 for number in range(len(is_global))]:
+            raise UserError(f"init={source} has layer_types in which global layers do not recur evenly.")
+        older["global_attn_every_n_layers"] = period
+    for kind, rope in (fields.get("rope_parameters") or {}).items():
+        if rope.get("rope_type", "default") != "default":
+            raise UserError(f"init={source} has rope_type={rope['rope_type']}; bertscale runs only the default.")
+        name = "global_rope_theta" if kind == "full_attention" else "local_rope_theta"
+        older[name] = rope["rope_theta"]
+    return older
+
+
+class Encoder(LayerStack):
+    config: ModernBertConfig
+
+    def __init__(self, config: ModernBertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embeddings = Embeddings(config)
+        self.layers = nn.ModuleList(Layer(config, number) for number in range(config.num_hidden_layers))
+        self.norm = LayerNorm(config.hidden_size, config.norm_eps, bias=False)
+
+    def forward(self, tokens: Packed) -> Tensor:
+        """Return the last hidden state of the tokens in `tokens.output_indices`."""
+        config = self.config
+        x = self.embeddings(tokens)  # [tokens, hidden]
+        local_rope = rope_cos_sin(tokens, config.head_size, config.local_rope_theta)
+        global_rope = rope_cos_sin(tokens, config.head_size, config.global_rope_theta)
+        for number, layer in enumerate(self.layers):
+            cos_sin = global_rope if config.window(number) is None else local_rope
+            # Nothing attends to the last layer's output, so it is computed only where it is needed.
+            output_indices = tokens.output_indices if number == len(self.layers) - 1 else None
+            x = self.run_layer(layer, x, cos_sin, tokens.spans, output_indices, tokens.output_spans)
+        return self.norm(x)  # [outputs, hidden]
+
+
+class Embeddings(nn.Module):
+    def __init__(self, config: ModernBertConfig) -> None:
+        super().__init__()
+        self.word = Embedding(config.vocab_size, config.hidden_size)
+        self.norm = LayerNorm(config.hidden_size, config.norm_eps, bias=False)
+        self.dropout = config.embedding_dropout
+
+    def forward(self, tokens: Packed) -> Tensor:
+        x = self.norm(self.word(tokens.input_ids))  # [tokens, hidden]
+        return dropout(x, self.dropout if self.training else 0.0)
+
+
+class Layer(nn.Module):
+    is_compilable = True
+
+    def __init__(self, config: ModernBertConfig, number: int) -> None:
+        super().__init__()
+        hidden = config.hidden_size
+        # The first layer's input was normalised by the embeddings.
+        self.attention_norm = LayerNorm(hidden, config.norm_eps, bias=False) if number > 0 else None
+        self.query_key_value = nn.Linear(hidden, 3 * hidden, bias=False)
+        self.attention_output = nn.Linear(hidden, hidden, bias=False)
+        self.feed_forward_norm = LayerNorm(hidden, config.norm_eps, bias=False)
+        self.up = nn.Linear(hidden, 2 * config.intermediate_size, bias=False)
+        self.down = nn.Linear(config.intermediate_size, hidden, bias=False)
+        self.window = config.window(number)
+        self.num_heads = config.num_attention_heads
+        self.attention_dropout = config.attention_dropout
+        self.dropout = config.mlp_dropout
+
+    def forward(
+        self,
+        x: Tensor,
+        cos_sin: tuple[Tensor, Tensor],
+        spans: Spans,
+        output_indices: Tensor | None,
+        output_spans: Spans,
+    ) -> Tensor:
+        """Return the next hidden state of the rows in `output_indices`, or of all rows if that is None."""
+        attention_dropout = self.attention_dropout if self.training else 0.0
+        mlp_dropout = self.dropout if self.training else 0.0
+
+        projected = self.query_key_value(self.attention_norm(x) if self.attention_norm else x)  # [tokens, 3 * hidden]
+        query, key, value = projected.unflatten(-1, (3, self.num_heads, -1)).unbind(1)  # [tokens, heads, head size]
+        query = apply_rope(query, *cos_sin)
+        key = apply_rope(key, *cos_sin)
+        if output_indices is None:
+            attended = attend(query, key, value, spans, spans, attention_dropout, self.window)
+        elif self.window is None:
+            attended = attend(query.index_select(0, output_indices), key, value, output_spans, spans, attention_dropout)
+        else:  # a window counts rows, so here the outputs can only be picked after the attention
+            attended = attend(query, key, value, spans, spans, attention_dropout, self.window)
+            attended = attended.index_select(0, output_indices)  # [outputs, heads, head size]
+        if output_indices is not None:
+            x = x.index_select(0, output_indices)
+        x = x + dropout(self.attention_output(attended.flatten(1)), attention_dropout)  # [outputs, hidden]
+
+        signal, gate = linear_in_halves(self.feed_forward_norm(x), self.up)  # [outputs, intermediate]
+        return x + self.down(dropout(F.gelu(signal.contiguous()) * gate, mlp_dropout))  # [outputs, hidden]
+
+
+def rope_cos_sin(tokens: Packed, head_size: int, theta: float) -> tuple[Tensor, Tensor]:
+    """Return the cosine and the signed sine of each token's rotary angles, each [tokens, 1, head size] in fp32."""
+    device = tokens.position_ids.device
+    frequencies = 1 / theta ** (torch.arange(0, head_size, 2, device=device) / head_size)  # [head size / 2]
+    positions = torch.arange(tokens.spans.max_length, device=device)  # [length]
+    angles = (positions[:, None] * frequencies)[:, None, :]  # [length, 1, head size / 2]
+    cos = angles.cos()
+    sin = angles.sin()
+    cos = torch.cat([cos, cos], -1)[tokens.position_ids]
+    sin = torch.cat([-sin, sin], -1)[tokens.position_ids]
+    return cos, sin
+
+
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate `x`, which is [tokens, heads, head size]. Rolling it by half a head swaps the two halves."""
+    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.shape[-1] // 2, -1), sin.to(x.dtype))
+
+
+def linear_in_halves(x: Tensor, linear: nn.Linear) -> Sequence[Tensor]:
+    """Return the two halves of a linear layer's output.
+
+    Compiled code makes two matmuls, because there joining the halves' gradients costs a tenth of a step.
+    """
+    if torch.compiler.is_compiling():
+        return [F.linear(x, half) for half in linear.weight.chunk(2)]
+    return linear(x).chunk(2, -1)
