@@ -1,6 +1,6 @@
-"""Torch's own operations, except on a CPU, where some are slow or sum bf16 gradients in bf16.
+"""Replacements for the CPU kernels of torch that are slow, or that sum bf16 gradients in bf16.
 
-Each function computes what its namesake in `torch.nn.functional` does, and calls that on any other device.
+Each computes what its counterpart in `torch.nn` does, and calls torch on any other device and in compiled code.
 """
 
 import math
@@ -13,12 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_LEVELS = 2**16
+_LEVELS = 2**16  # the values of the 16 random bits that decide whether an element is dropped
+_SHORT = 512  # up to this length, storing attention's probabilities costs little memory
 CACHED_ELEMENTS = 2**18  # a chunk of this size stays in a core's cache between passes over it
 _own_dropout = True
 
 
 def on_cpu(x: Tensor) -> bool:
+    """Return whether `x` is on a CPU and outside compiled code, which is where these kernels apply."""
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
@@ -53,34 +55,44 @@ class LayerNorm(nn.LayerNorm):
             return torch.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         # The CPU kernel adds up the weight's and bias's gradients in bf16: 30% off at 4,000 tokens.
         normalized = F.layer_norm(input, self.normalized_shape, eps=self.eps)
-        return normalized * self.weight if self.bias is None else torch.addcmul(self.bias, normalized, self.weight)
+        if self.bias is None:
+            return normalized * self.weight
+        return torch.addcmul(self.bias, normalized, self.weight)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     if rate == 0:
         return x
-    return _Dropout.apply(x, rate, _next_seed()) if has_own_dropout(x) else torch.dropout(x, rate, train=True)
+    if has_own_dropout(x):
+        return _Dropout.apply(x, rate, _next_seed())
+    return torch.dropout(x, rate, train=True)
 
 
 def keep_mask(like: Tensor, rate: float, seed: int | None = None) -> Tensor:
-    """Ones, and zeros at `rate`, from 16 random bits an element. Torch's own draw costs up to a sixth of a step."""
+    """Return a mask of ones, with zeros at `rate`.
+
+    It takes 16 random bits per element, because torch's own draw costs up to a sixth of a step.
+    """
+    if seed is None:
+        seed = _next_seed()
     size = like.numel()
-    bits = np.random.SFC64(_next_seed() if seed is None else seed).random_raw(math.ceil(size / 4))
+    bits = np.random.SFC64(seed).random_raw(math.ceil(size / 4))
     keep = bits.view(np.uint16)[:size] >= round(rate * _LEVELS)
     return torch.from_numpy(keep.view(np.uint8)).view(like.shape).to(like.dtype)
 
 
 def _next_seed() -> int:
-    """From torch's generator, so that `manual_seed` and activation checkpointing govern our masks too."""
+    """Draw a seed from torch's generator, so that `manual_seed` and activation checkpointing govern our masks too."""
     return int(torch.randint(2**62, ()))
 
 
 class _Dropout(torch.autograd.Function):
-    """Draws the mask again for the backward pass, in place of storing it."""
+    """This dropout draws its mask again for the backward pass, instead of storing it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, rate: float, seed: int) -> Tensor:
-        ctx.rate, ctx.seed = rate, seed
+        ctx.rate = rate
+        ctx.seed = seed
         return keep_mask(x, rate, seed).mul_(x).mul_(1 / (1 - rate))
 
     @staticmethod
@@ -89,31 +101,37 @@ class _Dropout(torch.autograd.Function):
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss in fp32, and each row's likeliest class. May overwrite `logits`."""
+    """Return the summed loss in fp32, and each row's likeliest class. This may overwrite `logits`."""
     if on_cpu(logits):
         return _CrossEntropy.apply(logits, labels)
     return F.cross_entropy(logits.float(), labels, reduction="sum"), logits.argmax(-1)
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Turns the logits into their gradient in place, a few rows at a time, so that no fp32 copy of them is made."""
+    """This loss turns the logits into their gradient in place, a few rows at a time, and so needs no fp32 copy."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         ctx.gradient = logits.detach()
-        losses, predicted = torch.empty(len(labels), dtype=torch.float32), torch.empty_like(labels)
-        rows = max(1, CACHED_ELEMENTS * torch.get_num_threads() // logits.shape[1])
-        for start in range(0, len(labels), rows):
-            part = slice(start, start + rows)
-            scores = ctx.gradient[part].float()
-            probabilities = scores.softmax(-1)
-            # NumPy's argmax is vectorised, and its indexing has less overhead.
-            z, p, label, row = scores.numpy(), probabilities.numpy(), labels[part].numpy(), np.arange(len(scores))
-            best = predicted.numpy()[part] = z.argmax(-1)
+        losses = torch.empty(len(labels), dtype=torch.float32)
+        predicted = torch.empty_like(labels)
+        chunk_rows = max(1, CACHED_ELEMENTS * torch.get_num_threads() // logits.shape[1])
+        for start in range(0, len(labels), chunk_rows):
+            part = slice(start, start + chunk_rows)
+            chunk = ctx.gradient[part].float()  # [chunk rows, classes]
+            softmax = chunk.softmax(-1)
+            # NumPy's argmax is vectorised, and its indexing has less overhead. The arrays share the tensors' memory.
+            scores = chunk.numpy()
+            probabilities = softmax.numpy()
+            label = labels[part].numpy()
+            row = np.arange(len(chunk))
+            best = scores.argmax(-1)
+            predicted.numpy()[part] = best
             with np.errstate(invalid="ignore"):
-                losses.numpy()[part] = z[row, best] - z[row, label] - np.log(p[row, best])
-            p[row, label] -= 1
-            ctx.gradient[part] = probabilities
+                # The label's own probability may underflow, but that of the likeliest class cannot.
+                losses.numpy()[part] = scores[row, best] - scores[row, label] - np.log(probabilities[row, best])
+            probabilities[row, label] -= 1
+            ctx.gradient[part] = softmax
         ctx.mark_non_differentiable(predicted)
         return losses.sum(), predicted
 
@@ -122,3 +140,59 @@ class _CrossEntropy(torch.autograd.Function):
         gradient = ctx.gradient
         del ctx.gradient
         return gradient.mul_(float(grad)), None
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: float) -> Tensor:
+    """Return scaled dot-product attention with dropout at `rate`. Tensors are [examples, heads, length, head size]."""
+    if has_own_dropout(query):
+        is_short_bf16 = query.dtype == torch.bfloat16 and key.shape[2] <= _SHORT
+        if rate or is_short_bf16:
+            return _Attention.apply(query, key, value, bias, rate)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask=bias, dropout_p=rate)
+
+
+class _Attention(torch.autograd.Function):
+    """On a CPU, any dropout sends torch's attention down an unfused path in fp32, and its bf16 backward is slow.
+
+    This kernel works through a few heads at a time, in cache. For the backward pass it keeps one number per score:
+    the probability, negated where dropout kept it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: float) -> Tensor:
+        bias = bias.expand(-1, query.shape[1], -1, -1).flatten(0, 1)  # [examples * heads, 1 or queries, keys]
+        output = torch.empty_like(query)
+        signed = []
+        for part, (q, k, v, out) in _by_heads(query, key, value, output):
+            # The probabilities are [heads in the chunk, queries, keys].
+            probabilities = torch.baddbmm(bias[part], q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1)
+            kept = keep_mask(probabilities, rate).mul_(probabilities) if rate else probabilities
+            out.baddbmm_(kept, v, beta=0, alpha=1 / (1 - rate))
+            signed.append(probabilities.sub_(kept, alpha=2))
+        ctx.rate = rate
+        ctx.save_for_backward(query, key, value, *signed)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, *signed = ctx.saved_tensors
+        grads = [torch.empty_like(x) for x in (query, key, value)]
+        scale = query.shape[-1] ** -0.5 / (1 - ctx.rate)
+        chunks = _by_heads(query, key, value, grad, *grads)
+        for (_, (q, k, v, d_out, d_q, d_k, d_v)), stored in zip(chunks, signed, strict=True):
+            minus_kept = stored.clamp_max(0)
+            d_v.baddbmm_(minus_kept.mT, d_out, beta=0, alpha=-1 / (1 - ctx.rate))
+            minus_d_scores = torch.bmm(d_out, v.mT).mul_(minus_kept)
+            minus_d_scores.addcmul_(stored.abs(), minus_d_scores.sum(-1, keepdim=True), value=-1)
+            d_q.baddbmm_(minus_d_scores, k, beta=0, alpha=-scale)
+            d_k.baddbmm_(minus_d_scores.mT, q, beta=0, alpha=-scale)
+        return *grads, None, None
+
+
+def _by_heads(query: Tensor, key: Tensor, *others: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
+    """Yield the tensors in chunks of as many heads as have their scores fit in cache, each with its slice."""
+    heads = max(1, CACHED_ELEMENTS // (query.shape[2] * key.shape[2])) * torch.get_num_threads()
+    flat = [x.flatten(0, 1) for x in (query, key, *others)]  # [examples * heads, length, head size]
+    for start in range(0, len(flat[0]), heads):
+        part = slice(start, start + heads)
+        yield part, [x[part] for x in flat]

@@ -50,7 +50,7 @@ class TaskBatch(NamedTuple):
 
 
 class _Output(nn.Linear):
-    """This layer always runs in fp32. That costs nothing, and 16-bit logits would tie answer spans and similarity scores."""
+    """This layer runs in fp32, at no cost, because 16-bit logits would tie answer spans and similarity scores."""
 
     def forward(self, input: Tensor) -> Tensor:
         with torch.autocast(input.device.type, enabled=False):

@@ -8,23 +8,26 @@ from torch import Tensor
 
 
 class LossOutput(NamedTuple):
-    """One objective on one micro-batch. Sums, not means: the step divides by its whole count of targets."""
+    """The result of one objective on one micro-batch.
+
+    It holds sums, not means, because the step divides by its whole count of targets.
+    """
 
     loss: Tensor  # scalar, fp32
     correct: Tensor | None  # scalar, where the objective has an accuracy
     outputs: Tensor  # what evaluation needs: predicted ids, or logits
 
 
-def sums_of(scores: Mapping[str, LossOutput]) -> dict[str, Tensor]:
+def sums_of(results: Mapping[str, LossOutput]) -> dict[str, Tensor]:
     """Return what adds up over micro-batches and ranks, as NAME/loss and NAME/correct."""
     sums = {}
-    for name, score in scores.items():
-        sums[f"{name}/loss"] = score.loss.detach()
-        if score.correct is not None:
-            sums[f"{name}/correct"] = score.correct
+    for name, result in results.items():
+        sums[f"{name}/loss"] = result.loss.detach()
+        if result.correct is not None:
+            sums[f"{name}/correct"] = result.correct
     return sums
 
 
-def weighted_loss(scores: Mapping[str, LossOutput], weights: Tensor) -> Tensor:
-    """`weights` has one number for each objective, in order."""
-    return (torch.stack([score.loss for score in scores.values()]) * weights).sum()
+def weighted_loss(results: Mapping[str, LossOutput], weights: Tensor) -> Tensor:
+    """Return the weighted sum of the losses. `weights` has one number for each objective, in order."""
+    return (torch.stack([result.loss for result in results.values()]) * weights).sum()

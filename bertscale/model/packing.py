@@ -1,4 +1,7 @@
-"""A micro-batch as one flat run of tokens with offsets. Built on the host, so the model never waits for a size."""
+"""A micro-batch as one flat run of tokens with offsets.
+
+It is built on the host, so the model never waits for a size.
+"""
 
 import math
 from typing import NamedTuple
@@ -25,21 +28,25 @@ class Packed(NamedTuple):
     fillers: int = 0  # the examples at the end that only make the sizes round
 
 
-def pack(input_ids: np.ndarray, offsets: np.ndarray, first_length: np.ndarray, read: np.ndarray | None) -> Packed:
-    """Example i is `input_ids[offsets[i]:offsets[i + 1]]`, and its first `first_length[i]` tokens are segment 0.
+def pack(
+    input_ids: np.ndarray, offsets: np.ndarray, first_length: np.ndarray, output_indices: np.ndarray | None
+) -> Packed:
+    """Return the examples as the tensors that an encoder takes.
 
-    `read` must hold at least one token of every example.
+    Example i is `input_ids[offsets[i]:offsets[i + 1]]`, and its first `first_length[i]` tokens are segment 0.
+    `output_indices` must hold at least one token of every example.
     """
     offsets = offsets.astype(np.int64)
     lengths = np.diff(offsets)
     position_ids = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+    output_offsets = offsets if output_indices is None else np.searchsorted(output_indices, offsets)
     return Packed(
         input_ids=as_long(input_ids),
         token_type_ids=as_long(position_ids >= np.repeat(first_length, lengths)),
         position_ids=as_long(position_ids),
         spans=_spans(offsets),
-        output_indices=None if read is None else as_long(read),
-        output_spans=_spans(offsets if read is None else np.searchsorted(read, offsets)),
+        output_indices=None if output_indices is None else as_long(output_indices),
+        output_spans=_spans(output_offsets),
     )
 
 
@@ -50,24 +57,25 @@ def pad_to_round_sizes(tokens: Packed, max_length: int) -> Packed:
     """
     assert tokens.output_indices is not None
     offsets = tokens.spans.cu_seqlens.numpy()
-    read = tokens.output_indices.numpy()
-    multiple = max(16, 2 ** int(math.log2((len(offsets) - 1) * max_length)) // 128)
+    output_indices = tokens.output_indices.numpy()
+    max_tokens = (len(offsets) - 1) * max_length
+    multiple = max(16, 2 ** int(math.log2(max_tokens)) // 128)
     fillers = math.ceil(2 * multiple / (max_length - 1))
-    extra_outputs = fillers + -(len(read) + fillers) % multiple
+    extra_outputs = fillers + -(len(output_indices) + fillers) % multiple
     extra_tokens = extra_outputs + -(offsets[-1] + extra_outputs) % multiple
 
     lengths = _split_evenly(extra_tokens, fillers)
     positions = np.concatenate([np.arange(length) for length in lengths])
-    is_read = positions < np.repeat(_split_evenly(extra_outputs, fillers), lengths)
-    read = np.concatenate([read, offsets[-1] + np.flatnonzero(is_read)])
+    is_output = positions < np.repeat(_split_evenly(extra_outputs, fillers), lengths)
+    output_indices = np.concatenate([output_indices, offsets[-1] + np.flatnonzero(is_output)])
     offsets = np.concatenate([offsets, offsets[-1] + lengths.cumsum()])
     return Packed(
         input_ids=extended(tokens.input_ids, np.zeros(extra_tokens)),
         token_type_ids=extended(tokens.token_type_ids, np.zeros(extra_tokens)),
         position_ids=extended(tokens.position_ids, positions),
         spans=_spans(offsets)._replace(max_length=max_length),
-        output_indices=as_long(read),
-        output_spans=_spans(np.searchsorted(read, offsets))._replace(max_length=max_length),
+        output_indices=as_long(output_indices),
+        output_spans=_spans(np.searchsorted(output_indices, offsets))._replace(max_length=max_length),
         fillers=fillers,
     )
 

@@ -17,10 +17,10 @@ PAPER_MASK_RATE = 0.15
 
 def collate(examples: Examples, next_sentence: bool) -> PretrainingBatch:
     masked = examples.masked_indices
-    read = np.union1d(examples.offsets[:-1], masked)
+    output_indices = np.union1d(examples.offsets[:-1], masked)  # [CLS] and the masked positions
     return PretrainingBatch(
-        tokens=pack(examples.input_ids, examples.offsets, examples.first_length, read),
-        masked=as_long(read.searchsorted(masked)),
+        tokens=pack(examples.input_ids, examples.offsets, examples.first_length, output_indices),
+        masked=as_long(output_indices.searchsorted(masked)),
         masked_labels=as_long(examples.masked_labels),
         next_sentence_label=as_long(examples.next_sentence_label) if next_sentence else None,
     )
@@ -29,7 +29,10 @@ def collate(examples: Examples, next_sentence: bool) -> PretrainingBatch:
 def training_loader(
     stream: ExampleStream, masks: str, rate: float, next_sentence: bool, tokenizer: Tokenizer
 ) -> Callable[[int, int], PretrainingBatch]:
-    """Fresh masks depend on the seed and the position alone, so neither a restart nor the ranks change them."""
+    """Return a function that loads the examples from `start` to `stop` of the stream.
+
+    Fresh masks depend on the seed and the position alone, so neither a restart nor the ranks change them.
+    """
     seed = np.random.SeedSequence(stream.seed).generate_state(1, np.uint64)
 
     def load(start: int, stop: int) -> PretrainingBatch:

@@ -27,7 +27,9 @@ NUM_FILLS = 8
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, float]:
-    manifest, tokenizer, folder = read_manifest(config.data), load_shard_tokenizer(config.data), open_model(config.init)
+    manifest = read_manifest(config.data)
+    tokenizer = load_shard_tokenizer(config.data)
+    folder = open_model(config.init)
     if load_tokenizer(config.init).fingerprint != tokenizer.fingerprint:
         raise other_tokenizer(config.data, config.init)
     check_length(config.data, manifest, folder.config, config.init)
@@ -37,7 +39,8 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
         if validate is None:
             raise UserError(f"data={config.data} has no validation examples. Shard the corpus with holdout= above 0.")
         device = hardware.local_device()
-        model.to(device, hardware.DTYPES[hardware.choose_precision(config.train.precision, device)])
+        precision = hardware.choose_precision(config.train.precision, device)
+        model.to(device, hardware.DTYPES[precision])
         evaluation = validate(evaluator(model, Cluster(0, 1, device), config.train.micro_batch_size))
     return metrics.under("eval", evaluation.metrics)
 
@@ -53,19 +56,24 @@ def other_tokenizer(data: str, init: str) -> UserError:
     )
 
 
-def check_length(data: str, manifest: Manifest, shape: EncoderConfig, init: str | None) -> None:
-    if manifest.max_length > shape.max_position_embeddings:
+def check_length(data: str, manifest: Manifest, encoder_config: EncoderConfig, init: str | None) -> None:
+    """Refuse shards whose examples are longer than the model takes."""
+    limit = encoder_config.max_position_embeddings
+    if manifest.max_length > limit:
         remedy = "" if init else f", or set model.max_position_embeddings={manifest.max_length}"
         raise UserError(
             f"The examples in {data} have up to {manifest.max_length} tokens, and the model takes "
-            f"{shape.max_position_embeddings}. Shard with max_length={shape.max_position_embeddings}{remedy}."
+            f"{limit}. Shard with max_length={limit}{remedy}."
         )
 
 
 def validation(
     data: str, manifest: Manifest, tokenizer: Tokenizer, cap: int, next_sentence: bool
 ) -> Callable[[Evaluator], Evaluation] | None:
-    """Scores the same examples, with their stored masks, whatever the run's seed. None if there are none."""
+    """Return a function that scores a model, or None if there are no validation examples.
+
+    It scores the same examples, with their stored masks, whatever the run's seed.
+    """
     count = min(cap, sum(file.rows for file in manifest.validation))
     stream = ExampleStream(data, manifest.validation, seed=[])
 
@@ -73,25 +81,28 @@ def validation(
         return collate(stream.read(start, stop), next_sentence)
 
     def validate(run: Evaluator) -> Evaluation:
-        sums, predicted = zip(*run(load, count, _keep), strict=True)
+        sums, predicted = zip(*run(load, count, _sums_and_predictions), strict=True)
         scores = metrics.means(functools.reduce(metrics.add, sums)) | {"examples": count}
-        return Evaluation(scores, _fills(load(0, min(count, NUM_FILLS)), itertools.chain(*predicted), tokenizer))
+        first_examples = load(0, min(count, NUM_FILLS))
+        return Evaluation(scores, _fills(first_examples, itertools.chain(*predicted), tokenizer))
 
     return validate if count else None
 
 
-def _keep(batch: PretrainingBatch, scores: dict[str, LossOutput]) -> tuple[dict[str, float], list[int]]:
+def _sums_and_predictions(batch: PretrainingBatch, scores: dict[str, LossOutput]) -> tuple[dict[str, float], list[int]]:
     sums: dict[str, float] = {f"{name}/targets": count for name, count in batch.num_targets().items()}
     sums |= {key: float(value) for key, value in sums_of(scores).items()}
     return sums, scores["mlm"].outputs.tolist()
 
 
 def _fills(batch: PretrainingBatch, predicted: Iterator[int], tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    """Each example's text, with what its masks hide and what the model took them for."""
-    ids, fills = batch.tokens.input_ids.tolist(), []
+    """Return each example's text, with what its masks hide and what the model took them for."""
+    ids = batch.tokens.input_ids.tolist()
     assert batch.tokens.output_indices is not None
     targets = zip(batch.masked_labels.tolist(), predicted, strict=False)
-    answers = dict(zip(batch.tokens.output_indices[batch.masked].tolist(), targets, strict=True))
+    masked_indices = batch.tokens.output_indices[batch.masked].tolist()
+    answers = dict(zip(masked_indices, targets, strict=True))
+    fills = []
     for start, stop in itertools.pairwise(batch.tokens.spans.cu_seqlens.tolist()):
         shown = [answers[index] for index in range(start, stop) if ids[index] == tokenizer.mask_id]
         fills.append(
