@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,7 +20,7 @@ def train(*words, **keywords):
 def test_every_shipped_choice_composes_for_training_and_for_a_plan(choice):
     words = [choice, *(["phases.long.data=l"] if choice in ("recipe=two_phase", "recipe=large_batch") else [])]
     planned = compose(PlanConfig, "plan", ["data=d", "output=o", *words])
-    assert vars(train(*words)).items() <= vars(planned).items()
+    assert asdict(train(*words)).items() <= asdict(planned).items()
 
 
 def test_the_defaults_and_recipes_are_the_published_ones():
