@@ -1,18 +1,25 @@
 """The public Python functions, one for each command.
 
 Each takes the command's settings as typed (`"train.steps=100"`) or as keywords (`train={"steps": 100}`), and raises
-`UserError` where the command would print a message. Imports are late, so that `--help` is instant and a machine that
-only shards needs no torch.
+`UserError` where the command would print a message.
+
+A function checks its settings, then its paths, and only then imports the code that does the work. So `--help` is
+instant, a mistake is refused at once, and a machine that only shards needs no torch.
 """
 
 from __future__ import annotations
 
-import re
 from itertools import pairwise
-from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bertscale.errors import UserError
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from bertscale.pretrain.check.report import CheckReport
+    from bertscale.pretrain.plan import Plan
+    from bertscale.train.launch import Outcome
 
 __all__ = [
     "UserError",
@@ -32,123 +39,226 @@ __all__ = [
 ]
 
 
-def _run(
-    command: str, schema: str, function: str, overrides: tuple[str, ...], settings: dict[str, Any], **more: Any
-) -> Any:
-    from bertscale.config.compose import compose
-
-    config = compose(resolve_name(f"bertscale.config.{schema}"), command, overrides, settings)
-    return resolve_name(f"bertscale.{function}")(config, **more)
-
-
-def demo(*overrides: str, **settings: Any) -> Any:
+def demo(*overrides: str, **settings: Any) -> str:
     """Run the whole job on text that ships with Python: vocabulary, shards, training, filled-in masks.
 
     bertscale demo output=runs/demo
     """
-    return _run("demo", "train:DemoConfig", "demo:demo", overrides, settings)
+    from bertscale.config.compose import compose
+    from bertscale.config.train import DemoConfig
+
+    config = compose(DemoConfig, "demo", overrides, settings)
+
+    from bertscale.demo import demo as run_demo
+
+    return run_demo(config)
 
 
-def vocab(*overrides: str, **settings: Any) -> Any:
+def vocab(*overrides: str, **settings: Any) -> str:
     """Train a WordPiece vocabulary on a corpus.
 
     bertscale vocab input=corpus/ output=tokenizer size=30522
     """
-    return _run("vocab", "corpus:VocabConfig", "vocab:train_vocab", overrides, settings)
+    from bertscale.config.compose import compose
+    from bertscale.config.corpus import VocabConfig
+
+    config = compose(VocabConfig, "vocab", overrides, settings)
+
+    from bertscale.vocab import train_vocab
+
+    return train_vocab(config)
 
 
-def shard(*overrides: str, **settings: Any) -> Any:
+def shard(*overrides: str, **settings: Any) -> str:
     """Turn a corpus into Arrow shards of masked sentence pairs. Words that start with -- go to Beam.
 
     bertscale shard input=corpus/ output=shards tokenizer=google-bert/bert-base-uncased
     """
-    if beam_options := [word for word in overrides if word.startswith("--")]:
-        if any(option.startswith("--") and not re.search("^-|=", word) for option, word in pairwise(overrides)):
-            raise UserError("Join each Beam option to its value, as in --runner=DaskRunner.")
+    from bertscale import preflight
+    from bertscale.config.compose import compose
+    from bertscale.config.corpus import ShardConfig
+
+    overrides, beam_options = _split_beam_options(overrides)
+    if beam_options:
         settings = {"beam_options": beam_options, **settings}
-    overrides = tuple(word for word in overrides if not word.startswith("--"))
-    return _run("shard", "corpus:ShardConfig", "pipelines.shard_corpus:shard_corpus", overrides, settings)
+    config = compose(ShardConfig, "shard", overrides, settings)
+    preflight.shard(config)
+
+    from bertscale.pipelines.shard_corpus import shard_corpus
+
+    return shard_corpus(config)
 
 
-def inspect(*overrides: str, **settings: Any) -> Any:
+def inspect(*overrides: str, **settings: Any) -> str | dict[str, Any]:
     """Verify shards, and show what became of the text.
 
     bertscale inspect data=shards
     """
-    return _run("inspect", "corpus:InspectConfig", "data.inspection:inspect_shards", overrides, settings)
+    from bertscale.config.compose import compose
+    from bertscale.config.corpus import InspectConfig
+
+    config = compose(InspectConfig, "inspect", overrides, settings)
+
+    from bertscale.data.inspection import inspect_shards
+
+    return inspect_shards(config)
 
 
-def check(*overrides: str, **settings: Any) -> Any:
-    """Test that a machine or cluster computes rightly, and time a job on it. Launch it as you would the job.
+def check(*overrides: str, **settings: Any) -> CheckReport:
+    """Test that a machine or cluster computes correctly, and time a job on it. Launch it as you would the job.
 
     bertscale check model=base train.batch_size=256
     """
-    return _run("check", "plan:CheckConfig", "pretrain.check.command:check", overrides, settings)
+    from bertscale import preflight
+    from bertscale.config.compose import compose
+    from bertscale.config.plan import CheckConfig
+
+    config = compose(CheckConfig, "check", overrides, settings)
+    preflight.check(config)
+
+    from bertscale.pretrain.check.command import check as run_check
+
+    return run_check(config)
 
 
-def plan(*overrides: str, **settings: Any) -> Any:
+def plan(*overrides: str, **settings: Any) -> Plan | dict[str, Any]:
     """Estimate the memory and the hours that a run needs, before it is queued.
 
     bertscale plan model=large max_length=128 gpu=h100 num_gpus=8
     """
-    from bertscale.config.compose import as_typed
+    from bertscale import preflight
+    from bertscale.config.compose import as_typed, compose
+    from bertscale.config.plan import PlanConfig
 
-    return _run(
-        "plan", "plan:PlanConfig", "pretrain.plan:plan", overrides, settings, given=as_typed(overrides, settings)
-    )
+    config = compose(PlanConfig, "plan", overrides, settings)
+    preflight.plan(config)
+
+    from bertscale.pretrain.plan import plan as run_plan
+
+    return run_plan(config, given=as_typed(overrides, settings))
 
 
-def train(*overrides: str, **settings: Any) -> Any:
+def train(*overrides: str, **settings: Any) -> Outcome:
     """Pretrain on shards, or resume. `deepspeed launch/train.py` runs the same job on many ranks.
 
     bertscale train data=shards output=run model=mini train.steps=10000
     """
-    return _run("train", "train:TrainConfig", "pretrain.run:pretrain", overrides, settings)
+    from bertscale import preflight
+    from bertscale.config.compose import compose
+    from bertscale.config.train import TrainConfig
+
+    config = compose(TrainConfig, "train", overrides, settings)
+    preflight.train(config)
+
+    from bertscale.pretrain.run import pretrain
+
+    return pretrain(config)
 
 
-def evaluate(*overrides: str, **settings: Any) -> Any:
+def evaluate(*overrides: str, **settings: Any) -> dict[str, float]:
     """Score a model on the validation shards.
 
     bertscale evaluate init=run/model data=shards
     """
-    return _run("evaluate", "train:EvaluateConfig", "pretrain.evaluate:evaluate", overrides, settings)
+    from bertscale import preflight
+    from bertscale.config.compose import compose
+    from bertscale.config.train import EvaluateConfig
+
+    config = compose(EvaluateConfig, "evaluate", overrides, settings)
+    preflight.evaluate(config)
+
+    from bertscale.pretrain.evaluate import evaluate as run_evaluate
+
+    return run_evaluate(config)
 
 
-def finetune(*overrides: str, **settings: Any) -> Any:
+def finetune(*overrides: str, **settings: Any) -> dict[str, Any]:
     """Fine-tune a model on a labelled task, and score it.
 
     bertscale finetune init=run/model task=stsb data=STS-B output=stsb-run
     """
-    return _run("finetune", "finetune:FinetuneConfig", "finetune.run:finetune", overrides, settings)
+    from bertscale import preflight
+    from bertscale.config.compose import compose
+    from bertscale.config.finetune import FinetuneConfig
+
+    config = compose(FinetuneConfig, "finetune", overrides, settings)
+    preflight.finetune(config)
+
+    from bertscale.finetune.run import finetune as run_finetune
+
+    return run_finetune(config)
 
 
-def predict(*overrides: str, **settings: Any) -> Any:
+def predict(*overrides: str, **settings: Any) -> dict[str, Any] | str:
     """Fill in [MASK], or apply a fine-tuned model, to a text or to each line of a file.
 
     bertscale predict init=run/model text="Paris is the [MASK] of France."
     """
-    return _run("predict", "finetune:PredictConfig", "finetune.predict:predict", overrides, settings)
+    from bertscale import preflight
+    from bertscale.config.compose import compose
+    from bertscale.config.finetune import PredictConfig
+
+    config = compose(PredictConfig, "predict", overrides, settings)
+    preflight.predict(config)
+
+    from bertscale.finetune.predict import predict as run_predict
+
+    return run_predict(config)
 
 
-def export(*overrides: str, **settings: Any) -> Any:
+def export(*overrides: str, **settings: Any) -> Path:
     """Turn a checkpoint into a Hugging Face model folder.
 
     bertscale export run=run output=model
     """
-    return _run("export", "train:ExportConfig", "train.checkpoint.export:export", overrides, settings)
+    from bertscale import preflight
+    from bertscale.config.compose import compose
+    from bertscale.config.train import ExportConfig
+
+    config = compose(ExportConfig, "export", overrides, settings)
+    preflight.export(config)
+
+    from bertscale.train.checkpoint.export import export as run_export
+
+    return run_export(config)
 
 
-def report(*overrides: str, **settings: Any) -> Any:
+def report(*overrides: str, **settings: Any) -> Path:
     """Write one self-contained HTML page about a run, or several laid over each other.
 
     bertscale report run=run
     """
-    return _run("report", "monitor:ReportConfig", "monitor.report:report", overrides, settings)
+    from bertscale.config.compose import compose
+    from bertscale.config.monitor import ReportConfig
+
+    config = compose(ReportConfig, "report", overrides, settings)
+
+    from bertscale.monitor.report import report as run_report
+
+    return run_report(config)
 
 
-def dashboard(*overrides: str, **settings: Any) -> Any:
+def dashboard(*overrides: str, **settings: Any) -> str:
     """Create a W&B workspace for bertscale's metrics.
 
     bertscale dashboard entity=my-team project=bertscale
     """
-    return _run("dashboard", "monitor:DashboardConfig", "monitor.dashboard:dashboard", overrides, settings)
+    from bertscale.config.compose import compose
+    from bertscale.config.monitor import DashboardConfig
+
+    config = compose(DashboardConfig, "dashboard", overrides, settings)
+
+    from bertscale.monitor.dashboard import dashboard as run_dashboard
+
+    return run_dashboard(config)
+
+
+def _split_beam_options(words: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]]:
+    """Return the words that are settings, and those that go to Beam."""
+    for word, following in pairwise(words):
+        is_bare_value = not following.startswith("-") and "=" not in following
+        if word.startswith("--") and is_bare_value:
+            raise UserError("Join each Beam option to its value, as in --runner=DaskRunner.")
+    overrides = tuple(word for word in words if not word.startswith("--"))
+    beam_options = [word for word in words if word.startswith("--")]
+    return overrides, beam_options

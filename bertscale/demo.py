@@ -10,9 +10,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from bertscale import api, files
-from bertscale.config.train import DemoConfig
+from bertscale import files
+from bertscale.config.compose import compose
+from bertscale.config.corpus import ShardConfig, VocabConfig
+from bertscale.config.train import DemoConfig, TrainConfig
+from bertscale.model.fill_mask import MaskFiller
+from bertscale.model.folder import open_model
+from bertscale.pipelines.shard_corpus import shard_corpus
+from bertscale.pretrain.run import pretrain
+from bertscale.vocab import train_vocab
 
+VOCABULARY = ["size=2048"]
+SHARDING = ["max_length=64", "holdout=0.03"]
 TRAINING_MINUTES = 2
 TRAINING = ["recipe=fast", "model=tiny", "train.batch_size=32", "train.eval_every=200", "checkpoint.keep=1"]
 QUESTIONS = [
@@ -27,45 +36,61 @@ logger = logging.getLogger(__name__)
 
 
 def demo(config: DemoConfig) -> str:
-    """Each stage is skipped or resumed if an earlier demo got that far."""
-    from bertscale.model.fill_mask import MaskFiller
-    from bertscale.model.folder import open_model
-
+    """Run every stage. Each is skipped or resumed if an earlier demo got that far."""
     folder = Path(config.output)
-    corpus, tokenizer, shards, run = (folder / name for name in ("python-prose.jsonl", "tokenizer", "shards", "run"))
+    corpus = folder / "python-prose.jsonl"
+    tokenizer = folder / "tokenizer"
+    shards = folder / "shards"
+    run = folder / "run"
     if not corpus.exists():
         files.require_empty(folder)
         files.write_text(corpus, "".join(json.dumps({"text": text}) + "\n" for text in python_prose()))
+
     logger.info(f"1/3 A vocabulary, from Python's own documentation in {corpus}")
     if not tokenizer.exists():
-        api.vocab(input=corpus, output=tokenizer, size=2048)
+        train_vocab(compose(VocabConfig, "vocab", VOCABULARY, {"input": corpus, "output": tokenizer}))
+
     logger.info("2/3 Shards")
-    api.shard(input=corpus, output=shards, tokenizer=tokenizer, max_length=64, holdout=0.03)
+    shard_corpus(compose(ShardConfig, "shard", SHARDING, {"input": corpus, "output": shards, "tokenizer": tokenizer}))
+
     logger.info("3/3 Training")
     length = {"steps": config.steps} if config.steps else {"hours": TRAINING_MINUTES / 60}
-    outcome = api.train(*TRAINING, data=shards, output=run, train=length, wandb=vars(config.wandb))
+    settings = {"data": shards, "output": run, "train": length, "wandb": vars(config.wandb)}
+    outcome = pretrain(compose(TrainConfig, "train", TRAINING, settings))
 
-    filler, lines = MaskFiller.load(open_model(str(outcome.model))), [f"{outcome}\n"]
-    for question, [guesses] in zip(QUESTIONS, filler.fill(list(map(filler.encode, QUESTIONS)), top_k=3), strict=True):
-        lines += [question, "    " + ", ".join(f"{guess['token']} {guess['score']:.0%}" for guess in guesses)]
-    return "\n".join([*lines, f"\nCurves and more filled-in masks: {run / 'report.html'}"])
+    answers = "\n".join(_fill_masks(outcome.model))
+    return f"{outcome}\n\n{answers}\n\nCurves and more filled-in masks: {run / 'report.html'}"
+
+
+def _fill_masks(model: Path) -> Iterator[str]:
+    """Yield each question, and then a line of the model's best guesses."""
+    filler = MaskFiller.load(open_model(str(model)))
+    encoded = [filler.encode(question) for question in QUESTIONS]
+    for question, [guesses] in zip(QUESTIONS, filler.fill(encoded, top_k=3), strict=True):
+        yield question
+        yield "    " + ", ".join(f"{guess['token']} {guess['score']:.0%}" for guess in guesses)
 
 
 def python_prose() -> Iterator[str]:
-    """A document for each help topic, and one for the docstrings of each module, which is parsed and never run."""
-    library = Path(sysconfig.get_path("stdlib"))
-    modules = (
-        path
-        for name in sorted(sys.stdlib_module_names - {"idlelib", "lib2to3", "pydoc_data"})
-        for path in [*library.glob(f"{name}.py"), *sorted(library.glob(f"{name}/*.py"))]
-    )
-    for text in [*(topics[name] for name in sorted(topics)), *map(_docstrings, modules)]:
-        paragraphs = (" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", text))
-        if prose := [paragraph for paragraph in paragraphs if _is_prose(paragraph)]:
+    """Yield a document for each help topic, and one for the docstrings of each module of the standard library."""
+    texts = [topics[name] for name in sorted(topics)]
+    texts += [_docstrings(module) for module in _standard_modules()]
+    for text in texts:
+        paragraphs = [" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", text)]
+        prose = [paragraph for paragraph in paragraphs if _is_prose(paragraph)]
+        if prose:
             yield "\n".join(prose)
 
 
+def _standard_modules() -> Iterator[Path]:
+    library = Path(sysconfig.get_path("stdlib"))
+    for name in sorted(sys.stdlib_module_names - {"idlelib", "lib2to3", "pydoc_data"}):
+        yield from library.glob(f"{name}.py")
+        yield from sorted(library.glob(f"{name}/*.py"))
+
+
 def _docstrings(module: Path) -> str:
+    """Join the docstrings of a module, which is parsed and never run."""
     nodes = [ast.parse(module.read_bytes())]
     for node in nodes:  # the list grows as it is read
         nodes += [child for child in node.body if isinstance(child, _DOCUMENTED)]  # type: ignore[misc]
@@ -73,5 +98,5 @@ def _docstrings(module: Path) -> str:
 
 
 def _is_prose(paragraph: str) -> bool:
-    """Not code, a table or a heading."""
+    """Tell sentences from code, tables and headings."""
     return paragraph.endswith(".") and len(re.findall(r"[A-Za-z ]", paragraph)) > 0.88 * len(paragraph)

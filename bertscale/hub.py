@@ -8,6 +8,10 @@ from bertscale.errors import UserError
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
+def could_be_hub_id(source: str) -> bool:
+    return _HUB_ID.fullmatch(source) is not None
+
+
 def find_file(source: str, name: str) -> Path | None:
     """Return the local path of the file `name` of `source`, downloaded if need be, or None if it has no such file."""
     folder = Path(source).expanduser()
@@ -15,7 +19,7 @@ def find_file(source: str, name: str) -> Path | None:
         return folder / name if (folder / name).is_file() else None
     if folder.exists():
         raise UserError(f"{source} is a file. Name the folder that holds it, or a Hub id.")
-    if not _HUB_ID.fullmatch(source):
+    if not could_be_hub_id(source):
         raise UserError(f"There is no folder {source}.")
 
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache

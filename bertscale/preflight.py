@@ -1,0 +1,114 @@
+"""Refusing a mistyped local path before torch or Beam is imported, which takes seconds.
+
+Each public function is named after its command, and refuses only what that command would refuse later. Where the code
+that opens a path needs no torch, it is called here, so that its message has one home. Buckets and Hub ids are left to
+the command, since asking about them takes a request. `vocab`, `inspect` and `report` import nothing slow.
+"""
+
+import glob
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from bertscale import hub, storage
+from bertscale.config.corpus import ShardConfig
+from bertscale.config.finetune import FinetuneConfig, PredictConfig
+from bertscale.config.plan import CheckConfig, PlanConfig
+from bertscale.config.train import EvaluateConfig, ExportConfig, TrainConfig
+from bertscale.data.manifest import read_manifest
+from bertscale.errors import UserError
+from bertscale.readers.inputs import find_inputs
+from bertscale.text.tokenizer import load_tokenizer
+
+
+def shard(config: ShardConfig) -> None:
+    _require_inputs(config.input)
+    if _is_missing(config.tokenizer) and not hub.could_be_hub_id(config.tokenizer):
+        load_tokenizer(config.tokenizer)
+
+
+def check(config: CheckConfig) -> None:
+    if _may_have_other_ranks():
+        return
+    _require_shards_of_phases(config)
+    _require_model(config.init)
+
+
+def plan(config: PlanConfig) -> None:
+    if config.measured and not Path(config.measured).exists():
+        raise UserError(
+            f"measured={config.measured} does not exist. Name a file that holds the output of "
+            "`bertscale check format=json`."
+        )
+    _require_shards_of_phases(config)
+    _require_model(config.init)
+
+
+def train(config: TrainConfig) -> None:
+    if _may_have_other_ranks():
+        return
+    _require_shards_of_phases(config)
+    may_resume = Path(config.output, "checkpoints").exists()
+    if not may_resume:  # a run that has a checkpoint no longer needs init=
+        _require_model(config.init)
+
+
+def evaluate(config: EvaluateConfig) -> None:
+    _require_shards(config.data)
+    _require_model(config.init)
+
+
+def finetune(config: FinetuneConfig) -> None:
+    if _may_have_other_ranks():
+        return
+    splits = [config.train_file, config.eval_file, config.test_file]
+    if config.data and not all(splits) and _is_missing(config.data):
+        raise UserError(f"There is no folder data={config.data}.")
+    for patterns in splits:
+        _require_inputs(patterns or [])
+    _require_model(config.init)
+
+
+def predict(config: PredictConfig) -> None:
+    _require_inputs(config.input or [])
+    _require_model(config.init)
+
+
+def export(config: ExportConfig) -> None:
+    if not Path(config.run).exists():
+        raise UserError(f"run={config.run} holds no checkpoint: there is no such folder.")
+
+
+def _may_have_other_ranks() -> bool:
+    """A rank that left now would keep the others waiting to meet it. Once they have met, a refusal ends them all."""
+    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    may_have_joined = "torch.distributed" in sys.modules  # a program can make a process group with no launcher
+    return is_launched or may_have_joined
+
+
+def _is_missing(location: str) -> bool:
+    return not storage.is_remote(location) and not storage.exists(location)
+
+
+def _require_shards_of_phases(config: TrainConfig) -> None:
+    for phase in config.all_phases().values():
+        _require_shards(phase.data)
+
+
+def _require_shards(location: str | None) -> None:
+    if location and not storage.is_remote(location):
+        read_manifest(location)
+
+
+def _require_model(source: str | None) -> None:
+    if source and not hub.could_be_hub_id(source):
+        hub.find_file(source, "config.json")
+
+
+def _require_inputs(patterns: Iterable[str]) -> None:
+    """A large corpus is slow to list, so only a pattern that seems to match nothing is put to `find_inputs`."""
+    for pattern in patterns:
+        matches = glob.iglob(pattern, recursive=True)  # noqa: PTH207 (Path.glob takes no absolute pattern)
+        if _is_missing(pattern) and not any(matches):
+            find_inputs([pattern])
