@@ -9,7 +9,7 @@ RESULTS ?= gpu-check.json
 SMALL_PACKAGES := deepspeed hydra-core omegaconf antlr4-python3-runtime pydantic pydantic-core annotated-types \
 	typing-inspection typing-extensions hjson filelock
 
-.PHONY: install demo test lint wheels gpu-check
+.PHONY: install demo test test-quick lint wheels gpu-check
 
 install: $(VENV)/.installed
 
@@ -18,6 +18,11 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
+
+# The Hub is shut off and its cache is empty, so a quick test that wants a download fails on every machine.
+test-quick: $(VENV)/.installed-dev
+	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
+	HF_HUB_OFFLINE=1 HF_HOME="$$cache" HF_HUB_CACHE="$$cache" $(BIN)/pytest -m quick --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
