@@ -16,15 +16,17 @@ HELP = {"-h", "--help"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Results go to standard output, progress and errors to standard error."""
+    """Run a command. Results go to standard output, and progress and errors to standard error."""
+    argv = sys.argv[1:] if argv is None else argv
     # The deepspeed launcher adds --local_rank, and sets LOCAL_RANK too.
-    words = [word for word in (sys.argv[1:] if argv is None else argv) if not word.startswith("--local_rank=")]
+    words = [word for word in argv if not word.startswith("--local_rank=")]
     _log_to_stderr()
     try:
         result = _dispatch(words)
-        if result is not None and os.environ.get("RANK", "0") == "0":
-            print(json.dumps(result, indent=2, ensure_ascii=False) if isinstance(result, dict) else result, flush=True)
-        if status := getattr(result, "exit_status", 0):
+        if result is not None and _is_rank_zero():
+            print(_as_text(result), flush=True)
+        status = getattr(result, "exit_status", 0)
+        if status:
             sys.exit(status)
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -45,7 +47,19 @@ def _dispatch(words: list[str]) -> object:
         return f"bertscale {__version__}"
     if name not in COMMANDS:
         raise UserError(f"'{name}' is not a command.{did_you_mean(name, COMMANDS)} See `bertscale --help`.")
-    return _help(name) if HELP & set(overrides) else COMMANDS[name](*overrides)
+    if HELP & set(overrides):
+        return _help(name)
+    return COMMANDS[name](*overrides)
+
+
+def _as_text(result: object) -> str:
+    if isinstance(result, dict):
+        return json.dumps(result, indent=2, ensure_ascii=False)
+    return str(result)
+
+
+def _is_rank_zero() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _summary_and_example(name: str) -> tuple[str, str]:
@@ -71,11 +85,11 @@ def _log_to_stderr() -> None:
     logger = logging.getLogger("bertscale")
     logger.handlers = [_Stderr()]
     logger.propagate = False
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    logger.setLevel(logging.INFO if _is_rank_zero() else logging.ERROR)
 
 
 class _Stderr(logging.Handler):
-    """Looks up `sys.stderr` at each line, since a live progress bar stands in for it."""
+    """This handler looks up `sys.stderr` at each line, since a live progress bar stands in for it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""

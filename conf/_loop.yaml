@@ -1,19 +1,22 @@
-seed: 0
+seed: 0  # of the initial weights, the order of the examples, fresh masks and dropout
 train:
-  schedule: linear  # after the warm-up the rate falls to zero: linear, cosine, or wsd, which holds it until the last steps
-  decay: 0.2  # under wsd, the fraction of the steps over which the rate falls
-  micro_batch_size: auto  # the most examples in one pass on one rank, or auto; accumulation makes up the rest
-  precision: auto  # fp32, bf16, fp16, or auto: bf16 where the hardware is quick at it
+  schedule: linear  # how the learning rate decays to zero after the warm-up: linear, cosine,
+                    # or wsd (warmup-stable-decay), which holds it at its peak until the last steps
+  decay: 0.2  # under wsd, the fraction of the steps over which the learning rate decays
+  micro_batch_size: auto  # the most examples per rank in one forward pass; gradient accumulation makes up the batch.
+                          # auto takes as many as are estimated to fit in 80% of memory, up to 65,536 tokens on a GPU
+                          # and 4,096 on a CPU. It tries nothing out: if memory runs out, set a number
+  precision: auto  # fp32, bf16, fp16, or auto: bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU
   tf32: false  # on CUDA, let fp32 matmuls round their inputs to TF32
   activation_checkpointing: false  # recompute each layer in the backward pass: far less memory, a third more work
   compile: auto  # torch.compile the layers and the loss: true, false, or auto, for a CUDA run long enough to repay it
   deterministic: false  # on CUDA, only kernels that repeat bit for bit; a CPU always does
-  log_every: 10
+  log_every: 10  # steps
 deepspeed: {}  # more DeepSpeed keys, such as deepspeed.wall_clock_breakdown=true
 checkpoint:
   every: 10000  # steps
   minutes: 30  # or this long after the last one, if that is sooner; null for never
-  keep: 3
+  keep: 3  # how many of the latest checkpoints to keep
 faults:
   timeout: 600  # seconds without progress before a hung job ends itself
-  max_skipped: 5  # non-finite steps in a row that stop the run
+  max_skipped: 5  # the run stops after this many steps in a row with a non-finite loss or gradient

@@ -21,7 +21,7 @@ model:
   dropout: 0.1
 train:
   epochs: 3  # 0 only scores; 2 for squad2
-  batch_size: 32  # examples per step, over all ranks; 48 for squad2
-  warmup: 0.1  # the fraction of the steps over which the learning rate rises; it then falls linearly to zero
+  batch_size: 32  # the global batch size: examples per step, over all ranks; 48 for squad2
+  warmup: 0.1  # the fraction of the steps over which the learning rate rises
 optimizer:
   lr: 2.0e-5  # in place of the optimizer's own, below; 5e-5 for squad, squad2 and ner; small models want far more

@@ -8,6 +8,6 @@ pair: null  # with text=: the second text of a pair, or the passage that holds t
 input: null  # or files: CSV, TSV, JSONL, Parquet, Arrow, SQuAD's JSON, CoNLL, or plain text with one text per line
 output: null  # the new JSONL file for input=, which gets a line for each record, in order
 top_k: 5  # the candidates to give for each [MASK]
-batch_size: 32
-precision: fp32  # bf16, fp16, or auto: bf16 where the hardware is quick at it
+batch_size: 32  # examples in one forward pass
+precision: fp32  # bf16, fp16, or auto: bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU
 max_length: null  # in tokens; what the model was fine-tuned with, or else all that it takes, unless set

@@ -9,17 +9,19 @@ defaults:
 
 data: ???  # the folder that `bertscale shard` wrote: local, s3:// or gs://
 output: ???  # the run folder; the same command again resumes the run in it
-init: null  # a Hub id or model folder to continue from, whose shape replaces model='s
+init: null  # a Hub id or model folder to continue from, whose architecture and size replace those of model=
 train:
   steps: 1000000
-  tokens: null  # in place of steps: as many steps as hold about this many real tokens
-  hours: null  # in place of steps: as many as a short trial says will fit in this time
-  batch_size: 256  # examples a step, over all ranks
-  warmup: 0.01  # the fraction of the steps over which the rate rises
+  tokens: null  # in place of steps: as many steps as hold about this many tokens, without padding
+  hours: null  # in place of steps: as many as fit in this time at the speed of a trial, which comes on top of it.
+               # The trial takes 4 to 100 steps, and stops after a minute or 2% of the time if it has had its 4.
+               # Evaluation and checkpoints come on top too
+  batch_size: 256  # the global batch size: examples per step, over all ranks
+  warmup: 0.01  # the fraction of the steps over which the learning rate rises
   eval_every: 10000  # steps; the last step is always evaluated
   eval_examples: 20000  # the most validation examples to score; 0 for none
 objective:
-  masks: stored  # those in the shards, or fresh ones at every reading: token, word or span
-  mask_rate: null  # of fresh masks; that of the shards, unless set
+  masks: stored  # those in the shards, or dynamic masking, drawn anew at every reading: token, word or span
+  mask_rate: null  # the share of tokens that dynamic masking hides; that of the shards, unless set
   pairs: true  # also learn the shards' next-sentence or sentence-order label, if they have one
 phases: {}  # later phases, each with data, steps, batch_size, micro_batch_size, lr and warmup; see the recipes

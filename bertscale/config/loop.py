@@ -53,7 +53,7 @@ class FaultsConfig:
 
 @dataclass(frozen=True)
 class StepConfig:
-    """The part of the `train` section that every job has."""
+    """Every job has this part of the `train` section."""
 
     batch_size: Count
     micro_batch_size: Count | Literal["auto"]

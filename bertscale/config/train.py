@@ -30,7 +30,8 @@ class ModelConfig:
                 f"model.hidden_size={self.hidden_size} must be a multiple of "
                 f"model.num_attention_heads={self.num_attention_heads}."
             )
-        if self.architecture == "modernbert" and self.hidden_size // self.num_attention_heads % 2:
+        head_size = self.hidden_size // self.num_attention_heads
+        if self.architecture == "modernbert" and head_size % 2:
             raise UserError("Rotary positions need an even model.hidden_size / model.num_attention_heads.")
 
 
@@ -84,12 +85,17 @@ class TrainConfig(LoopConfig):
             raise UserError("train.hours needs a run of one phase. `bertscale plan` estimates the hours of several.")
 
     def all_phases(self) -> dict[str, PhaseConfig]:
-        """By the section that holds each one's `steps`. The first phase is the top-level settings."""
-        train = self.train
+        """Return each phase by the section that holds its `steps`. The top-level settings make the first phase."""
         first = PhaseConfig(
-            self.data, train.steps, train.batch_size, train.micro_batch_size, self.optimizer.lr, train.warmup
+            data=self.data,
+            steps=self.train.steps,
+            batch_size=self.train.batch_size,
+            micro_batch_size=self.train.micro_batch_size,
+            lr=self.optimizer.lr,
+            warmup=self.train.warmup,
         )
-        return {"train": first} | {f"phases.{name}": phase for name, phase in self.phases.items()}
+        later = {f"phases.{name}": phase for name, phase in self.phases.items()}
+        return {"train": first} | later
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Ranges that the schemas share. `compose` enforces them."""
+"""The schemas share these ranges, and `compose` enforces them."""
 
 from typing import Annotated
 

@@ -1,6 +1,6 @@
 architecture: bert  # or modernbert: rotary positions, pre-norm, GeGLU, local and global attention
-local_attention: 128  # modernbert: the width of the window that two layers in three see
+local_attention: 128  # modernbert: the width in tokens of the sliding window that two layers in three use
 frequency_bias: false  # start the output bias at each token's log frequency
-scaled_init: false  # start each linear layer at a deviation of 1 / sqrt(inputs), in place of 0.02
+scaled_init: false  # initialize linear layers with a standard deviation of 1 / sqrt(fan-in), in place of 0.02
 max_position_embeddings: 512  # the longest example that the model can take
 dropout: 0.1  # on hidden states and on attention probabilities

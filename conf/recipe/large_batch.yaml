@@ -1,5 +1,5 @@
 # @package _global_
-# LAMB with very large batches (You et al., 2019), at the steps and rates of NVIDIA's recipe for BERT-Large.
+# LAMB with very large batches (You et al., 2019), at the steps and learning rates of NVIDIA's recipe for BERT-Large.
 defaults:
   - override /model: large
   - override /optimizer: lamb

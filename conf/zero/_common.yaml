@@ -1,2 +1,2 @@
 offload_optimizer: false  # keep the optimizer's state in host memory
-offload_parameters: false  # and the weights too, at stage 3
+offload_parameters: false  # keep the weights in host memory; needs stage 3
