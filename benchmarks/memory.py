@@ -1,4 +1,4 @@
-"""The trainer's peak memory: by ZeRO stage and ranks, beside the arithmetic and `bertscale plan`; and by data size.
+"""Measure the trainer's peak memory by ZeRO stage and ranks, beside `bertscale plan`, and by the size of the data.
 
     python benchmarks/memory.py CORPUS WORK_FOLDER [--cases medium:0:2 base:2:1 shards ...]
 
@@ -22,16 +22,18 @@ MICRO_BATCH = 4
 
 
 def zero_arithmetic(parameters: int, stage: int, ranks: int) -> float:
-    """Bytes of weights, gradients and Adam's state on one rank, as in the ZeRO paper: 16 a parameter in all."""
-    shared = [0, 8, 12, 16][stage]  # in fp32
-    return parameters * (16 - shared + shared / ranks)
+    """Return the bytes of weights, gradients and Adam's state per rank. The ZeRO paper counts 16 per parameter."""
+    partitioned = [0, 8, 12, 16][stage]  # in fp32
+    return parameters * (16 - partitioned + partitioned / ranks)
 
 
 def by_stage(data: Path, model: str, stage: int, ranks: int) -> None:
     settings = [f"data={data}", f"model={model}", f"zero.stage={stage}", "train.steps=3", "train.precision=fp32"]
     settings += [f"train.batch_size={MICRO_BATCH * ranks}"]
-    plan, measured = bertscale.api.plan(*settings, num_gpus=ranks), train(settings, ranks)[-1]["perf/memory_gb"]
-    planned, states = plan.phases[0].stages[stage].memory / 1e9, zero_arithmetic(plan.parameters, stage, ranks) / 1e9
+    plan = bertscale.api.plan(*settings, num_gpus=ranks)
+    planned = plan.phases[0].stages[stage].memory / 1e9
+    measured = train(settings, ranks)[-1]["perf/memory_gb"]
+    states = zero_arithmetic(plan.parameters, stage, ranks) / 1e9
     print(
         f"{model:<7} stage {stage}, {ranks} rank(s): {measured:.2f} GB; plan {planned:.2f} GB "
         f"({planned / measured - 1:+.0%}); ZeRO's arithmetic for the states alone {states:.2f} GB",
@@ -44,9 +46,10 @@ def by_data_size(data: Path) -> None:
     for copies in (1, 10, 100):
         with tempfile.TemporaryDirectory(dir=data.parent) as folder:
             shutil.copytree(data / "tokenizer", Path(folder, "tokenizer"))
+            files = []
             for copy in range(copies):
                 Path(folder, str(copy)).symlink_to(data.resolve())
-            files = [dataclasses.replace(f, path=f"{n}/{f.path}") for n in range(copies) for f in manifest.train]
+                files += [dataclasses.replace(file, path=f"{copy}/{file.path}") for file in manifest.train]
             write_manifest(folder, dataclasses.replace(manifest, train=files, validation=[]))
             started = time.perf_counter()
             rows = train([f"data={folder}", "model=tiny", "train.batch_size=8", "train.steps=30"])
