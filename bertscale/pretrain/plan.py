@@ -69,7 +69,8 @@ class Plan:
         if self.hours is None:
             yield f"\ntime      unknown, as are the rates of {device.name}. Set measured=, or a similar gpu=."
         else:
-            yield f"\ntime      ~{self.hours:,.2f} hours, ~{self.hours * ranks:,.2f} device-hours, {self._basis()}"
+            duration = f"{self.hours:,.1f} hours" if self.hours >= 1 else f"{60 * self.hours:.1f} minutes"
+            yield f"\ntime      ~{duration}, ~{self.hours * ranks:,.2f} device-hours, {self._basis()}"
         yield f"launch    {self.command}"
         for warning in self.warnings:
             yield f"warning   {warning}"

@@ -15,7 +15,11 @@ class Finding:
     name: str
     passed: bool
     detail: str
-    advice: str  # what to try if it failed
+    advice: str  # what to try; it is dropped from a finding that passed
+
+    def __post_init__(self) -> None:
+        if self.passed:
+            object.__setattr__(self, "advice", "")
 
 
 def on_all_ranks(finding: Finding, cluster: Cluster) -> Finding:
