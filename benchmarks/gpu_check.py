@@ -8,12 +8,14 @@ The examples are made up and have the full length, so `transformers` loses nothi
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,8 @@ ON_GPU = torch.cuda.is_available()
 MODEL = ["model=base"] if ON_GPU else ["model=tiny", "model.num_hidden_layers=1"]
 WARM_UP_STEPS = 10 if ON_GPU else 1
 TIMED_STEPS = 30 if ON_GPU else 2
-BYTES_TO_COMPILE_AT_ONCE = 75e9
+MEMORY = torch.cuda.get_device_properties(0).total_memory if ON_GPU else math.inf
+TEST_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Case:
 
 PLAIN = ("autocast", "bf16")
 CASES = [
-    Case(256, 128, (*PLAIN, "bf16+compile", "bf16+compile+graphs")),
+    Case(256, 128, (*PLAIN, "bf16+compile+graphs", *(["bf16+compile"] if MEMORY > 100e9 else []))),
     Case(32, 128, (*PLAIN, "bf16+compile+graphs")),
     Case(64, 512, (*PLAIN, "bf16+compile+graphs")),
 ]
@@ -104,12 +107,15 @@ def summarise(rows: list[dict[str, float]]) -> dict[str, Any]:
     return summary | {"memory_gb": rows[-1]["perf/memory_gb"]}
 
 
-def run_tests() -> dict[str, Any]:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--numprocesses=4", "tests/gpu"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    summary = done.stdout.strip().rpartition("\n")[2]
+def run_tests(log: Path) -> dict[str, Any]:
+    workers = min(8, max(2, os.cpu_count() // 2))
+    command = [sys.executable, "-m", "pytest", "-v", "--tb=short", f"--numprocesses={workers}", "tests/gpu"]
+    with log.open("w") as file:
+        done = subprocess.run(["timeout", str(TEST_SECONDS), *command], cwd=ROOT, stdout=file, stderr=file)
+    output = log.read_text()
+    summary = output.strip().rpartition("\n")[2].strip("= ")
     passed = done.returncode == 0 and not (ON_GPU and "skipped" in summary)
-    return {"passed": passed, "summary": summary} | ({} if passed else {"output": done.stdout + done.stderr})
+    return {"passed": passed, "summary": summary} | ({} if passed else {"output": output})
 
 
 def run_check() -> dict[str, Any]:
@@ -121,36 +127,44 @@ def run_check() -> dict[str, Any]:
     done = subprocess.run(command, capture_output=True, text=True)
     if not done.stdout.startswith("{"):
         return {"passed": False, "output": done.stdout + done.stderr}
-    return json.loads(done.stdout) | {"seconds": time.monotonic() - started}
+    return json.loads(done.stdout) | {"seconds": time.monotonic() - started, "log": done.stderr}
 
 
 def time_bertscale(work: Path, is_compiled: bool) -> list[dict[str, Any]]:
     """Time `bertscale train` as it logs itself, with a phase for each case."""
     steps = WARM_UP_STEPS + TIMED_STEPS
-    rows = train([*settings_of([case.phase(work, steps) for case in CASES]), f"train.compile={is_compiled}"], threads=4)
+    settings = [*settings_of([case.phase(work, steps) for case in CASES]), f"train.compile={is_compiled}"]
+    try:
+        rows = train(settings, threads=4)
+    except SystemExit as failure:
+        return [{"error": str(failure)}] * len(CASES)
     return [summarise(rows[number * steps : (number + 1) * steps]) for number in range(len(CASES))]
 
 
-def measure(work: Path, results: dict[str, Any]) -> None:
+def measure(work: Path, results: dict[str, Any]) -> Iterator[None]:
+    """Fill in `results`, and yield after each stage."""
     tokenizer = synthetic_tokenizer(30522)
     for length in {case.length for case in CASES}:
         write_synthetic_shards(work / str(length), tokenizer, np.full(2**19 // length, length))
     baselines = [Baseline(variant, case, work) for case in CASES for variant in case.baselines]
-    has_room = not ON_GPU or torch.cuda.get_device_properties(0).total_memory >= BYTES_TO_COMPILE_AT_ONCE
-    early = baselines if has_room else []
+    early = baselines if MEMORY > 75e9 else []  # a smaller GPU cannot hold them all while they compile
     for baseline in early:
         baseline.start()
-    results["tests"] = run_tests()
+    results["tests"] = run_tests(work / "tests.log")
+    yield
     for baseline in early:
         baseline.wait_until_warm()
 
     steps = results["steps"] = {str(case): {} for case in CASES}
     for baseline in sorted(baselines, key=lambda baseline: "graphs" not in baseline.variant):  # those hold memory
         steps[str(baseline.case)][f"transformers {baseline.variant}"] = baseline.time()
+    yield
     results["check"] = run_check()
+    yield
     for name, is_compiled in (("bertscale", ON_GPU), ("bertscale uncompiled", False)):
         for case, summary in zip(CASES, time_bertscale(work, is_compiled), strict=True):
             steps[str(case)][name] = summary
+        yield
 
 
 def report(results: dict[str, Any]) -> bool:
@@ -168,7 +182,7 @@ def report(results: dict[str, Any]) -> bool:
             share = f", {summary['utilization']:.1%} of the peak rate" if "utilization" in summary else ""
             print(f"  {name:<34}{summary['tokens_per_second']:>10,.0f} tokens/s{share}")
         theirs = [summary.get("tokens_per_second", 0) for name, summary in timed.items() if "transformers" in name]
-        if any(theirs):
+        if any(theirs) and "error" not in timed["bertscale"]:
             print(f"  {timed['bertscale']['tokens_per_second'] / max(theirs):.2f} times the fastest transformers")
     return passed
 
@@ -181,12 +195,11 @@ def main() -> None:
     results: dict[str, Any] = {"device": torch.cuda.get_device_name() if ON_GPU else "a rehearsal, with no GPU"}
     print(results["device"], flush=True)
     started = time.monotonic()
-    try:
-        with tempfile.TemporaryDirectory() as work:
-            measure(Path(work), results)
-    finally:
-        results["seconds"] = time.monotonic() - started
-        path.write_text(json.dumps(results, indent=1) + "\n")
+    with tempfile.TemporaryDirectory() as work:
+        for _ in measure(Path(work), results):  # a run that is cut short still leaves what it had
+            results["seconds"] = time.monotonic() - started
+            print(f"{results['seconds']:.0f} s", flush=True)
+            path.write_text(json.dumps(results, indent=1) + "\n")
     passed = report(results)
     print(f"\n{path} has the details. It took {results['seconds']:.0f} s.")
     sys.exit(0 if passed else 1)

@@ -28,6 +28,9 @@ def call(command: Sequence[object], threads: int) -> str:
     done = subprocess.run(words, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
+    for line in done.stderr.splitlines():
+        if line.startswith("warning: The run goes on"):  # what is timed is then not what was asked for
+            sys.exit(line)
     return done.stdout
 
 

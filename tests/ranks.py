@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import suppress
 
 from tests.helpers import ROOT, free_port
 
@@ -99,6 +100,7 @@ class Ranks:
         if self.in_step:
             self.in_step = False
             for pid in self.pids:
-                os.kill(pid.result(), 9)
+                with suppress(ProcessLookupError):
+                    os.kill(pid.result(), 9)
             for pool in self.pools:
                 pool.shutdown()

@@ -1,5 +1,6 @@
 """Only the ranks that these fixtures start see a GPU. They are spawned, since CUDA does not survive a fork."""
 
+import logging
 import multiprocessing
 import os
 
@@ -12,8 +13,24 @@ from tests.ranks import Ranks
 SPAWN = multiprocessing.get_context("spawn")
 
 
-def start(size, **environment):
-    return Ranks(size, SPAWN, CUDA_VISIBLE_DEVICES=os.environ["BERTSCALE_TEST_GPUS"], **environment)
+class GpuRanks(Ranks):
+    """After an error they are closed, since CUDA may be unusable in them."""
+
+    def __init__(self, size, **environment):
+        super().__init__(size, SPAWN, CUDA_VISIBLE_DEVICES=os.environ["BERTSCALE_TEST_GPUS"], **environment)
+        self.each(log_everything)
+
+    def each(self, function, *arguments, **keywords):
+        try:
+            return super().each(function, *arguments, **keywords)
+        except BaseException:
+            self.close()
+            raise
+
+
+def log_everything():
+    logging.getLogger("bertscale").addHandler(logging.StreamHandler())
+    logging.getLogger("bertscale").setLevel(logging.DEBUG)
 
 
 def count_gpus():
@@ -25,28 +42,35 @@ def join_by_gloo():
 
 
 @pytest.fixture(scope="session")
-def gpu():
+def started():
+    by_size = {}
+    yield by_size
+    for ranks in by_size.values():
+        ranks.close()
+
+
+@pytest.fixture
+def gpu(started):
     """One rank on a GPU."""
     if torch.version.cuda is None:
         pytest.skip("torch was built without CUDA")
-    rank = start(1)
-    try:
-        if rank.each(count_gpus) == [0]:
-            pytest.skip("no CUDA device")
-        yield rank
-    finally:
-        rank.close()
+    if 1 not in started or not started[1].in_step:
+        started[1] = GpuRanks(1)
+    if started[1].each(count_gpus) == [0]:
+        pytest.skip("no CUDA device")
+    return started[1]
 
 
-@pytest.fixture(scope="session")
-def two_gpus(gpu):
+@pytest.fixture
+def two_gpus(gpu, started):
     """Two ranks under NCCL. With one GPU they share it, through gloo, since NCCL refuses that."""
-    is_shared = gpu.each(count_gpus) == [1]
-    ranks = start(2, LOCAL_RANK="0") if is_shared else start(2)
-    if is_shared:
-        ranks.each(join_by_gloo)
-    yield ranks
-    ranks.close()
+    if 2 not in started or not started[2].in_step:
+        if gpu.each(count_gpus) == [1]:
+            started[2] = GpuRanks(2, LOCAL_RANK="0")
+            started[2].each(join_by_gloo)
+        else:
+            started[2] = GpuRanks(2)
+    return started[2]
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The whole trainer on a GPU, beside the same run on a CPU."""
 
+import gc
 import json
 import warnings
 from unittest import mock
@@ -55,8 +56,8 @@ def test_in_deterministic_mode_a_gpu_resumes_bit_for_bit_with_dropout(gpu, shard
     tiny.assert_identical(tmp_path / "run", tmp_path / "unbroken")
 
 
-def train_with_failing_capture(fault, *words):
-    """The fault strikes inside the first capture, or inside the second, when the run has begun."""
+def train_with_failing_capture(fault, number, *words):
+    """The first capture comes before the run has begun, and the others during it."""
     from bertscale.train.zero.flat_step import FlatStep
 
     backward, captures = FlatStep.backward, []
@@ -64,10 +65,10 @@ def train_with_failing_capture(fault, *words):
     def faulty(self, loss):
         if torch.cuda.is_current_stream_capturing():
             captures.append(None)
-            if fault == "out of memory" and len(captures) == 2:
+            if len(captures) == number and fault == "out of memory":
                 raise torch.OutOfMemoryError
-            if fault == "forbidden call":
-                torch.cuda.synchronize()
+            if len(captures) == number and fault == "forbidden call":
+                loss.item()
         backward(self, loss)
 
     with mock.patch.object(FlatStep, "backward", faulty):
@@ -76,11 +77,12 @@ def train_with_failing_capture(fault, *words):
 
 
 @pytest.mark.parametrize(
-    ("fault", "captures", "used"), [("out of memory", 2, "CUDA graphs"), ("forbidden call", 1, "uncompiled")]
+    ("fault", "number", "used"),
+    [("forbidden call", 1, "uncompiled"), ("forbidden call", 2, "CUDA graphs"), ("out of memory", 2, "CUDA graphs")],
 )
-def test_a_failed_capture_costs_only_speed(gpu, ranks, shards, tmp_path, fault, captures, used):
+def test_a_failed_capture_costs_only_speed(gpu, ranks, shards, tmp_path, fault, number, used):
     words = [*SETTINGS, f"data={shards}", "train.compile=true", "model.dropout=0", f"output={tmp_path / 'run'}"]
-    assert gpu.each(train_with_failing_capture, fault, *words) == [captures]
+    assert gpu.each(train_with_failing_capture, fault, number, *words) == [number]
     assert execution(tmp_path / "run") == used
     assert_follows_a_cpu(tmp_path / "run", ranks(1), words)
     assert gpu.each(api.train, *SETTINGS, data=shards, output=tmp_path / "dropout"), "random numbers can still be drawn"
@@ -119,16 +121,23 @@ def test_check_names_a_planted_fault(gpu, fault, failed):
     assert failed in [finding.name for finding in report.checks if not finding.passed]
 
 
+def memory_held():
+    """Earlier tests leave the libraries' workspaces in the process."""
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
 @pytest.mark.parametrize(
     "settings", ["zero.stage=0", "recipe=fast", "train.precision=fp32", "train.precision=fp16 zero.stage=2"]
 )
 def test_check_passes_and_a_step_needs_no_more_memory_than_planned(gpu, settings):
     words = ["model=mini", "train.batch_size=128", "train.compile=false", *settings.split()]
+    [held] = gpu.each(memory_held)
     [report] = gpu.each(api.check, *words)
     assert report.passed, str(report)
     [plan] = gpu.each(api.plan, *words)
     planned = plan.phases[0].stages[plan.config.zero.stage].memory - 1.5e9  # the context is not torch's to count
-    assert 0.5 * planned < 1e9 * report.peak_memory_gb < 1.1 * planned
+    assert 0.5 * planned < 1e9 * report.peak_memory_gb - held < 1.1 * planned
 
 
 def test_a_model_fine_tunes_and_predicts_as_on_a_cpu(gpu, ranks, shards, tmp_path):

@@ -130,7 +130,9 @@ def _check_versions(cluster: Cluster) -> Finding:
     first = cluster.on_rank_zero(lambda: mine)
     differences = [f"{name} is {mine.get(name)}, not {first[name]}" for name in first if mine.get(name) != first[name]]
     detail = "; ".join(differences) or "the same software and kind of device on every rank"
-    return on_all_ranks(Finding("versions", not differences, detail, "Install the same versions on all nodes."), cluster)
+    return on_all_ranks(
+        Finding("versions", not differences, detail, "Install the same versions on all nodes."), cluster
+    )
 
 
 def _versions(device: torch.device) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import logging
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,9 +52,12 @@ def compiled(engine: Engine, wanted: Execution, probes: list[Batch], precision: 
         result = _compile_on_all_ranks(engine, wanted, probes, precision)
     if result.execution == "uncompiled":
         yield result
-    else:
-        with torch.compiler.set_stance("eager_on_recompile"):
-            yield result
+        return
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
+        if result.graphs:
+            stack.enter_context(closing(result.graphs))
+        yield result
 
 
 def compile_modules(model: nn.Module, **arguments: Any) -> None:
@@ -88,6 +91,7 @@ def _compile_on_all_ranks(engine: Engine, wanted: Execution, probes: list[Batch]
     except _Mismatch as error:
         fault = str(error)
     except Exception as error:  # a compiler fails in many ways, and none of them is worth a run
+        logger.debug("Compiling failed.", exc_info=True)
         first_paragraph = str(error).strip().partition("\n\n")[0]
         fault = f"compiling failed with {type(error).__name__}: {' '.join(first_paragraph.split())[:300]}"
 

@@ -4,6 +4,7 @@ A pass launches about 900 kernels, which can take a host longer than the GPU tak
 all at once, but holds for one set of shapes only. So batches are padded to round sizes, and each size has its graph.
 """
 
+import gc
 import logging
 import warnings
 from collections.abc import Hashable, Iterator
@@ -70,6 +71,12 @@ class CudaGraphs:
         self._flat_step.is_empty = False
         return {name: value.clone() for name, value in captured.sums.items()}
 
+    def close(self) -> None:
+        """Free the graphs now. One that the garbage collector freed during a later capture would spoil that."""
+        torch.cuda.synchronize(self._device)
+        self._graphs.clear()
+        self._max_graphs = 0
+
     def _run(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:
         scores = self._model(batch)
         self._flat_step.backward(weighted_loss(scores, weights))
@@ -79,23 +86,28 @@ class CudaGraphs:
         was_empty = self._flat_step.is_empty
         try:
             self._graphs[key] = self._capture(to_device(batch, self._device), weights.clone())
-        except torch.OutOfMemoryError:
-            logger.warning("CUDA graphs ran out of memory. The run goes on without them, with the same results.")
-            self._graphs.clear()
-            self._max_graphs = 0
+        except RuntimeError as error:
+            if not self._graphs:  # the first is captured before the run begins, by a caller that can do without
+                raise
+            reason = str(error).strip().partition("\n")[0]
+            logger.warning(f"The run goes on without CUDA graphs, with the same results, since one failed: {reason}")
+            self.close()
         self._flat_step.is_empty = was_empty  # capturing runs nothing
 
     def _capture(self, batch: Batch, weights: Tensor) -> _Graph:
         if not self._graphs:
             torch.cuda.empty_cache()  # a graph cannot use what earlier passes left in the allocator
         graph = torch.cuda.CUDAGraph()
-        with self._capturing_stream():
+        with self._capturing_stream(), _no_garbage_collection():
             # Loader threads go on pinning memory meanwhile, which the default mode would forbid.
             graph.capture_begin(self._memory_pool, capture_error_mode="thread_local")
             try:
                 sums = self._run(batch, weights)
-            finally:
-                self._end_capture(graph)
+            except BaseException:
+                with suppress(RuntimeError):  # it would only say that an earlier error spoilt the capture
+                    self._end_capture(graph)
+                raise
+            self._end_capture(graph)
         return _Graph(graph, [*tensors_of(batch), weights], sums)
 
     def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
@@ -117,3 +129,15 @@ class CudaGraphs:
                 yield
         finally:
             current.wait_stream(self._stream)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A destructor may call CUDA in a way that a capture forbids."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
