@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # The deepspeed launcher adds --local_rank, and sets LOCAL_RANK too.
     words = [word for word in argv if not word.startswith("--local_rank=")]
     _log_to_stderr()
+    _limit_spinning()
     try:
         result = _dispatch(words)
         if result is not None and _is_rank_zero():
@@ -37,6 +38,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         print("bertscale: interrupted.", file=sys.stderr)
         sys.exit(130)
+
+
+def _limit_spinning() -> None:
+    """Torch's threads spin as they wait for each other, which slows a step several times over if one core is busy.
+
+    OpenMP reads this when torch is imported.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 
 def _dispatch(words: list[str]) -> object:

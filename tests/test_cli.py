@@ -166,3 +166,9 @@ def test_the_manual_names_every_command_and_links_only_to_what_exists():
     for page in pages:
         for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def test_the_threads_of_torch_do_not_spin_for_long():
+    environment = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"}
+    done = bertscale("plan", "model=tiny", "gpu=h100", env=environment | {"OMP_DISPLAY_ENV": "verbose"})
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)) == {"300"}

@@ -35,7 +35,8 @@ def test_a_step_holds_the_same_examples_on_any_cluster(sizes, step, batch, ranks
     ]
     assert len({len(share) for share in shares}) == 1, "ZeRO would hang"
     assert all(1 <= part.stop - part.start <= micro for share in shares for part in share)
-    found = [row for share in shares for part in share if part.counts for row in rows(sizes, 0, part.start, part.stop)]
+    real = [part for share in shares for part in share if not part.is_dummy]
+    found = [row for part in real for row in rows(sizes, 0, part.start, part.stop)]
     assert found == rows(sizes, 0, step * batch, (step + 1) * batch)
 
 

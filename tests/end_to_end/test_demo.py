@@ -19,7 +19,11 @@ from tests.helpers import ROOT
 @pytest.fixture
 def installed(tmp_path):
     """The `bertscale` command of a new environment, which borrows this one's dependencies but not its bertscale."""
-    skipped = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+
+    def skipped(folder, names):
+        outputs = ["runs", "build"] if folder == str(ROOT) else []
+        return shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", *outputs)(folder, names)
+
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=skipped)
     venv.create(tmp_path / "venv", symlinks=True)
     pip = [sys.executable, "-m", "pip", "--quiet"]

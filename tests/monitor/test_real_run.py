@@ -7,9 +7,11 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
+from bertscale.train.metrics import StepResult, performance, under
 from tests import tiny
 from tests.helpers import ROOT, bertscale, is_gone, wait_for
 from tests.monitor.runs import events, offline_history, read_lines, without_wandb_keys
@@ -65,6 +67,8 @@ def test_every_panel_of_the_workspace_names_a_metric_that_is_logged(resumed, ser
     sections = json.loads(server.sent("UpsertView2")[0]["spec"])["section"]["panelBankConfig"]["sections"]
     panels = [panel for section in sections for panel in section["panels"]]
     logged = {key.partition(".")[0] for key in offline_history(resumed.run)["keys"]}
+    step = StepResult(True, 0.0, 0.0, {}, set(), 1, 1.0, 1.0, 0.0, np.ones(1), 0.0)
+    logged |= under("perf", performance([step], peak_flops=1.0)).keys()  # as on a GPU, whose peak is known
 
     assert len(panels) >= 16
     for panel in panels:
