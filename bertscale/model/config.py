@@ -66,6 +66,10 @@ class EncoderConfig(ABC):
         known = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in fields.items() if name in known})
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields of `config.json`, from which `from_json` makes this config again."""
+        return dataclasses.asdict(self)
+
     @abstractmethod
     def with_dropout(self, rate: float) -> Self:
         """Return a copy in which every dropout of the encoder has this rate."""

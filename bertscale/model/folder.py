@@ -1,6 +1,5 @@
 """Reading and writing Hugging Face model folders."""
 
-import dataclasses
 import functools
 import json
 import pickle
@@ -121,7 +120,7 @@ def save_config_and_tokenizer(
         "architectures": [architecture],
         "model_type": config.model_type,
         "dtype": "float32",
-        **dataclasses.asdict(config),
+        **config.to_json(),
         **fields,
         "bertscale_format_version": FORMAT_VERSION,
     }

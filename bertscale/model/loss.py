@@ -29,5 +29,5 @@ def sums_of(results: Mapping[str, LossOutput]) -> dict[str, Tensor]:
 
 
 def weighted_loss(results: Mapping[str, LossOutput], weights: Tensor) -> Tensor:
-    """Return the weighted sum of the losses. `weights` has one number for each objective, in order."""
-    return (torch.stack([result.loss for result in results.values()]) * weights).sum()
+    """Return the weighted sum of the losses. `weights` has one number for each objective, sorted by name."""
+    return (torch.stack([results[name].loss for name in sorted(results)]) * weights).sum()

@@ -1,8 +1,7 @@
 """Scoring a model on validation shards: during pretraining, and as `bertscale evaluate`."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from bertscale.config.train import EvaluateConfig
@@ -15,13 +14,14 @@ from bertscale.model.folder import open_model
 from bertscale.model.loss import LossOutput, sums_of
 from bertscale.model.pretraining import PretrainingBatch
 from bertscale.pretrain.batches import collate
+from bertscale.pretrain.objectives import pretraining_objectives
 from bertscale.runtime import hardware
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.faults import explaining_faults
 from bertscale.runtime.feed import Evaluator, evaluator
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.train import metrics
-from bertscale.train.job import Evaluation
+from bertscale.train.job import Evaluation, Objective, loss_weights
 
 NUM_FILLS = 8
 
@@ -35,7 +35,8 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
     check_length(config.data, manifest, folder.config, config.init)
     with explaining_faults():
         model = load_masked_model(folder, has_pairs(manifest))
-        validate = validation(config.data, manifest, tokenizer, config.train.eval_examples, model.next_sentence)
+        objectives = pretraining_objectives(folder.config, model.next_sentence)
+        validate = validation(config.data, manifest, tokenizer, config.train.eval_examples, objectives)
         if validate is None:
             raise UserError(f"data={config.data} has no validation examples. Shard the corpus with holdout= above 0.")
         device = hardware.local_device()
@@ -68,7 +69,7 @@ def check_length(data: str, manifest: Manifest, encoder_config: EncoderConfig, i
 
 
 def validation(
-    data: str, manifest: Manifest, tokenizer: Tokenizer, cap: int, next_sentence: bool
+    data: str, manifest: Manifest, tokenizer: Tokenizer, cap: int, objectives: dict[str, Objective]
 ) -> Callable[[Evaluator], Evaluation] | None:
     """Return a function that scores a model, or None if there are no validation examples.
 
@@ -78,28 +79,35 @@ def validation(
     stream = ExampleStream(data, manifest.validation, seed=[])
 
     def load(start: int, stop: int) -> PretrainingBatch:
-        return collate(stream.read(start, stop), next_sentence)
+        return collate(stream.read(start, stop), next_sentence="nsp" in objectives)
 
     def validate(run: Evaluator) -> Evaluation:
-        sums, predicted = zip(*run(load, count, _sums_and_predictions), strict=True)
-        scores = metrics.means(functools.reduce(metrics.add, sums)) | {"examples": count}
+        total: dict[str, float] = {}
+        predicted: list[int] = []
+        for sums, predictions in run(load, count, _sums_and_predictions):
+            total = metrics.add(total, sums)
+            predicted += predictions
+        scores = metrics.means(total, loss_weights(objectives)) | {"examples": count}
         first_examples = load(0, min(count, NUM_FILLS))
-        return Evaluation(scores, _fills(first_examples, itertools.chain(*predicted), tokenizer))
+        return Evaluation(scores, _fills(first_examples, predicted, tokenizer))
 
     return validate if count else None
 
 
-def _sums_and_predictions(batch: PretrainingBatch, scores: dict[str, LossOutput]) -> tuple[dict[str, float], list[int]]:
+def _sums_and_predictions(
+    batch: PretrainingBatch, results: dict[str, LossOutput]
+) -> tuple[dict[str, float], list[int]]:
     sums: dict[str, float] = {f"{name}/targets": count for name, count in batch.num_targets().items()}
-    sums |= {key: float(value) for key, value in sums_of(scores).items()}
-    return sums, scores["mlm"].outputs.tolist()
+    sums |= {key: float(value) for key, value in sums_of(results).items()}
+    return sums, results["mlm"].outputs.tolist()
 
 
-def _fills(batch: PretrainingBatch, predicted: Iterator[int], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+def _fills(batch: PretrainingBatch, predicted: list[int], tokenizer: Tokenizer) -> list[dict[str, Any]]:
     """Return each example's text, with what its masks hide and what the model took them for."""
     ids = batch.tokens.input_ids.tolist()
     assert batch.tokens.output_indices is not None
-    targets = zip(batch.masked_labels.tolist(), predicted, strict=False)
+    labels = batch.masked_labels.tolist()
+    targets = zip(labels, predicted[: len(labels)], strict=True)
     masked_indices = batch.tokens.output_indices[batch.masked].tolist()
     answers = dict(zip(masked_indices, targets, strict=True))
     fills = []

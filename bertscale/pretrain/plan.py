@@ -1,6 +1,7 @@
 """`bertscale plan`: what a run will need, from its settings and a sample of its examples. Nothing is trained."""
 
 import dataclasses
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -124,7 +125,9 @@ def plan(config: PlanConfig, given: Sequence[str]) -> Plan | dict[str, Any]:
         warnings += batch_warnings(phase, config.num_gpus, on_gpu)
         warnings += epoch_warnings(phase, planned.steps)
     step_seconds = phases[0].step_seconds
-    hours = step_seconds and sum(phase.steps * (phase.step_seconds or 0) for phase in phases) / 3600
+    hours = None
+    if step_seconds is not None:
+        hours = sum(phase.steps * (phase.step_seconds or 0) for phase in phases) / 3600
     result = Plan(config, device, job.num_parameters, execution, phases, hours, step_seconds, warnings, command)
     if config.format == "json":
         return {key: value for key, value in dataclasses.asdict(result).items() if key != "config"}
@@ -142,13 +145,14 @@ def _plan_phase(
 ) -> PhasePlan:
     sample = Workload.of(phase.load(0, min(phase.epoch_size or 64, SAMPLE_EXAMPLES)))
     step_flops = phase.batch_size * training_flops(job, sample) / sample.examples
-    seconds_at_peak = device.peak_flops and step_flops / (config.num_gpus * device.peak_flops)
-    if config.utilization:
-        parts = None
-        step_seconds = seconds_at_peak and seconds_at_peak / config.utilization
-    else:
-        parts = step_model.estimate(sample, phase.batch_size, micro_batch_size, execution) if step_model else None
-        step_seconds = parts.seconds if parts else None
+    seconds_at_peak = step_flops / (config.num_gpus * device.peak_flops) if device.peak_flops else None
+    parts = None
+    step_seconds = None
+    if config.utilization and seconds_at_peak:
+        step_seconds = seconds_at_peak / config.utilization
+    elif step_model and not config.utilization:
+        parts = step_model.estimate(sample, phase.batch_size, micro_batch_size, execution)
+        step_seconds = parts.seconds
 
     steps = max(1, int(job.hours * 3600 / step_seconds)) if job.hours and step_seconds else phase.steps
     examples = steps * phase.batch_size
@@ -159,12 +163,12 @@ def _plan_phase(
         max_length=phase.max_length,
         micro_batch_size=micro_batch_size,
         tokens=examples * sample.tokens / sample.examples,
-        epochs=phase.epoch_size and examples / phase.epoch_size,
+        epochs=examples / phase.epoch_size if phase.epoch_size else None,
         flops=steps * step_flops,
         stages=[StagePlan(one.total(micro_batch_size), one.largest_micro_batch(device.memory)) for one in footprints],
         step_seconds=step_seconds,
         step_parts=parts,
-        utilization=seconds_at_peak and step_seconds and seconds_at_peak / step_seconds,
+        utilization=seconds_at_peak / step_seconds if seconds_at_peak and step_seconds else None,
     )
 
 
@@ -172,7 +176,7 @@ def _micro_batch_size(config: PlanConfig, device: Device, job: Job, phase: Phase
     size = phase.micro_batch_size
     if size == "auto":
         size = _footprint(config, device, job, phase, config.zero).best_micro_batch(device.memory)
-    return min(size, -(-phase.batch_size // config.num_gpus))
+    return min(size, math.ceil(phase.batch_size / config.num_gpus))
 
 
 def _footprint(config: PlanConfig, device: Device, job: Job, phase: Phase, zero: ZeroConfig) -> Footprint:

@@ -1,6 +1,7 @@
 """The device that a plan is for, and its rates: assumed for a named GPU, measured by `check`, or this machine's."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -59,7 +60,7 @@ def find_device(config: PlanConfig) -> tuple[Device, Rates | None]:
 
 
 def count_nodes(config: PlanConfig) -> int:
-    return -(-config.num_gpus // config.gpus_per_node)
+    return math.ceil(config.num_gpus / config.gpus_per_node)
 
 
 def known_gpu(device: Device) -> Gpu | None:

@@ -38,28 +38,21 @@ def pretrain(config: TrainConfig) -> Outcome:
 def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> Job:
     """Describe the run for the step loop. `saved` is the encoder config of its checkpoints, if it has any."""
     tokenizer = load_shard_tokenizer(config.data)
-    sections = config.all_phases()
-    manifests = [read_manifest(settings.data) for settings in sections.values()]
+    manifests = {section: read_manifest(settings.data) for section, settings in config.all_phases().items()}
     init = open_model(config.init) if config.init and not saved else None
     encoder_config = saved.with_dropout(config.model.dropout) if saved else _encoder_config(config, init, tokenizer)
-    next_sentence = config.objective.pairs and all(map(has_pairs, manifests))
-    if config.train.tokens is not None:
-        per_example = _tokens_per_example(manifests[0])
-        steps = math.ceil(config.train.tokens / (config.train.batch_size * per_example))
-        sections["train"] = dataclasses.replace(sections["train"], steps=steps)
-        if later := sum(phase.steps for phase in config.phases.values()):
-            logger.warning(f"train.tokens sets the first phase to {steps:,} steps. Later phases add {later:,} more.")
+    next_sentence = config.objective.pairs and all(map(has_pairs, manifests.values()))
+    objectives = pretraining_objectives(encoder_config, next_sentence)
 
     phases = []
-    streams = []
-    for number, ((section, settings), manifest) in enumerate(zip(sections.items(), manifests, strict=True)):
-        if manifest.tokenizer_fingerprint != tokenizer.fingerprint:
-            raise UserError(f"The shards in {settings.data} and in {config.data} were made with different tokenizers.")
-        if not _count_examples(manifest):
-            raise UserError(f"{settings.data} has no training examples.")
-        check_length(settings.data, manifest, encoder_config, config.init)
-        streams.append(ExampleStream(settings.data, manifest.train, seed=[config.seed, number]))
+    for number, (section, settings) in enumerate(_phase_settings(config, manifests["train"]).items()):
+        manifest = manifests[section]
+        _check_shards(config, settings.data, manifest, tokenizer, encoder_config)
+        stream = _example_stream(config, settings.data, manifest, number)
         mask_rate = config.objective.mask_rate or manifest.settings.get("mask_rate", PAPER_MASK_RATE)
+        identity = _identity(section, settings, manifest) | {f"phase {number + 1}": section}
+        if number == 0:
+            identity |= _run_identity(config, next_sentence)
         phase = Phase(
             steps=settings.steps,
             batch_size=settings.batch_size,
@@ -67,20 +60,16 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
             lr=settings.lr,
             warmup=settings.warmup,
             max_length=manifest.max_length,
-            load=training_loader(streams[-1], config.objective.masks, mask_rate, next_sentence, tokenizer),
-            evaluate=validation(settings.data, manifest, tokenizer, config.train.eval_examples, next_sentence),
-            identity=_identity(section, settings, manifest) | {f"phase {number + 1}": section},
+            load=training_loader(stream, config.objective.masks, mask_rate, next_sentence, tokenizer),
+            evaluate=validation(settings.data, manifest, tokenizer, config.train.eval_examples, objectives),
+            identity=identity,
+            length_setting=f"{section}.steps",
             output_share=mask_rate,
             logits_per_token=mask_rate * encoder_config.vocab_size,
             epoch_size=_count_examples(manifest),
             tokens_per_example=_tokens_per_example(manifest),
-            length_setting=f"{section}.steps",
         )
         phases.append(phase)
-    objective = dataclasses.replace(config.objective, pairs=next_sentence)
-    phases[0].identity.update({f"objective.{key}": value for key, value in vars(objective).items()})
-    phases[0].identity.update({f"model.{key}": vars(config.model)[key] for key in ("frequency_bias", "scaled_init")})
-    phases[0].identity["init"] = config.init
 
     def build_model() -> PretrainingModel:
         model = initial_weights.init_weights(encoder_config, next_sentence)
@@ -90,14 +79,14 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
         if config.model.scaled_init:
             initial_weights.fan_in_init(model, encoder_config)
         if config.model.frequency_bias:
-            initial_weights.set_frequency_bias(model, streams[0])
+            initial_weights.set_frequency_bias(model, _example_stream(config, config.data, manifests["train"], 0))
         return model
 
     saved_tokenizer = tokenizer.with_segments() if encoder_config.has_segments else tokenizer
     return Job(
         kind="pretrain",
         encoder_config=encoder_config,
-        objectives=pretraining_objectives(encoder_config, next_sentence),
+        objectives=objectives,
         num_parameters=count_parameters(lambda: PretrainingModel(encoder_config, next_sentence)),
         build_model=build_model,
         save_config_and_tokenizer=lambda folder: save_config_and_tokenizer(
@@ -106,12 +95,47 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
         phases=phases,
         eval_every=config.train.eval_every,
         init=config.init,
-        facts={
-            _key(section, "data"): manifest.summary() for section, manifest in zip(sections, manifests, strict=True)
-        },
+        facts={_key(section, "data"): manifest.summary() for section, manifest in manifests.items()},
         hours=config.train.hours,
         pad=PretrainingBatch.padded,
     )
+
+
+def _phase_settings(config: TrainConfig, first_manifest: Manifest) -> dict[str, PhaseConfig]:
+    """Return each phase's settings by its section, with `train.tokens` turned into the first phase's steps."""
+    sections = config.all_phases()
+    if config.train.tokens is None:
+        return sections
+    steps = math.ceil(config.train.tokens / (config.train.batch_size * _tokens_per_example(first_manifest)))
+    later_steps = sum(phase.steps for phase in config.phases.values())
+    if later_steps:
+        logger.warning(f"train.tokens sets the first phase to {steps:,} steps. Later phases add {later_steps:,} more.")
+    return sections | {"train": dataclasses.replace(sections["train"], steps=steps)}
+
+
+def _check_shards(
+    config: TrainConfig, data: str, manifest: Manifest, tokenizer: Tokenizer, encoder_config: EncoderConfig
+) -> None:
+    if manifest.tokenizer_fingerprint != tokenizer.fingerprint:
+        raise UserError(f"The shards in {data} and in {config.data} were made with different tokenizers.")
+    if not _count_examples(manifest):
+        raise UserError(f"{data} has no training examples.")
+    check_length(data, manifest, encoder_config, config.init)
+
+
+def _example_stream(config: TrainConfig, data: str, manifest: Manifest, phase_number: int) -> ExampleStream:
+    return ExampleStream(data, manifest.train, seed=[config.seed, phase_number])
+
+
+def _run_identity(config: TrainConfig, next_sentence: bool) -> dict[str, object]:
+    """Return what decides the whole run's result, beyond the settings that every job has."""
+    objective = dataclasses.asdict(config.objective) | {"pairs": next_sentence}
+    return {
+        **{f"objective.{key}": value for key, value in objective.items()},
+        "model.frequency_bias": config.model.frequency_bias,
+        "model.scaled_init": config.model.scaled_init,
+        "init": config.init,
+    }
 
 
 def _encoder_config(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer) -> EncoderConfig:
@@ -122,8 +146,8 @@ def _encoder_config(config: TrainConfig, init: ModelFolder | None, tokenizer: To
         raise other_tokenizer(config.data, init.source)
     if config.recipe == "fast" and init.config.hidden_size != config.model.hidden_size:
         logger.warning(
-            f"recipe=fast picks its rate by model=, and init={init.source} has another width. "
-            f"The rate is {config.optimizer.lr:g}: if you did not choose that, set optimizer.lr."
+            f"recipe=fast picks its learning rate by model=, and init={init.source} has another width. "
+            f"It is {config.optimizer.lr:g}: if you did not choose that, set optimizer.lr."
         )
     vocab_size = max(init.config.vocab_size, tokenizer.size)
     return dataclasses.replace(init.with_dropout(config.model.dropout), vocab_size=vocab_size)

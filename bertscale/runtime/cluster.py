@@ -22,7 +22,7 @@ _TIME_TO_START = 1800  # seconds. Once all ranks run, the watchdog in faults.py 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Every rank must make the same calls on it, in the same order."""
+    """A cluster is the ranks of a job. All must make the same calls on it, in the same order."""
 
     rank: int
     size: int
@@ -73,9 +73,12 @@ class Cluster:
         on_device = {key: value for key, value in named.items() if isinstance(value, torch.Tensor)}
         on_host = {key: value for key, value in named.items() if not isinstance(value, torch.Tensor)}
         columns = [value.to(self.device, torch.float64).view(1) for value in on_device.values()]
+        uploaded = self.upload(list(on_host.values()))
         table = torch.zeros(self.size, len(named), dtype=torch.float64, device=self.device)
-        torch.cat([*columns, self.upload(list(on_host.values()))], out=table[self.rank])
-        return dict(zip([*on_device, *on_host], self.sum_in_place(table).cpu().numpy().T, strict=True))
+        torch.cat([*columns, uploaded], out=table[self.rank])
+        self.sum_in_place(table)
+        by_name = table.cpu().numpy().T  # here the host waits
+        return dict(zip([*on_device, *on_host], by_name, strict=True))
 
     def upload(self, values: Sequence[float]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.float64).to(self.device, non_blocking=True)

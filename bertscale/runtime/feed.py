@@ -67,11 +67,15 @@ def split_across_ranks(start: int, stop: int, cluster: Cluster, micro_batch_size
     """Return this rank's share of the positions: one unbroken stretch, cut into nearly equal micro-batches."""
     examples = stop - start
     per_rank = count_micro_batches(examples, cluster.size, micro_batch_size)
-    numbers = range(cluster.rank * per_rank, (cluster.rank + 1) * per_rank + 1)
-    cuts = [start + examples * number // (per_rank * cluster.size) for number in numbers]
-    return [
-        MicroBatchRange(first, max(end, first + 1), is_dummy=first == end) for first, end in itertools.pairwise(cuts)
-    ]
+    boundaries = range(cluster.rank * per_rank, (cluster.rank + 1) * per_rank + 1)
+    cuts = [start + examples * boundary // (per_rank * cluster.size) for boundary in boundaries]
+    ranges = []
+    for first, end in itertools.pairwise(cuts):
+        if first < end:
+            ranges.append(MicroBatchRange(first, end, is_dummy=False))
+        else:  # no example is left for it, so it borrows the next one
+            ranges.append(MicroBatchRange(first, first + 1, is_dummy=True))
+    return ranges
 
 
 def load_ahead(groups: Iterable[tuple[Load, list[MicroBatchRange]]], cluster: Cluster) -> Feed:

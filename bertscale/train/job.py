@@ -21,6 +21,10 @@ class Objective:
     classes: int = 0  # the logits of each target
 
 
+def loss_weights(objectives: dict[str, Objective]) -> dict[str, float]:
+    return {name: objective.weight for name, objective in objectives.items()}
+
+
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]  # logged under eval/
@@ -51,7 +55,7 @@ class Phase:
 
 
 class Position(NamedTuple):
-    """It says where a step lies. Both numbers count from 0."""
+    """A position says where a step lies. Both numbers count from 0."""
 
     phase: int
     step_in_phase: int
@@ -61,7 +65,7 @@ class Position(NamedTuple):
 class Job:
     kind: Literal["pretrain", "finetune"]
     encoder_config: EncoderConfig
-    objectives: dict[str, Objective]  # in the order of the model's outputs
+    objectives: dict[str, Objective]
     num_parameters: int
     build_model: Callable[[], nn.Module]  # in fp32, with an encoder; called with torch's generator seeded
     save_config_and_tokenizer: Callable[[Path], None]  # writes all of a model folder but its weights
@@ -76,12 +80,8 @@ class Job:
     def steps(self) -> int:
         return sum(phase.steps for phase in self.phases)
 
-    @property
-    def loss_weights(self) -> dict[str, float]:
-        return {name: objective.weight for name, objective in self.objectives.items()}
-
     def locate(self, step: int) -> Position:
-        """Steps count from 1. Step 0, where a run starts, lies just before the first phase's first."""
+        """Return a step's phase and its place there. Steps count from 1, and step 0 lies just before the first."""
         for number, phase in enumerate(self.phases):
             if step <= phase.steps:
                 return Position(number, step - 1)

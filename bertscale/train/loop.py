@@ -19,7 +19,7 @@ from bertscale.runtime.feed import Batch, Feed, evaluator
 from bertscale.runtime.hardware import seed_generators
 from bertscale.train import metrics
 from bertscale.train.checkpoint import resuming, saving, store
-from bertscale.train.job import Evaluation, Phase
+from bertscale.train.job import Evaluation, Phase, loss_weights
 from bertscale.train.metrics import StepResult
 from bertscale.train.progress import Progress
 from bertscale.train.schedule import Schedule
@@ -29,7 +29,10 @@ logger = logging.getLogger(__name__)
 
 
 class Loop:
-    """It owns the run's `Progress`. Only rank 0 has a `monitor`."""
+    """The loop runs a job's steps, and evaluates, logs and saves between them.
+
+    It owns the run's `Progress`. Only rank 0 has a `monitor`.
+    """
 
     def __init__(
         self,
@@ -165,7 +168,7 @@ class Loop:
     def _training_metrics(self, last: StepResult) -> dict[str, float]:
         """Return the means over the steps since the last logged one."""
         progress = self._progress
-        train = metrics.means(progress.unlogged or last.sums, self._job.loss_weights)
+        train = metrics.means(progress.unlogged or last.sums, loss_weights(self._job.objectives))
         train["lr"] = last.lr
         train["grad_norm"] = last.grad_norm
         train["skipped_steps"] = progress.skipped_steps

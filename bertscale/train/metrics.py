@@ -10,7 +10,7 @@ _UNNAMED = "task"  # the metrics of fine-tuning's one objective have no prefix
 
 @dataclass(frozen=True)
 class StepResult:
-    """It covers all ranks, and every rank has the same one, apart from `seconds`."""
+    """This is the result of one step over all ranks. Every rank has the same one, apart from `seconds`."""
 
     applied: bool  # False if the gradient was not finite, and the step was skipped
     lr: float
@@ -29,7 +29,7 @@ def add(total: dict[str, float], sums: Mapping[str, float]) -> dict[str, float]:
     return {key: total.get(key, 0.0) + value for key, value in sums.items()}
 
 
-def means(sums: Mapping[str, float], weights: Mapping[str, float] | None = None) -> dict[str, float]:
+def means(sums: Mapping[str, float], weights: Mapping[str, float]) -> dict[str, float]:
     """Return each objective's loss and accuracy per target, and `loss`, the weighted sum of those losses."""
     names = [key.removesuffix("/targets") for key in sums if key.endswith("/targets")]
     metrics: dict[str, float] = {}
@@ -37,8 +37,7 @@ def means(sums: Mapping[str, float], weights: Mapping[str, float] | None = None)
         prefix = "" if name == _UNNAMED else f"{name}_"
         targets = max(sums[f"{name}/targets"], 1)
         loss = sums[f"{name}/loss"] / targets
-        weight = weights[name] if weights else 1.0
-        metrics["loss"] = metrics.get("loss", 0.0) + weight * loss
+        metrics["loss"] = metrics.get("loss", 0.0) + weights[name] * loss
         metrics.setdefault(f"{prefix}loss", loss)
         if f"{name}/correct" in sums:
             metrics[f"{prefix}accuracy"] = sums[f"{name}/correct"] / targets

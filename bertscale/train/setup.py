@@ -92,7 +92,7 @@ class Setup:
 def prepared(
     job: Job, config: LoopConfig, cluster: Cluster, progress: Progress, checkpoint: Path | None
 ) -> Iterator[Setup]:
-    """`checkpoint` is the one that `progress` came from, if any. Every rank calls this."""
+    """Build the model and its engine, restore `checkpoint` if `progress` came from one, and compile, on every rank."""
     precision = cluster.agree_on_precision(config.train.precision)
     micro_batches = choose_micro_batch_sizes(job, config, cluster, progress.micro_batch_sizes)
     sizes = micro_batches.sizes

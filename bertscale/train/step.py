@@ -17,7 +17,10 @@ from bertscale.train.zero.engine import Engine
 
 
 class Stepper:
-    """`heartbeat` is called after each micro-batch. `requests` says what this rank wants all to do after the step."""
+    """A stepper runs one optimizer step after another, together with the other ranks.
+
+    `heartbeat` is called after each micro-batch. `requests` says what this rank wants all to do after the step.
+    """
 
     def __init__(
         self,
@@ -34,7 +37,7 @@ class Stepper:
         self._heartbeat = heartbeat
         self._requests = requests
         self._stopwatch = Stopwatch(engine.cluster.device)
-        self._loss_weights = engine.cluster.upload(list(job.loss_weights.values()))
+        self._loss_weights = engine.cluster.upload([job.objectives[name].weight for name in sorted(job.objectives)])
 
     def step(self, feed: Feed, lr: float) -> StepResult:
         started = time.perf_counter()
@@ -43,7 +46,8 @@ class Stepper:
 
         work = [Workload.of(micro_batch.batch) for micro_batch in micro_batches if not micro_batch.is_dummy]
         targets = {name: sum(part.targets[name] for part in work) for name in self._job.objectives}
-        sums = {f"{name}/targets": count for name, count in targets.items()} | self._accumulate(micro_batches, targets)
+        loss_sums = self._accumulate(micro_batches, targets)
+        sums = {f"{name}/targets": count for name, count in targets.items()} | loss_sums
 
         requests = self._requests()
         costs = {
@@ -72,12 +76,13 @@ class Stepper:
     def _accumulate(self, micro_batches: list[MicroBatch], targets: dict[str, int]) -> dict[str, Tensor]:
         """Add up the gradient of the step's loss, and return this rank's sums."""
         # Dividing by the whole step's count of targets makes the gradient the same however the step is cut up.
-        totals = self._cluster.sum(list(targets.values())).clamp(min=1)
+        totals = self._cluster.sum([targets[name] for name in sorted(targets)]).clamp(min=1)
         weights = (self._engine.loss_factor * self._loss_weights / totals).float()
         total: dict[str, Tensor] = {}
         for batch, is_dummy in micro_batches:
             if is_dummy:
-                sums = {key: 0 * value for key, value in self._forward_backward(batch, 0 * weights).items()}
+                discarded = self._forward_backward(batch, 0 * weights)
+                sums = {key: 0 * value for key, value in discarded.items()}
             else:
                 sums = self._forward_backward(batch, weights)
             total = {key: total[key] + value for key, value in sums.items()} if total else sums

@@ -1,28 +1,25 @@
 """A job can weight its losses."""
 
-import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from bertscale.config.compose import compose
-from bertscale.config.train import TrainConfig
+from bertscale import api
 from bertscale.data.manifest import read_manifest
 from bertscale.data.order import ExampleStream
-from bertscale.pretrain.run import pretraining_job
-from bertscale.train.launch import launched
+from bertscale.train.job import Objective
 from tests import oracle, tiny
 
 WEIGHTS = {"mlm": 0.25, "nsp": 3.0}
 
 
 def train_with_weights(*words):
-    config = compose(TrainConfig, "train", words)
-    with launched(config) as launch:
-        job = pretraining_job(config)
-        objectives = {name: dataclasses.replace(one, weight=WEIGHTS[name]) for name, one in job.objectives.items()}
-        launch.run(dataclasses.replace(job, objectives=objectives), config)
+    """The objectives are also named in another order than the model's."""
+    objectives = {name: Objective(weight=WEIGHTS[name]) for name in ("nsp", "mlm")}
+    with mock.patch("bertscale.pretrain.run.pretraining_objectives", lambda *_: objectives):
+        api.train(*words)
 
 
 def test_the_loss_and_its_gradient_are_the_weighted_sum(ranks, shards, start, tmp_path):
@@ -40,3 +37,4 @@ def test_the_loss_and_its_gradient_are_the_weighted_sum(ranks, shards, start, tm
     [row] = tiny.read_metrics(tmp_path)
     found = [row[f"train/{key}"] for key in ("loss", "mlm_loss", "grad_norm")]
     assert found == pytest.approx([loss.item(), mlm.item(), norm.item()], rel=1e-4)
+    assert row["eval/loss"] == pytest.approx(sum(WEIGHTS[name] * row[f"eval/{name}_loss"] for name in WEIGHTS))

@@ -88,7 +88,7 @@ class TrainingChecks:
         with prepared(self.job, self.config, self.cluster, Progress(), None) as setup:
             [result] = _train(setup, range(1))
             differing = self._ranks_with_other_weights(setup.engine)
-        loss = means(result.sums)["loss"]
+        loss = means(result.sums, dict.fromkeys(self.job.objectives, 1.0))["loss"]
         tolerance = TOLERANCES[self.precision]
         is_close = math.isclose(loss, expected_loss, rel_tol=tolerance / 10)
         is_close &= math.isclose(result.grad_norm, expected_norm, rel_tol=tolerance)

@@ -128,7 +128,7 @@ def _capture(engine: Engine, batch: Batch, expected: Gradients, precision: str) 
     hardware.seed_generators(0, device)
     sums = graphs.run(batch, weights)
 
-    losses = torch.stack([sums[f"{name}/loss"] for name in batch.num_targets()])
+    losses = torch.stack([sums[f"{name}/loss"] for name in sorted(batch.num_targets())])
     gradients = {name: flat_step.gradient_of(weight) for name, weight in stored_parameters(engine.model).items()}
     difference = describe_difference(Gradients(float(losses @ weights), gradients), expected, precision)
     flat_step.is_empty = True

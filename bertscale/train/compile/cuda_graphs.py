@@ -55,7 +55,7 @@ class CudaGraphs:
         self._flat_step.is_empty = True
 
     def run(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:
-        """Return the sums of the batch's scores. `weights` multiply its objectives' losses."""
+        """Return the sums of the batch's losses and counts. `weights` multiply its objectives' losses."""
         if not self._model.training:
             self._model.train()
         inputs = [*tensors_of(batch), weights]
@@ -78,9 +78,9 @@ class CudaGraphs:
         self._max_graphs = 0
 
     def _run(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:
-        scores = self._model(batch)
-        self._flat_step.backward(weighted_loss(scores, weights))
-        return sums_of(scores)
+        outputs = self._model(batch)
+        self._flat_step.backward(weighted_loss(outputs, weights))
+        return sums_of(outputs)
 
     def _try_capture(self, key: Hashable, batch: Batch, weights: Tensor) -> None:
         was_empty = self._flat_step.is_empty

@@ -26,7 +26,8 @@ class Gradients(NamedTuple):
 
 def mean_weights(batch: Batch, device: torch.device) -> Tensor:
     """Return the weights that turn each objective's summed loss into a scaled mean."""
-    return torch.tensor([LOSS_SCALE / max(1, targets) for targets in batch.num_targets().values()], device=device)
+    targets = batch.num_targets()
+    return torch.tensor([LOSS_SCALE / max(1, targets[name]) for name in sorted(targets)], device=device)
 
 
 def compute_gradients(model: nn.Module, batch: Batch, device: torch.device) -> Gradients:

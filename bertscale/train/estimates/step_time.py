@@ -28,6 +28,14 @@ _HOST_FACTOR: dict[Execution, float] = {"uncompiled": 1.0, "compiled": 1.4, "CUD
 _HOST_FACTOR_OF_STAGE = (1.0, 1.0, 2.0, 4.0)  # stages 2 and 3 run hooks for each parameter
 _KERNEL_GAPS_PER_LAYER = 0.15e-3  # the seconds that a GPU needs for a layer's kernels, however small
 
+# How often each element is read or written in both passes, outside the matmuls.
+_HIDDEN_ACCESSES = {"uncompiled": 110, "compiled": 75}
+_INTERMEDIATE_ACCESSES = 8
+_LOGIT_ACCESSES = {"uncompiled": 28, "compiled": 8}
+_BYTES_TO_ACCUMULATE = 10  # for each parameter and micro-batch
+_BYTES_TO_UPDATE = 50  # for each parameter: the norm, the clipping, the optimizer and the 16-bit copy
+_MUON_FLOPS = 25  # times the hidden size, for each weight in the layers
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -108,29 +116,37 @@ class StepModel:
     def _activation_bytes(self, sample: Workload, execution: Execution) -> float:
         """Norms, dropout, activations and the loss read and write each element many times; fewer, once compiled."""
         config = self.job.encoder_config
-        is_fused = execution != "uncompiled"
-        per_token = (75 if is_fused else 110) * config.hidden_size + 8 * config.intermediate_size
+        kernels = "uncompiled" if execution == "uncompiled" else "compiled"
+        per_token = _HIDDEN_ACCESSES[kernels] * config.hidden_size + _INTERMEDIATE_ACCESSES * config.intermediate_size
         in_layers = sample.tokens * config.num_hidden_layers * per_token
         logits = sum(sample.targets[name] * objective.classes for name, objective in self.job.objectives.items())
-        return self._element_size * (in_layers + (8 if is_fused else 28) * logits)
+        return self._element_size * (in_layers + _LOGIT_ACCESSES[kernels] * logits)
 
     def _parameter_bytes(self, micro_batches: int) -> float:
         """Each micro-batch's gradient is added up. Then the norm, the clipping and the update pass over the state."""
-        return self.job.num_parameters * (10 * micro_batches + 50 * self._optimizer_share)
+        return self.job.num_parameters * (
+            _BYTES_TO_ACCUMULATE * micro_batches + _BYTES_TO_UPDATE * self._optimizer_share
+        )
 
     def _muon_flops(self) -> float:
         if self.config.optimizer.name != "muon":
             return 0.0
         config = self.job.encoder_config
         in_layers = self.job.num_parameters - config.vocab_size * config.hidden_size
-        return 25 * config.hidden_size * in_layers * self._optimizer_share
+        return _MUON_FLOPS * config.hidden_size * in_layers * self._optimizer_share
 
     def _communication_seconds(self, micro_batches: int) -> float:
         zero = self.config.zero
         parameters = self.job.num_parameters
         offload = _OFFLOAD_SECONDS_PER_PARAMETER * parameters / self.ranks if zero.offload_optimizer else 0.0
+        gradient = 4
         weight = self._element_size
-        bytes_per_parameter = (8, 4 + weight, 4 * micro_batches + weight, (4 + 2 * weight) * micro_batches)[zero.stage]
+        bytes_per_parameter = {
+            0: 2 * gradient,  # an all-reduce sends it twice
+            1: gradient + weight,
+            2: gradient * micro_batches + weight,
+            3: (gradient + 2 * weight) * micro_batches,  # both passes gather the weights
+        }[zero.stage]
         sent = parameters * bytes_per_parameter * (1 - 1 / self.ranks)
         latency = _COLLECTIVES_PER_STEP * _COLLECTIVE_LATENCY * math.log2(self.ranks)
         return offload + sent / self.rates.link_bytes + latency

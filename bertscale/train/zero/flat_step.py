@@ -88,10 +88,12 @@ class FlatStep:
 
     @torch.no_grad()
     def _add(self, all_grads: Sequence[Tensor | None]) -> None:
-        remaining = iter(all_grads)
+        start = 0
         for group, views in zip(self.groups, self._gradient_views, strict=True):
-            pairs = zip(group.parameters, remaining, strict=False)
+            stop = start + len(group.parameters)
+            pairs = zip(group.parameters, all_grads[start:stop], strict=True)
             grads = [torch.zeros_like(parameter) if grad is None else grad for parameter, grad in pairs]
+            start = stop
             if self.is_empty:  # overwriting spares a pass that would zero the buffer
                 torch._foreach_copy_(views, grads)
             elif grads[0].dtype == torch.float32:
@@ -165,11 +167,10 @@ def _pieces(group: FlatGroup, names: dict[int, str], rank: int) -> Iterator[Piec
         name = names[id(parameter)]
         start = max(offset, 0)
         size = min(offset + parameter.numel(), len(group.master)) - start
-        yield (
-            Piece.at(name, parameter.shape, start - offset, start, size)
-            if size > 0
-            else Piece.at(name, parameter.shape)
-        )
+        if size > 0:
+            yield Piece.at(name, parameter.shape, in_parameter=start - offset, in_flat=start, size=size)
+        else:
+            yield Piece.at(name, parameter.shape, size=0)
         offset += parameter.numel()
 
 

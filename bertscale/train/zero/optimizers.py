@@ -19,6 +19,7 @@ from bertscale.runtime.cluster import Cluster
 from bertscale.train.zero.pieces import MatrixExchange, Piece
 
 MUON_MOMENTUM = 0.95
+ADAMW_UPDATE_RMS = 0.2
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 MUON_BATCH_ELEMENTS = 2**25  # this bounds the memory for matrices that are orthogonalized together
 
@@ -82,8 +83,10 @@ class Optimizer(torch.optim.Optimizer):
         step = state["step"].add_(1).double()
         mean = state["exp_avg"].lerp_(grad, 1 - beta1)
         square = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        update = square.div(1 - beta2**step).sqrt_().add_(group["eps"]).mul_(1 - beta1**step)
-        update = torch.div(mean, update, out=update).add_(flat, alpha=group["weight_decay"])
+        denominator = square.div(1 - beta2**step).sqrt_().add_(group["eps"])
+        denominator.mul_(1 - beta1**step)  # this corrects the mean's bias
+        update = torch.div(mean, denominator, out=denominator)
+        update.add_(flat, alpha=group["weight_decay"])
 
         weight_tables = list(_as_tables(flat, self._pieces[flat]))
         update_tables = list(_as_tables(update, self._pieces[flat]))
@@ -104,11 +107,7 @@ class Optimizer(torch.optim.Optimizer):
         for batch in _equal_shapes(matrices, exchange.shapes):
             batch.copy_(orthogonalize(batch))
         exchange.from_owners(matrices, update)
-
-        for (shape, _), run in itertools.groupby(self._pieces[flat], lambda piece: (piece.shape, piece.size > 0)):
-            pieces = list(run)
-            if pieces[0].size:
-                update[pieces[0].in_flat.start : pieces[-1].in_flat.stop].mul_(0.2 * math.sqrt(max(shape)))
+        _scale_to_adamw_rms(update, self._pieces[flat])
         update.add_(flat, alpha=group["weight_decay"])
         flat.sub_(update, alpha=group["lr"])
 
@@ -126,6 +125,15 @@ def _parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[st
             treatment = config.name, config.weight_decay
         groups.setdefault(treatment, []).append(parameter)
     return [{"params": members, "rule": rule, "weight_decay": decay} for (rule, decay), members in groups.items()]
+
+
+def _scale_to_adamw_rms(update: Tensor, pieces: list[Piece]) -> None:
+    """The entries of an orthogonal matrix have a root mean square of one over the root of its longer side."""
+    held = [piece for piece in pieces if piece.size]
+    for shape, run in itertools.groupby(held, lambda piece: piece.shape):
+        neighbours = list(run)
+        stretch = update[neighbours[0].in_flat.start : neighbours[-1].in_flat.stop]
+        stretch.mul_(ADAMW_UPDATE_RMS * math.sqrt(max(shape)))
 
 
 def _as_tables(flat: Tensor, pieces: list[Piece]) -> Iterator[Tensor]:
