@@ -87,7 +87,7 @@ class Plan:
         if parts := phase.step_parts:
             yield (
                 f"          arithmetic ~{1000 * parts.arithmetic:,.1f} + memory traffic "
-                f"~{1000 * parts.memory_traffic:,.1f}, or the host's ~{1000 * parts.host:,.1f} if that is more; "
+                f"~{1000 * parts.memory_traffic:,.1f}, overlapping the host's ~{1000 * parts.host:,.1f}; "
                 f"+ communication ~{1000 * parts.communication:,.1f}"
             )
         yield f"memory    ZeRO stage   GB per device at micro-batch {phase.micro_batch_size:<4} largest micro-batch"

@@ -14,7 +14,14 @@ from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.gpus import GPUS, find_gpu
 from bertscale.train.estimates.costs import Workload, training_flops
 from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
-from bertscale.train.estimates.step_time import CPU_LINK_BYTES, Execution, Rates, StepModel, assumed_rates
+from bertscale.train.estimates.step_time import (
+    CPU_LINK_BYTES,
+    OVERLAP_EXPONENT,
+    Execution,
+    Rates,
+    StepModel,
+    assumed_rates,
+)
 from bertscale.train.job import Job, Position
 from bertscale.train.metrics import StepResult
 from bertscale.train.progress import Progress
@@ -112,18 +119,23 @@ def _measure_rates(cluster: Cluster, precision: str, link_bytes: float | None) -
 def _fit(
     model: StepModel, sample: Workload, batch_size: int, micro_batch_size: int, execution: Execution, seconds: float
 ) -> Rates:
-    """Return rates under which the model gives the measured time: the host's if it is the limit, else the device's."""
+    """Return rates under which the model gives the measured time.
+
+    The device's rates were measured, so on a GPU the time that they do not explain is put down to the host.
+    """
     rates = model.rates
     estimate = model.estimate(sample, batch_size, micro_batch_size, execution)
     busy = max(seconds - estimate.communication, 0.1 * seconds)
-    if execution != "CUDA graphs" and estimate.host and busy > 1.25 * estimate.device:
-        return dataclasses.replace(rates, host_seconds=rates.host_seconds * busy / estimate.host)
-    if estimate.host > busy:
-        rates = dataclasses.replace(rates, host_seconds=rates.host_seconds * busy / estimate.host)
+    if execution != "CUDA graphs" and estimate.host and busy > estimate.device:
+        host = (busy**OVERLAP_EXPONENT - estimate.device**OVERLAP_EXPONENT) ** (1 / OVERLAP_EXPONENT)
+        return dataclasses.replace(rates, host_seconds=rates.host_seconds * host / estimate.host)
     for _ in range(8):  # a part of the device's time does not follow its rates
         estimate = dataclasses.replace(model, rates=rates).estimate(sample, batch_size, micro_batch_size, execution)
-        factor = estimate.device / busy
+        speedup = estimate.overlapped / busy
         rates = dataclasses.replace(
-            rates, matmul_flops=factor * rates.matmul_flops, memory_bytes=factor * rates.memory_bytes
+            rates,
+            matmul_flops=rates.matmul_flops * speedup,
+            memory_bytes=rates.memory_bytes * speedup,
+            host_seconds=rates.host_seconds / speedup,
         )
     return rates

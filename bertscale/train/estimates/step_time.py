@@ -15,6 +15,7 @@ from bertscale.train.job import Job
 
 Execution = Literal["uncompiled", "compiled", "CUDA graphs"]
 
+OVERLAP_EXPONENT = 4
 CPU_LINK_BYTES = 1e9  # per second, through gloo
 _MATMUL_SHARE_OF_PEAK = 0.72
 _ATTENTION_SHARE_OF_MATMUL_RATE = 0.3
@@ -53,7 +54,7 @@ class StepTime:
 
     arithmetic: float
     memory_traffic: float
-    host: float  # the device works meanwhile, so this counts only if it is the longer
+    host: float  # the device works meanwhile
     communication: float
 
     @property
@@ -61,8 +62,13 @@ class StepTime:
         return self.arithmetic + self.memory_traffic
 
     @property
+    def overlapped(self) -> float:
+        """This is the longer of the device's time and the host's, and up to a fifth more where they are close."""
+        return (self.device**OVERLAP_EXPONENT + self.host**OVERLAP_EXPONENT) ** (1 / OVERLAP_EXPONENT)
+
+    @property
     def seconds(self) -> float:
-        return max(self.device, self.host) + self.communication
+        return self.overlapped + self.communication
 
 
 def assumed_rates(gpu: Gpu, precision: str, nodes: int) -> Rates:
