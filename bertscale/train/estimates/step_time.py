@@ -19,13 +19,13 @@ OVERLAP_EXPONENT = 4
 CPU_LINK_BYTES = 1e9  # per second, through gloo
 _MATMUL_SHARE_OF_PEAK = 0.72
 _ATTENTION_SHARE_OF_MATMUL_RATE = 0.3
-_HOST_SECONDS_PER_LAYER = 2.2e-3
+_HOST_SECONDS_PER_LAYER = 2.4e-3
 _COLLECTIVE_LATENCY = 20e-6  # seconds for each doubling of the ranks
 _COLLECTIVES_PER_STEP = 6
 _OFFLOAD_SECONDS_PER_PARAMETER = 1e-9  # over PCIe and through the CPU's optimizer
 
 # The host's time for a layer, as a multiple of an uncompiled layer's. A compiled layer checks its guards at each call.
-_HOST_FACTOR: dict[Execution, float] = {"uncompiled": 1.0, "compiled": 1.4, "CUDA graphs": 0.02}
+_HOST_FACTOR: dict[Execution, float] = {"uncompiled": 1.0, "compiled": 1.2, "CUDA graphs": 0.02}
 _HOST_FACTOR_OF_STAGE = (1.0, 1.0, 2.0, 4.0)  # stages 2 and 3 run hooks for each parameter
 _KERNEL_GAPS_PER_LAYER = 0.15e-3  # the seconds that a GPU needs for a layer's kernels, however small
 
