@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,9 +12,8 @@ from bertscale.model.cpu_kernels import cross_entropy
 from bertscale.model.layers import Pooler
 from bertscale.model.loss import LossOutput
 from bertscale.model.names import WORD_EMBEDDINGS
-from bertscale.model.packing import Packed, extended, pad_to_round_sizes
+from bertscale.model.packing import Packed
 
-IGNORED = -100  # the label of a filler, which torch's cross-entropy passes over
 _NEVER = -1e4  # a logit whose probability is zero, and which every precision can hold
 
 
@@ -32,23 +30,7 @@ class PretrainingBatch(NamedTuple):
         return labels
 
     def num_targets(self) -> dict[str, int]:
-        return {name: int(np.count_nonzero(labels.numpy() != IGNORED)) for name, labels in self.labels().items()}
-
-    def padded(self, max_length: int) -> "PretrainingBatch":
-        """Return a batch of round sizes with the same losses and gradients."""
-        tokens = pad_to_round_sizes(self.tokens, max_length)
-        assert tokens.output_indices is not None
-        examples = len(self.tokens.spans.cu_seqlens) - 1
-        extra_targets = len(tokens.output_indices) - examples - len(self.masked)
-        pair_labels = self.next_sentence_label
-        if pair_labels is not None:
-            pair_labels = extended(pair_labels, np.full(tokens.fillers, IGNORED))
-        return PretrainingBatch(
-            tokens=tokens,
-            masked=extended(self.masked, np.arange(extra_targets)),
-            masked_labels=extended(self.masked_labels, np.full(extra_targets, IGNORED)),
-            next_sentence_label=pair_labels,
-        )
+        return {name: len(labels) for name, labels in self.labels().items()}
 
 
 class Decoder(nn.Module):

@@ -12,7 +12,7 @@ from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
 from bertscale.model.families import new_encoder_config
 from bertscale.model.folder import ModelFolder, open_model, save_config_and_tokenizer
-from bertscale.model.pretraining import PretrainingBatch, PretrainingModel
+from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain import initial_weights
 from bertscale.pretrain.batches import PAPER_MASK_RATE, training_loader
 from bertscale.pretrain.evaluate import check_length, has_pairs, other_tokenizer, validation
@@ -97,7 +97,6 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
         init=config.init,
         facts={_key(section, "data"): manifest.summary() for section, manifest in manifests.items()},
         hours=config.train.hours,
-        pad=PretrainingBatch.padded,
     )
 
 

@@ -113,13 +113,6 @@ def to_device(batch: T, device: torch.device) -> T:
     return batch if device.type == "cpu" else _map_tensors(batch, lambda x: x.to(device, non_blocking=True))
 
 
-def tensors_of(batch: Any) -> list[torch.Tensor]:
-    """List the tensors in nested tuples."""
-    if isinstance(batch, tuple):
-        return [tensor for item in batch for tensor in tensors_of(item)]
-    return [batch] if isinstance(batch, torch.Tensor) else []
-
-
 def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, tuple):
         return type(value)(*(_map_tensors(item, change) for item in value))

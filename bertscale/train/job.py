@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from bertscale.model.config import EncoderConfig
-from bertscale.runtime.feed import Batch, Evaluator, Load
+from bertscale.runtime.feed import Evaluator, Load
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,6 @@ class Job:
     init: str | None
     facts: dict[str, Any] = field(default_factory=dict)  # for W&B and the report
     hours: float | None = None  # if set, it decides the steps of the one phase
-    pad: Callable[[Any, int], Batch] | None = None  # gives a batch round sizes, given its phase's `max_length`
 
     @property
     def steps(self) -> int:

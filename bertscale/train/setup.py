@@ -25,11 +25,11 @@ from bertscale.runtime.feed import (
 )
 from bertscale.runtime.gpus import find_gpu
 from bertscale.train.checkpoint import saving
-from bertscale.train.compile.compilation import Compiled, compiled
+from bertscale.train.compile.compilation import compiled
 from bertscale.train.compile.execution import choose_execution, gpu_step_model
 from bertscale.train.estimates.micro_batches import MicroBatchSizes, choose_micro_batch_sizes
 from bertscale.train.estimates.step_time import Execution
-from bertscale.train.job import Job, Phase, Position
+from bertscale.train.job import Job, Position
 from bertscale.train.progress import Progress
 from bertscale.train.step import Stepper
 from bertscale.train.zero.engine import Engine
@@ -43,7 +43,7 @@ class Setup:
 
     job: Job
     engine: Engine
-    compiled: Compiled
+    execution: Execution
     precision: str
     stage: int
     micro_batches: MicroBatchSizes
@@ -58,7 +58,7 @@ class Setup:
     def stepper(
         self, heartbeat: Callable[[], None] = lambda: None, requests: Callable[[], dict[str, bool]] = dict
     ) -> Stepper:
-        return Stepper(self.job, self.engine, self.compiled.graphs, heartbeat, requests)
+        return Stepper(self.job, self.engine, heartbeat, requests)
 
     def feed(self, positions: Iterable[Position]) -> Feed:
         return load_ahead(map(self._share_of_step, positions), self.engine.cluster)
@@ -68,7 +68,7 @@ class Setup:
         start = position.step_in_phase * phase.batch_size
         size = self.micro_batches.sizes[position.phase]
         ranges = split_across_ranks(start, start + phase.batch_size, self.engine.cluster, size)
-        return _loader(self.job, phase, self.compiled.execution), ranges
+        return phase.load, ranges
 
     def facts(self) -> dict[str, Any]:
         cluster = self.engine.cluster
@@ -77,7 +77,7 @@ class Setup:
             "ranks": cluster.size,
             "device": hardware.device_name(cluster.device),
             "precision": self.precision,
-            "execution": self.compiled.execution,
+            "execution": self.execution,
             "micro_batch_sizes": self.micro_batches.sizes,
         }
 
@@ -105,8 +105,8 @@ def prepared(
     with closing(Engine(model, config, cluster, precision, max(sizes), max(counts))) as engine:
         if checkpoint:
             saving.restore_optimizer(checkpoint, engine, progress)
-        with compiled(engine, execution, probes, precision) as outcome:
-            yield Setup(job, engine, outcome, precision, config.zero.stage, micro_batches)
+        with compiled(engine, execution, probes, precision) as used:
+            yield Setup(job, engine, used, precision, config.zero.stage, micro_batches)
 
 
 def planned_execution(job: Job, config: LoopConfig, cluster: Cluster, precision: str, sizes: list[int]) -> Execution:
@@ -123,14 +123,7 @@ def _probes(job: Job, execution: Execution, sizes: list[int]) -> list[Batch]:
     """Load a micro-batch of each phase. They are the same at every start, since kernels are tuned to their sizes."""
     if execution == "uncompiled":
         return []
-    return [_loader(job, phase, execution)(0, size) for phase, size in zip(job.phases, sizes, strict=True)]
-
-
-def _loader(job: Job, phase: Phase, execution: Execution) -> Load:
-    pad = job.pad
-    if execution != "CUDA graphs" or pad is None:
-        return phase.load
-    return lambda start, stop: pad(phase.load(start, stop), phase.max_length)
+    return [phase.load(0, size) for phase, size in zip(job.phases, sizes, strict=True)]
 
 
 def _build(job: Job, config: LoopConfig, checkpoint: Path | None) -> nn.Module:

@@ -9,7 +9,6 @@ from bertscale.model.loss import sums_of, weighted_loss
 from bertscale.runtime.feed import Batch, Feed, MicroBatch
 from bertscale.runtime.hardware import peak_memory, to_device
 from bertscale.runtime.timing import Stopwatch
-from bertscale.train.compile.cuda_graphs import CudaGraphs
 from bertscale.train.estimates.costs import Workload, training_flops
 from bertscale.train.job import Job
 from bertscale.train.metrics import StepResult
@@ -26,14 +25,12 @@ class Stepper:
         self,
         job: Job,
         engine: Engine,
-        graphs: CudaGraphs | None,
         heartbeat: Callable[[], None],
         requests: Callable[[], dict[str, bool]],
     ) -> None:
         self._job = job
         self._engine = engine
         self._cluster = engine.cluster
-        self._graphs = graphs
         self._heartbeat = heartbeat
         self._requests = requests
         self._stopwatch = Stopwatch(engine.cluster.device)
@@ -90,10 +87,8 @@ class Stepper:
         return total
 
     def _forward_backward(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:
-        """The stopwatch leaves out a backward pass that may wait for other ranks."""
+        """The stopwatch leaves out the backward pass, which may wait for other ranks."""
         with self._stopwatch.running():
-            if self._graphs:
-                return self._graphs.run(batch, weights)
             outputs = self._engine.forward(to_device(batch, self._cluster.device), training=True)
         self._engine.backward(weighted_loss(outputs, weights))
         return sums_of(outputs)

@@ -16,9 +16,9 @@ pytestmark = pytest.mark.gpu
 FP16 = "train.precision=fp16 deepspeed.fp16.initial_scale_power=8"
 CASES = {
     "": "uncompiled",
-    "train.compile=true": "CUDA graphs",
-    "train.compile=true recipe=fast": "CUDA graphs",
-    f"train.compile=true zero.stage=0 {FP16}": "CUDA graphs",
+    "train.compile=true": "compiled",
+    "train.compile=true recipe=fast": "compiled",
+    f"train.compile=true zero.stage=0 {FP16}": "compiled",
     "train.compile=true zero.stage=2 train.activation_checkpointing=true": "compiled",
     "zero.stage=0 optimizer=muon": "uncompiled",
     "zero.stage=2 optimizer=lamb train.precision=fp32": "uncompiled",
@@ -43,7 +43,7 @@ def test_a_gpu_follows_a_cpu(gpu, ranks, shards, tmp_path, settings):
 def test_two_ranks_follow_a_cpu(two_gpus, ranks, shards, tmp_path, settings):
     words = [*SETTINGS, f"data={shards}", *settings.split(), "model.dropout=0"]
     two_gpus.each(api.train, *words, output=tmp_path / "run")
-    assert execution(tmp_path / "run") == ("CUDA graphs" if "compile" in settings else "uncompiled")
+    assert execution(tmp_path / "run") == ("compiled" if "compile" in settings else "uncompiled")
     assert_follows_a_cpu(tmp_path / "run", ranks(1), words)
 
 
@@ -54,38 +54,6 @@ def test_in_deterministic_mode_a_gpu_resumes_bit_for_bit_with_dropout(gpu, shard
     gpu.each(api.train, *words, output=tiny.rewind(tmp_path / "unbroken", 3, tmp_path / "run"))
     assert execution(tmp_path / "run") == CASES.get(settings, "uncompiled")
     tiny.assert_identical(tmp_path / "run", tmp_path / "unbroken")
-
-
-def train_with_failing_capture(fault, number, *words):
-    """The first capture comes before the run has begun, and the others during it."""
-    from bertscale.train.zero.flat_step import FlatStep
-
-    backward, captures = FlatStep.backward, []
-
-    def faulty(self, loss):
-        if torch.cuda.is_current_stream_capturing():
-            captures.append(None)
-            if len(captures) == number and fault == "out of memory":
-                raise torch.OutOfMemoryError
-            if len(captures) == number and fault == "forbidden call":
-                loss.item()
-        backward(self, loss)
-
-    with mock.patch.object(FlatStep, "backward", faulty):
-        api.train(*words)
-    return len(captures)
-
-
-@pytest.mark.parametrize(
-    ("fault", "number", "used"),
-    [("forbidden call", 1, "uncompiled"), ("forbidden call", 2, "CUDA graphs"), ("out of memory", 2, "CUDA graphs")],
-)
-def test_a_failed_capture_costs_only_speed(gpu, ranks, shards, tmp_path, fault, number, used):
-    words = [*SETTINGS, f"data={shards}", "train.compile=true", "model.dropout=0", f"output={tmp_path / 'run'}"]
-    assert gpu.each(train_with_failing_capture, fault, number, *words) == [number]
-    assert execution(tmp_path / "run") == used
-    assert_follows_a_cpu(tmp_path / "run", ranks(1), words)
-    assert gpu.each(api.train, *SETTINGS, data=shards, output=tmp_path / "dropout"), "random numbers can still be drawn"
 
 
 def count_waits(*words):

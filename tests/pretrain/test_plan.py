@@ -113,7 +113,7 @@ def test_small_batches_on_many_gpus_are_bound_by_the_host_and_the_network():
     alone, spread = first_phase(), first_phase("num_gpus=32")
     assert spread.utilization < alone.utilization / 3
     assert spread.step_seconds > 6 * 110e6 / 450e9, "the gradient and the weights must cross NVLink"
-    assert first_phase("num_gpus=32", "train.compile=false").step_seconds > 3 * spread.step_seconds
+    assert spread.step_parts.host > 3 * spread.step_parts.device
     assert first_phase("num_gpus=32", "train.batch_size=8192").utilization > 0.85 * alone.utilization
 
 
@@ -139,21 +139,19 @@ def test_plan_and_train_warn_of_idle_ranks_and_of_absurd_epochs(shards, tmp_path
 @pytest.mark.parametrize(
     ("settings", "execution"),
     [
-        ("", "CUDA graphs"),
+        ("", "compiled"),
         ("train.steps=1000", "uncompiled"),
         ("train.hours=0.01", "uncompiled"),
-        ("train.hours=5", "CUDA graphs"),
-        ("train.steps=1000 train.compile=true", "CUDA graphs"),
+        ("train.hours=5", "compiled"),
+        ("train.steps=1000 train.compile=true", "compiled"),
         ("train.compile=false", "uncompiled"),
-        ("zero.stage=2 train.batch_size=32", "uncompiled"),
+        ("train.batch_size=32", "uncompiled"),
         ("zero.stage=2 train.batch_size=4096", "compiled"),
-        ("train.activation_checkpointing=true train.compile=true", "compiled"),
-        ("deepspeed.wall_clock_breakdown=true train.compile=true", "compiled"),
         ("zero.stage=3 train.compile=true", "uncompiled"),
     ],
 )
 def test_a_gpu_run_is_compiled_where_that_repays_it(settings, execution):
-    assert api.plan("gpu=h100", "vocab_size=1000", *settings.split()).execution == execution
+    assert api.plan("gpu=h100", *settings.split()).execution == execution
 
 
 def test_an_automatic_micro_batch_stops_at_64k_tokens_and_allows_for_attention_with_no_flash_kernel():

@@ -9,10 +9,8 @@ from bertscale.model.families.bert import BertConfig
 from bertscale.model.families.modernbert import ModernBertConfig
 from bertscale.pretrain.batches import collate
 from bertscale.pretrain.initial_weights import fan_in_init, init_weights
-from bertscale.runtime.hardware import tensors_of
 from bertscale.train.compile.compilation import compile_modules, tracing_settings
 from bertscale.train.compile.gradients import compute_gradients, relative_errors
-from bertscale.train.estimates.costs import Workload
 from tests import planted, tiny
 from tests.beside_cpu import SETTINGS, assert_follows_a_cpu
 from tests.cuda_branches import cuda_branches, on_cuda_branches
@@ -76,31 +74,3 @@ def test_in_training_the_compiled_model_has_no_graph_break_and_is_traced_once_fo
                 with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
                     results.append(compute_gradients(model, batch, CPU))
             assert relative_errors(*results)[0] < 5e-3
-
-
-@both_encoders
-@pytest.mark.parametrize("seed", range(6))
-def test_padding_to_round_sizes_changes_no_loss_gradient_or_count(shape, seed):
-    rng = np.random.default_rng(seed)
-    max_length = int(rng.integers(5, 70))
-    batch = collate(tiny.make_examples(rng.integers(5, max_length + 1, rng.integers(1, 40)), seed=seed), True)
-    padded = batch.padded(max_length)
-    model = new_model(shape.with_dropout(0))
-    with cuda_branches():
-        found, wanted = (compute_gradients(model, one, CPU) for one in (padded, batch))
-        assert [int(score.correct) for score in model(padded).values()] == [s.correct for s in model(batch).values()]
-        model.half()(padded)  # the flash kernel checks that every row lies in an example
-    assert found.loss == pytest.approx(wanted.loss, rel=1e-5) and relative_errors(found, wanted)[0] < 1e-5
-    assert padded.num_targets() == batch.num_targets()
-    np.testing.assert_equal(vars(Workload.of(padded)), vars(Workload.of(batch)))
-
-
-def test_padded_batches_have_few_sizes_and_little_waste():
-    rng = np.random.default_rng(0)
-    sizes, waste = set(), []
-    for seed in range(40):
-        lengths = np.where(rng.random(256) < 0.1, rng.integers(5, 128, 256), 128)
-        padded = collate(tiny.make_examples(lengths, seed=seed), True).padded(128)
-        sizes.add(tuple(len(tensor) for tensor in tensors_of(padded)))
-        waste.append(len(padded.tokens.input_ids) / lengths.sum() - 1)
-    assert len(sizes) <= 12 and np.mean(waste) < 0.012

@@ -6,9 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bertscale import api
 from bertscale.train.zero.flat_step import _row_norms
-from tests import tiny
 from tests.cuda_branches import on_cuda_branches
 from tests.step_counts import THIN_BASE, counts_per_step
 
@@ -60,28 +58,6 @@ def waits_of_ours(*words):
 def test_where_deepspeed_takes_the_step_we_add_one_wait(ranks, shards, settings):
     words = [*THIN_BASE, "model.num_hidden_layers=2", "train.batch_size=4", "train.micro_batch_size=1"]
     assert ranks(2).each(on_cuda_branches, waits_of_ours, *words, f"data={shards}", *settings.split()) == [1, 1]
-
-
-def keeps_autograd_nodes(*words):
-    from bertscale.train.zero.engine import Engine
-
-    step, kept = Engine.step, []
-
-    def watched(engine, *arguments):
-        for parameter in engine.model.parameters():
-            parameter.view(-1).grad_fn.next_functions[0][0].metadata["seen"] = True
-            kept.append("seen" in parameter.view(-1).grad_fn.next_functions[0][0].metadata)
-        return step(engine, *arguments)
-
-    with mock.patch.object(Engine, "step", watched):
-        api.train(*words)
-    return set(kept)
-
-
-@pytest.mark.parametrize("stage", [0, 1])
-def test_no_autograd_node_outlives_a_pass_since_a_cuda_graph_could_not_use_it(ranks, shards, tmp_path, stage):
-    words = [*tiny.SETTINGS, "train.precision=bf16", "train.steps=1", f"zero.stage={stage}"]
-    assert ranks(1).each(keeps_autograd_nodes, *words, f"data={shards}", f"output={tmp_path}") == [{False}]
 
 
 def test_the_norm_of_a_long_buffer_is_exact_on_a_cpu():

@@ -60,7 +60,7 @@ def check_speed(
     hardware.reset_peak_memory(cluster.device)
     with prepared(dataclasses.replace(job, phases=[timed]), config, cluster, Progress(), None) as setup:
         results = _time_steps(setup)
-        execution = setup.compiled.execution
+        execution = setup.execution
         step_seconds = cluster.on_rank_zero(lambda: statistics.median(result.seconds for result in results))
         step_model = StepModel(job, config, precision, cluster.size, rates)
         rates = _fit(step_model, sample, batch_size, setup.micro_batches.sizes[0], execution, step_seconds)
@@ -94,7 +94,7 @@ def _judge(results: list[StepResult], detail: str, cluster: Cluster, wanted: Exe
 
 
 def _time_steps(setup: Setup) -> list[StepResult]:
-    """Return the later half of the steps, since the first ones lay out memory and capture graphs."""
+    """Return the later half of the steps, since the first ones lay out memory."""
     stepper = setup.stepper()
     results: list[StepResult] = []
     seconds = 0.0
@@ -126,7 +126,7 @@ def _fit(
     rates = model.rates
     estimate = model.estimate(sample, batch_size, micro_batch_size, execution)
     busy = max(seconds - estimate.communication, 0.1 * seconds)
-    if execution != "CUDA graphs" and estimate.host and busy > estimate.device:
+    if estimate.host and busy > estimate.device:
         host = (busy**OVERLAP_EXPONENT - estimate.device**OVERLAP_EXPONENT) ** (1 / OVERLAP_EXPONENT)
         return dataclasses.replace(rates, host_seconds=rates.host_seconds * host / estimate.host)
     for _ in range(8):  # a part of the device's time does not follow its rates

@@ -1,1 +1,1 @@
-"""Compiling a model, checking the result, and replaying it as CUDA graphs."""
+"""Compiling a model, and checking the result."""

@@ -3,8 +3,7 @@
 import logging
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,12 +11,10 @@ import torch.fx.experimental._config
 from torch import nn
 
 from bertscale.model import cpu_kernels
-from bertscale.model.names import stored_parameters
 from bertscale.model.stack import encoder_of
 from bertscale.runtime import hardware
 from bertscale.runtime.feed import Batch
-from bertscale.train.compile.cuda_graphs import CudaGraphs
-from bertscale.train.compile.gradients import Gradients, compute_gradients, describe_difference, mean_weights
+from bertscale.train.compile.gradients import Gradients, compute_gradients, describe_difference
 from bertscale.train.estimates.step_time import Execution
 from bertscale.train.zero.engine import Engine
 
@@ -33,31 +30,17 @@ class _Mismatch(Exception):
     """The compiled model cannot be trusted."""
 
 
-@dataclass(frozen=True)
-class Compiled:
-    """How the micro-batches run, which is the same on all ranks."""
-
-    execution: Execution
-    graphs: CudaGraphs | None = None
-
-
 @contextmanager
-def compiled(engine: Engine, wanted: Execution, probes: list[Batch], precision: str) -> Iterator[Compiled]:
+def compiled(engine: Engine, wanted: Execution, probes: list[Batch], precision: str) -> Iterator[Execution]:
     """Compile the engine's model for `probes`, or warn and leave it as it is on all ranks.
 
     Inside, a call that fits no compiled graph runs uncompiled, so that no rank compiles while the others wait.
     """
-    result = Compiled("uncompiled")
-    if wanted != "uncompiled":
-        result = _compile_on_all_ranks(engine, wanted, probes, precision)
-    if result.execution == "uncompiled":
-        yield result
-        return
-    with ExitStack() as stack:
-        stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
-        if result.graphs:
-            stack.enter_context(closing(result.graphs))
-        yield result
+    if wanted == "compiled" and _compile_on_all_ranks(engine, probes, precision):
+        with torch.compiler.set_stance("eager_on_recompile"):
+            yield "compiled"
+    else:
+        yield "uncompiled"
 
 
 def compile_modules(model: nn.Module, **arguments: Any) -> None:
@@ -76,34 +59,30 @@ def tracing_settings() -> Iterator[None]:
         yield
 
 
-def _compile_on_all_ranks(engine: Engine, wanted: Execution, probes: list[Batch], precision: str) -> Compiled:
+def _compile_on_all_ranks(engine: Engine, probes: list[Batch], precision: str) -> bool:
+    """Return whether that worked on every rank."""
     cluster = engine.cluster
     logger.info("Compiling the model, which takes about a minute. train.compile=false skips this.")
     with cpu_kernels.torch_dropout():
         expected = [_seeded_gradients(engine, batch) for batch in probes]
-    graphs = None
     fault = None
     try:
         _compile(engine, probes, expected, precision)
-        hardware.reset_peak_memory(cluster.device)  # the uncompiled passes needed more
-        if wanted == "CUDA graphs":
-            graphs = _capture(engine, probes[0], expected[0], precision)
     except _Mismatch as error:
         fault = str(error)
     except Exception as error:  # a compiler fails in many ways, and none of them is worth a run
         logger.debug("Compiling failed.", exc_info=True)
         first_paragraph = str(error).strip().partition("\n\n")[0]
         fault = f"compiling failed with {type(error).__name__}: {' '.join(first_paragraph.split())[:300]}"
+    hardware.reset_peak_memory(cluster.device)  # the uncompiled passes needed more
 
     faults = cluster.gather(fault and f"on rank {cluster.rank} ({socket.gethostname()}) {fault}")
     if not any(faults):
-        return Compiled(wanted, graphs)
+        return True
     logger.warning(f"The run goes on uncompiled, since {next(filter(None, faults))}")
     for module in _compilable(engine.model):
         vars(module).pop("forward", None)
-    if engine.flat_step:
-        engine.flat_step.is_empty = True
-    return Compiled("uncompiled")
+    return False
 
 
 def _compile(engine: Engine, probes: list[Batch], expected: list[Gradients], precision: str) -> None:
@@ -116,25 +95,6 @@ def _compile(engine: Engine, probes: list[Batch], expected: list[Gradients], pre
         for batch, uncompiled in zip(probes, expected, strict=True):
             if difference := describe_difference(_seeded_gradients(engine, batch), uncompiled, precision):
                 raise _Mismatch(f"the compiled model gives another result: {difference}.")
-
-
-def _capture(engine: Engine, batch: Batch, expected: Gradients, precision: str) -> CudaGraphs:
-    device = engine.cluster.device
-    flat_step = engine.flat_step
-    assert flat_step is not None
-    graphs = CudaGraphs(engine.model, flat_step, device)
-    weights = mean_weights(batch, device)
-    graphs.warm_up(batch, weights)
-    hardware.seed_generators(0, device)
-    sums = graphs.run(batch, weights)
-
-    losses = torch.stack([sums[f"{name}/loss"] for name in sorted(batch.num_targets())])
-    gradients = {name: flat_step.gradient_of(weight) for name, weight in stored_parameters(engine.model).items()}
-    difference = describe_difference(Gradients(float(losses @ weights), gradients), expected, precision)
-    flat_step.is_empty = True
-    if difference:
-        raise _Mismatch(f"a CUDA graph gives another result: {difference}.")
-    return graphs
 
 
 def _seeded_gradients(engine: Engine, batch: Batch) -> Gradients:

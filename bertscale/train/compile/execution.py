@@ -1,11 +1,10 @@
-"""Deciding whether a job runs uncompiled, compiled, or compiled and replayed as CUDA graphs."""
+"""Deciding whether a job is compiled."""
 
 from bertscale.config.loop import LoopConfig
 from bertscale.runtime.gpus import GPUS, Gpu
 from bertscale.train.estimates.costs import Workload
 from bertscale.train.estimates.step_time import Execution, StepModel, assumed_rates
 from bertscale.train.job import Job
-from bertscale.train.zero.config import has_plain_passes
 
 COMPILE_SECONDS = 60
 _SAMPLE_EXAMPLES = 64
@@ -25,24 +24,18 @@ def choose_execution(job: Job, config: LoopConfig, micro_batch_sizes: list[int],
     setting = config.train.compile
     if setting is False or config.zero.stage == 3:
         return "uncompiled"
-    if gpu is None:
-        return "compiled" if setting is True else "uncompiled"
-    best: Execution = "CUDA graphs" if _can_use_graphs(job, config, gpu.precision) else "compiled"
     if setting is True:
-        return best
+        return "compiled"
+    if gpu is None:
+        return "uncompiled"
 
     uncompiled_seconds = 0.0
     compiled_seconds = 0.0
     for phase, size in zip(job.phases, micro_batch_sizes, strict=True):
         sample = Workload.of(phase.load(0, min(phase.batch_size, _SAMPLE_EXAMPLES)))
         uncompiled_step = gpu.estimate(sample, phase.batch_size, size, "uncompiled").seconds
-        compiled_step = gpu.estimate(sample, phase.batch_size, size, best).seconds
+        compiled_step = gpu.estimate(sample, phase.batch_size, size, "compiled").seconds
         steps = phase.steps if job.hours is None else job.hours * 3600 / compiled_step
         uncompiled_seconds += steps * uncompiled_step
         compiled_seconds += steps * compiled_step
-    return best if uncompiled_seconds - compiled_seconds > 2 * COMPILE_SECONDS else "uncompiled"
-
-
-def _can_use_graphs(job: Job, config: LoopConfig, precision: str) -> bool:
-    """A graph holds kernels only, so neither DeepSpeed nor recomputation's reseeding may run inside a pass."""
-    return has_plain_passes(config, precision) and not config.train.activation_checkpointing and job.pad is not None
+    return "compiled" if uncompiled_seconds - compiled_seconds > 2 * COMPILE_SECONDS else "uncompiled"

@@ -24,7 +24,7 @@ class Gradients(NamedTuple):
     by_name: dict[str, Tensor]
 
 
-def mean_weights(batch: Batch, device: torch.device) -> Tensor:
+def _mean_weights(batch: Batch, device: torch.device) -> Tensor:
     """Return the weights that turn each objective's summed loss into a scaled mean."""
     targets = batch.num_targets()
     return torch.tensor([LOSS_SCALE / max(1, targets[name]) for name in sorted(targets)], device=device)
@@ -33,7 +33,7 @@ def mean_weights(batch: Batch, device: torch.device) -> Tensor:
 def compute_gradients(model: nn.Module, batch: Batch, device: torch.device) -> Gradients:
     """No `.grad` is set, so no hook of ZeRO's runs."""
     parameters = stored_parameters(model)
-    loss = weighted_loss(model(to_device(batch, device)), mean_weights(batch, device))
+    loss = weighted_loss(model(to_device(batch, device)), _mean_weights(batch, device))
     gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
     return Gradients(loss.item(), dict(zip(parameters, gradients, strict=True)))
 

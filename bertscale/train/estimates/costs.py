@@ -21,11 +21,8 @@ class Workload:
 
     @staticmethod
     def of(batch: Batch) -> "Workload":
-        """Fillers, which only make the sizes round, are left out."""
-        tokens = batch.tokens
-        examples = len(tokens.spans.cu_seqlens) - 1 - tokens.fillers
-        lengths = np.diff(tokens.spans.cu_seqlens.numpy())[:examples]
-        outputs = np.diff(tokens.output_spans.cu_seqlens.numpy())[:examples]
+        lengths = np.diff(batch.tokens.spans.cu_seqlens.numpy())
+        outputs = np.diff(batch.tokens.output_spans.cu_seqlens.numpy())
         return Workload(lengths.astype(float), outputs.astype(float), batch.num_targets())
 
     @property

@@ -13,7 +13,7 @@ from bertscale.runtime.gpus import Gpu
 from bertscale.train.estimates.costs import Workload, training_flops
 from bertscale.train.job import Job
 
-Execution = Literal["uncompiled", "compiled", "CUDA graphs"]
+Execution = Literal["uncompiled", "compiled"]
 
 OVERLAP_EXPONENT = 4
 CPU_LINK_BYTES = 1e9  # per second, through gloo
@@ -25,7 +25,7 @@ _COLLECTIVES_PER_STEP = 6
 _OFFLOAD_SECONDS_PER_PARAMETER = 1e-9  # over PCIe and through the CPU's optimizer
 
 # The host's time for a layer, as a multiple of an uncompiled layer's. A compiled layer checks its guards at each call.
-_HOST_FACTOR: dict[Execution, float] = {"uncompiled": 1.0, "compiled": 1.2, "CUDA graphs": 0.02}
+_HOST_FACTOR: dict[Execution, float] = {"uncompiled": 1.0, "compiled": 1.2}
 _HOST_FACTOR_OF_STAGE = (1.0, 1.0, 2.0, 4.0)  # stages 2 and 3 run hooks for each parameter
 _KERNEL_GAPS_PER_LAYER = 0.15e-3  # the seconds that a GPU needs for a layer's kernels, however small
 
@@ -122,11 +122,10 @@ class StepModel:
     def _activation_bytes(self, sample: Workload, execution: Execution) -> float:
         """Norms, dropout, activations and the loss read and write each element many times; fewer, once compiled."""
         config = self.job.encoder_config
-        kernels = "uncompiled" if execution == "uncompiled" else "compiled"
-        per_token = _HIDDEN_ACCESSES[kernels] * config.hidden_size + _INTERMEDIATE_ACCESSES * config.intermediate_size
+        per_token = _HIDDEN_ACCESSES[execution] * config.hidden_size + _INTERMEDIATE_ACCESSES * config.intermediate_size
         in_layers = sample.tokens * config.num_hidden_layers * per_token
         logits = sum(sample.targets[name] * objective.classes for name, objective in self.job.objectives.items())
-        return self._element_size * (in_layers + _LOGIT_ACCESSES[kernels] * logits)
+        return self._element_size * (in_layers + _LOGIT_ACCESSES[execution] * logits)
 
     def _parameter_bytes(self, micro_batches: int) -> float:
         """Each micro-batch's gradient is added up. Then the norm, the clipping and the update pass over the state."""

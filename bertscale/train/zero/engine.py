@@ -57,9 +57,7 @@ class Engine:
 
         num_parameters = sum(weight.numel() for weight in exact_weights.values())
         settings = zero_config(config, precision, num_parameters, micro_batch_size, micro_batches)
-        # DeepSpeed's bf16 buffers would keep autograd's nodes alive, on a stream that a CUDA graph may not touch.
-        with torch.set_grad_enabled(not (stage == 1 and precision == "bf16")):
-            self._deepspeed = internals.initialize(model, self._optimizer, settings, config.deepspeed)
+        self._deepspeed = internals.initialize(model, self._optimizer, settings, config.deepspeed)
         self.loss_scale = self._find_loss_scale(config) if precision == "fp16" else None
         self.flat_step = self._install_flat_step(config)
 

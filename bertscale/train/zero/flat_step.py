@@ -103,14 +103,6 @@ class FlatStep:
                 group.gradient[: len(joined)].add_(joined)
         self.is_empty = False
 
-    def gradient_of(self, parameter: nn.Parameter) -> Tensor:
-        """Return what has been accumulated for a parameter on this rank."""
-        for group, views in zip(self.groups, self._gradient_views, strict=True):
-            for member, view in zip(group.parameters, views, strict=True):
-                if member is parameter:
-                    return view
-        raise KeyError("The optimizer does not hold this parameter.")
-
     def reduce(self) -> Tensor:
         """Add up the ranks' gradients. Return this rank's term of the squared norm, which is a sum over the ranks."""
         row_norms = []
