@@ -114,6 +114,8 @@ def run_tests(log: Path) -> dict[str, Any]:
         done = subprocess.run(["timeout", str(TEST_SECONDS), *command], cwd=ROOT, stdout=file, stderr=file)
     output = log.read_text()
     summary = output.strip().rpartition("\n")[2].strip("= ")
+    if done.returncode == 124:
+        summary = f"stopped after {TEST_SECONDS} s"
     passed = done.returncode == 0 and not (ON_GPU and "skipped" in summary)
     return {"passed": passed, "summary": summary} | ({} if passed else {"output": output})
 
