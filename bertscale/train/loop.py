@@ -134,7 +134,7 @@ class Loop:
             self._bad_steps_in_a_row = 0
             return
         loss_scale = self._engine.loss_scale
-        if loss_scale and loss_scale.value > 1 and math.isfinite(sum(result.sums.values())):
+        if loss_scale and loss_scale.value > 1 and result.has_finite_loss:
             return  # fp16 is finding its loss scale
         self._bad_steps_in_a_row += 1
         step = self._progress.step

@@ -1,5 +1,6 @@
 """Turning the sums of some steps into a row of metrics.jsonl."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -23,6 +24,10 @@ class StepResult:
     data_wait: float  # seconds, on the rank that waited longest
     busy: np.ndarray  # each rank's seconds of loading and of passes that cannot wait for other ranks
     memory: float  # peak bytes, on the rank with the most
+
+    @property
+    def has_finite_loss(self) -> bool:
+        return math.isfinite(sum(self.sums.values()))
 
 
 def add(total: dict[str, float], sums: Mapping[str, float]) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """What a run remembers besides its tensors. Only the loop advances it."""
 
 import dataclasses
-import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -27,12 +26,11 @@ class Progress:
 
     def after(self, result: StepResult, batch_size: int) -> Self:
         """Count a step. A loss that is not finite stays out of the sums, or it would hide the other steps' losses."""
-        is_finite = math.isfinite(sum(result.sums.values()))
         return dataclasses.replace(
             self,
             step=self.step + 1,
             skipped_steps=self.skipped_steps + (0 if result.applied else 1),
             tokens=self.tokens + result.tokens,
             examples=self.examples + batch_size,
-            unlogged=metrics.add(self.unlogged, result.sums) if is_finite else self.unlogged,
+            unlogged=metrics.add(self.unlogged, result.sums) if result.has_finite_loss else self.unlogged,
         )

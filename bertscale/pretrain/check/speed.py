@@ -28,7 +28,8 @@ from bertscale.train.progress import Progress
 from bertscale.train.setup import Setup, planned_execution, prepared
 
 _TIMED_SECONDS = 6
-_TIMED_STEPS = range(3, 61)
+_MIN_STEPS = 3
+_MAX_STEPS = 60
 _STEP_SECONDS = 1.5  # at a matmul's rate. A batch that would take longer is cut down
 _SLOW_RANK = 1.5  # times the median rank's time
 _LEARNING_RATE = 1e-5
@@ -82,7 +83,7 @@ def check_speed(
 
 
 def _judge(results: list[StepResult], detail: str, cluster: Cluster, wanted: Execution, used: Execution) -> Finding:
-    if not all(math.isfinite(sum(result.sums.values())) for result in results):
+    if not all(result.has_finite_loss for result in results):
         return Finding("timed steps", False, f"the loss is not finite; {detail}", "Try a wider train.precision.")
     if used != wanted:
         advice = "Mend what the warning above names, or set train.compile=false. The job would run, but uncompiled."
@@ -99,7 +100,7 @@ def _time_steps(setup: Setup) -> list[StepResult]:
     results: list[StepResult] = []
     seconds = 0.0
     with closing(setup.feed(Position(0, index) for index in itertools.count())) as feed:
-        while len(results) < _TIMED_STEPS.start or (seconds < _TIMED_SECONDS and len(results) + 1 in _TIMED_STEPS):
+        while len(results) < _MIN_STEPS or (len(results) < _MAX_STEPS and seconds < _TIMED_SECONDS):
             results.append(stepper.step(feed, _LEARNING_RATE))
             seconds += max(setup.engine.cluster.gather(results[-1].seconds))
     return results[len(results) // 2 :]
