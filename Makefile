@@ -9,7 +9,7 @@ RESULTS ?= gpu-check.json
 SMALL_PACKAGES := deepspeed hydra-core omegaconf antlr4-python3-runtime pydantic pydantic-core annotated-types \
 	typing-inspection typing-extensions hjson filelock
 
-.PHONY: install demo test test-quick lint wheels gpu-check
+.PHONY: install demo test test-quick test-long lint wheels gpu-check
 
 install: $(VENV)/.installed
 
@@ -17,7 +17,10 @@ demo: $(VENV)/.installed
 	$(BIN)/bertscale demo output=runs/demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
+	$(BIN)/pytest -m 'not long' --numprocesses 2 --dist loadfile --durations 15
+
+test-long: $(VENV)/.installed-dev
+	$(BIN)/pytest -m long --durations 15
 
 # The Hub is shut off and its cache is empty, so a quick test that wants a download fails on every machine.
 test-quick: $(VENV)/.installed-dev
