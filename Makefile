@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+# pip compiles nothing, so Python must keep what it compiles, or every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 WHEELS ?= wheels
 RESULTS ?= gpu-check.json
