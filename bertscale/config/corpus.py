@@ -50,7 +50,7 @@ class ReadConfig:
 class VocabConfig(ReadConfig):
     input: Inputs | None
     output: Text
-    size: Annotated[int, Ge(16)]
+    size: Annotated[int, Ge(16), Le(10_000_000)]
     lowercase: bool
     strip_accents: bool
     min_frequency: Count
@@ -73,7 +73,7 @@ class ShardConfig(ReadConfig):
     tokenizer: Text
     max_length: Annotated[int, Ge(8), Le(65535)]  # positions are stored in 16 bits
     pair_task: Literal["nsp", "sop", "none"]
-    dupe_factor: Count
+    dupe_factor: Annotated[Count, Le(100_000)]
     holdout: Annotated[float, Ge(0), Le(0.5)]
     mask_rate: Annotated[float, Gt(0), Le(1)]
     whole_word: bool
@@ -82,7 +82,7 @@ class ShardConfig(ReadConfig):
     dedupe: bool
     seed: Annotated[NonNegativeInt, Le(2**64 - 1)]
     shard_tokens: Annotated[Count, Le(200_000_000)]
-    workers: Count | None
+    workers: Annotated[Count, Le(4096)] | None
     scratch: Text | None
     beam_options: list[str]
 

@@ -38,8 +38,12 @@ def _is_too_deep(value: Any) -> bool:
     return True
 
 
-def json_items(source: Source, limit: int) -> Iterator[Line]:
-    """Yield the line and the JSON text of each item of an array, or of each value where values follow each other."""
+def json_items(source: Source, limit: int, limit_name: str | None = None) -> Iterator[Line]:
+    """Yield the line and the JSON text of each item of an array, or of each value where values follow each other.
+
+    `limit_name` is what a refusal calls the limit, where that is not the setting `max_record_mb`.
+    """
+    limit_name = limit_name or f"max_record_mb={limit / 2**20:.4g}"
     buffer = ""
     position = 0  # in the buffer
     line = 1  # of that position
@@ -66,7 +70,7 @@ def json_items(source: Source, limit: int) -> Iterator[Line]:
 
             held = len(buffer) - start
             if is_at_end or held > limit:
-                cause = "is cut short" if is_at_end else f"has a record larger than max_record_mb={limit / 2**20:.4g}"
+                cause = "is cut short" if is_at_end else f"has a record larger than {limit_name}"
                 line += buffer.count("\n", start, end)
                 remedy = " (if it is plain text, set format=text)" if line == 1 else ""
                 raise BadFile(f"{cause}, or is not valid JSON, at line {line}{remedy}")

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 Row = tuple[str, Any]  # where it is, as "FILE, line N", and its cells by column
 MAX_ROW_CHARS = 1 << 26
-_MAX_JSON_CHARS = 1 << 30  # SQuAD's whole training set is one JSON value
+_MAX_NESTED_CHARS = 1 << 30  # of a row that holds many records: SQuAD's whole training set is one JSON value
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def read_records(
     sample: Sample,
     columns: Mapping[str, Column],
     implied_header: Sequence[str] = (),
-    unnest: Callable[[Row], Iterable[Row]] = lambda row: [row],
+    unnest: Callable[[Row], Iterable[Row]] | None = None,
 ) -> Iterator[Record]:
     """Yield the records of the file that `sample` starts, with a cell for each of the roles in `columns`.
 
@@ -73,8 +73,9 @@ def read_records(
     into them.
     """
     chosen_by_names: dict[tuple[str, ...], dict[str, str]] = {}  # the objects of a JSON file may differ in their fields
-    for outer_row in _rows(sample, columns, implied_header):
-        for place, row in unnest(outer_row):
+    max_json_chars = _MAX_NESTED_CHARS if unnest else MAX_ROW_CHARS
+    for outer_row in _rows(sample, columns, implied_header, max_json_chars):
+        for place, row in unnest(outer_row) if unnest else [outer_row]:
             if not isinstance(row, dict):
                 raise fault(place, "this should be a JSON object with named fields")
             names = tuple(row)
@@ -90,14 +91,16 @@ def read_records(
             yield Record(place, identifier, cells)
 
 
-def _rows(sample: Sample, columns: Mapping[str, Column], implied_header: Sequence[str]) -> Iterator[Row]:
+def _rows(
+    sample: Sample, columns: Mapping[str, Column], implied_header: Sequence[str], max_json_chars: int
+) -> Iterator[Row]:
     source = sample.source
     bare_text_name = _name_for_bare_text(columns)
     values: Iterator[tuple[int, Any]]
     if source.format in ("parquet", "arrow"):
         values = arrow.read_rows(source)
     elif source.format in ("json", "jsonl"):
-        values = _parsed(json_items(source, _MAX_JSON_CHARS), parse_json)
+        values = _parsed(json_items(source, max_json_chars, f"{max_json_chars:,} characters"), parse_json)
     elif source.format in ("wikiextractor", "mediawiki"):
         values = _articles(source)
     else:

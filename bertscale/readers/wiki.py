@@ -10,8 +10,16 @@ from bertscale.readers.source import BadRecord
 _TABLE_EDGE = re.compile(r"^[: ]*\{\||^ *\|\}(?!\})", re.MULTILINE)
 _REFERENCE = re.compile(r"<ref\b[^<>]*/>|<ref\b[^<>]*>.{0,5000}?</ref>", re.DOTALL | re.IGNORECASE)
 _NAMESPACE = re.compile(r"(?i:file|image|category) ?:|[^\W\d_]+:\S")
-_TAG_THAT_NEEDS_CLOSING = re.compile(r"<(?!(?:w?br|hr|li|d[dt]|t[dhr])\b)[a-z]", re.IGNORECASE)
-_MAX_UNCLOSED = 1000  # the parser reads to the page's end for each one, which takes quadratic time
+# The parser reads to the page's end for each piece of markup that never closes, which takes quadratic time.
+_MAX_UNCLOSED = 1000
+_MAX_UNFINISHED_TAGS = 30  # each of these, with no ">", costs the parser thirty times as much
+_OPENINGS_AND_CLOSINGS = [
+    re.compile(r"(?P<opening>\{\{)|\}\}"),
+    re.compile(r"(?P<opening>\[)|\]"),
+    re.compile(r"(?P<opening><!--)|-->"),
+    re.compile(r"(?P<opening><(?!(?:w?br|hr|li|d[dt]|t[dhr])\b)[a-z])|</|/>", re.IGNORECASE),
+]
+_TAG_START = re.compile(r"<[a-z]", re.IGNORECASE)
 
 
 def starts_doc(previous: str, line: str) -> bool:
@@ -62,8 +70,7 @@ def article_text(record: str) -> str | None:
 def _prose(markup: str) -> str:
     import mwparserfromhell
 
-    if _num_unclosed(markup) > _MAX_UNCLOSED:
-        raise BadRecord(f"its wiki markup has over {_MAX_UNCLOSED:,} templates, links or tags that never close")
+    _refuse_unclosed(markup)
     # The parser gives up on a table or a reference with any fault in it, and would pass its markup on as text.
     markup = _REFERENCE.sub("", _without_tables(markup))
     try:
@@ -74,11 +81,20 @@ def _prose(markup: str) -> str:
         raise BadRecord("its wiki markup is nested too deeply to parse") from error
 
 
-def _num_unclosed(markup: str) -> int:
-    templates = markup.count("{{") - markup.count("}}")
-    links = markup.count("[") - markup.count("]")
-    tags = len(_TAG_THAT_NEEDS_CLOSING.findall(markup)) - markup.count("</") - markup.count("/>")
-    return max(templates, links, tags, markup.count("<!--") - markup.count("-->"))
+def _refuse_unclosed(markup: str) -> None:
+    if any(_most_open_at_once(markup, edges) > _MAX_UNCLOSED for edges in _OPENINGS_AND_CLOSINGS):
+        raise BadRecord(f"its wiki markup has over {_MAX_UNCLOSED:,} templates, links or tags that never close")
+    if any(len(_TAG_START.findall(stretch)) > _MAX_UNFINISHED_TAGS for stretch in markup.split(">")):
+        raise BadRecord(f"its wiki markup has over {_MAX_UNFINISHED_TAGS} tags in a row that never close with a >")
+
+
+def _most_open_at_once(markup: str, edges: re.Pattern[str]) -> int:
+    depth = 0
+    deepest = 0
+    for edge in edges.finditer(markup):
+        depth = depth + 1 if edge["opening"] else max(0, depth - 1)
+        deepest = max(deepest, depth)
+    return deepest
 
 
 def _is_file_or_category(node: object) -> bool:

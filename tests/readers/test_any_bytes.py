@@ -90,10 +90,22 @@ def test_a_wiki_page_of_markup_that_never_closes_is_not_parsed(read, opening, tm
         read(write(tmp_path / "a", corpora.dump([corpora.page(opening * 1001)])))
 
 
+@pytest.mark.parametrize("markup", ["}}" * 1001 + "{{a|" * 1001, "]]" * 1001 + "[[a|" * 1001, '<a b="' * 31])
+def test_stray_closings_and_tags_with_no_end_do_not_get_past_that_limit(markup, tmp_path):
+    with pytest.raises(UserError, match=r"line 3: .*never close"):
+        as_corpus(write(tmp_path / "a", corpora.dump([corpora.page(markup + " word" * 100)])))
+
+
 def test_line_breaks_and_closed_markup_do_not_count_as_unclosed(tmp_path):
     markup = "[[Oslo]]<br>{{a}}<b>rain</b><ref name=a/> " * 1001
     [text] = as_corpus(write(tmp_path / "a", corpora.dump([corpora.page(markup)])))
     assert text.count("rain") == 1001
+
+
+def test_an_endless_json_value_is_refused_as_a_record(tmp_path, monkeypatch):
+    monkeypatch.setattr("bertscale.readers.records.MAX_ROW_CHARS", 100_000)
+    with pytest.raises(UserError, match="larger than 100,000 characters"):
+        as_records(write(tmp_path / "a.jsonl", '{"text": "Short."}\n{"text": "' + "word " * 200_000 + '"}'))
 
 
 def test_an_endless_line_is_refused_as_a_record(tmp_path, monkeypatch):
