@@ -15,7 +15,7 @@ class LossOutput(NamedTuple):
 
     loss: Tensor  # scalar, fp32
     correct: Tensor | None  # scalar, where the objective has an accuracy
-    outputs: Tensor  # what evaluation needs: predicted ids, or logits
+    outputs: Tensor  # what evaluation needs: predicted ids, logits or log-probabilities
 
 
 def sums_of(results: Mapping[str, LossOutput]) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ class PretrainingBatch(NamedTuple):
     masked: Tensor  # [targets]: where the masked positions lie among the outputs
     masked_labels: Tensor  # [targets]
     next_sentence_label: Tensor | None  # [examples]; None where there is no such objective
+    wants_log_probabilities: bool = False  # of each masked label, in place of the predictions and any other objective
 
     def labels(self) -> dict[str, Tensor]:
         labels = {"mlm": self.masked_labels}
@@ -85,6 +86,9 @@ class PretrainingModel(nn.Module):
 
     def forward(self, batch: PretrainingBatch) -> dict[str, LossOutput]:
         logits = self.logits(batch)
+        if batch.wants_log_probabilities:
+            each = F.cross_entropy(logits["mlm"].float(), batch.masked_labels, reduction="none")  # [targets]
+            return {"mlm": LossOutput(each.sum(), None, -each)}
         losses = {"mlm": self.mlm_loss(logits["mlm"], batch.masked_labels)}
         if self.next_sentence:
             losses["nsp"] = _classification_loss(logits["nsp"], batch.labels()["nsp"])

@@ -51,10 +51,14 @@ Feed = Generator[list[MicroBatch], None, None]
 
 
 class Evaluator(Protocol):
-    def __call__(self, load: Load, count: int, keep: Callable[[Any, dict[str, LossOutput]], T]) -> list[T]:
+    def __call__(
+        self, load: Load, count: int, keep: Callable[[Any, dict[str, LossOutput]], T], relative_length: float = 1.0
+    ) -> list[T]:
         """Run the model on positions 0 to `count`, each once over all ranks.
 
         Every rank gets what `keep` returned for each micro-batch, in order. That must hold no device tensors.
+        `relative_length` is the length of these examples over that which the micro-batch size was chosen for: a
+        micro-batch takes that many times fewer of them.
         """
 
 
@@ -102,9 +106,11 @@ def evaluator(forward: Callable[[Batch], dict[str, LossOutput]], cluster: Cluste
     """Return an evaluator that spreads its examples over the ranks of `cluster`."""
 
     @torch.no_grad()
-    def run(load: Load, count: int, keep: Callable[[Any, dict[str, LossOutput]], T]) -> list[T]:
+    def run(
+        load: Load, count: int, keep: Callable[[Any, dict[str, LossOutput]], T], relative_length: float = 1.0
+    ) -> list[T]:
         kept = []
-        ranges = split_across_ranks(0, count, cluster, micro_batch_size)
+        ranges = split_across_ranks(0, count, cluster, max(1, int(micro_batch_size / relative_length)))
         for [micro_batch] in load_ahead(((load, [positions]) for positions in ranges), cluster):
             outputs = forward(to_device(micro_batch.batch, cluster.device))
             if not micro_batch.is_dummy:

@@ -1,0 +1,131 @@
+"""Scoring minimal pairs: a model is right if it gives the good sentence the higher pseudo-log-likelihood.
+
+That is the sum over a sentence's tokens of the log-probability of each, when it alone is masked (Salazar et al., 2020).
+"""
+
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bertscale.config.evaluation import MINIMAL_PAIRS, MinimalPairsConfig
+from bertscale.errors import UserError
+from bertscale.model.loss import LossOutput
+from bertscale.model.packing import as_long, pack
+from bertscale.model.pretraining import PretrainingBatch
+from bertscale.readers.minimal_pairs import MinimalPair, read_minimal_pairs
+from bertscale.readers.records import fault
+from bertscale.runtime.feed import Evaluator
+from bertscale.text.encoding import CorpusEncoder
+from bertscale.text.ragged import offsets_of, take_rows
+from bertscale.text.tokenizer import Tokenizer
+from bertscale.train import metrics
+
+logger = logging.getLogger(__name__)
+
+Sentence = tuple[int, ...]  # its ids, from [CLS] to [SEP]
+
+
+@dataclass(frozen=True)
+class EncodedPairs:
+    """Sentences with the same ids are scored once, so rounding cannot break a tie between them."""
+
+    sentences: list[Sentence]  # all different
+    good: np.ndarray  # [pairs]: indices into `sentences`
+    bad: np.ndarray  # [pairs]
+    files: np.ndarray  # [pairs]: the name of each pair's file
+    too_long: int  # pairs that were left out
+    mask_id: int
+
+
+def load_minimal_pairs(config: MinimalPairsConfig, tokenizer: Tokenizer, max_length: int) -> EncodedPairs:
+    """Read and encode the pairs. One that the model cannot take whole is left out, since a cut may remove its point."""
+    pairs = read_minimal_pairs(config)
+    good = _encode([pair.good for pair in pairs], tokenizer)
+    bad = _encode([pair.bad for pair in pairs], tokenizer)
+    indices: dict[Sentence, int] = {}
+    rows = []
+    files = []
+    too_long: list[MinimalPair] = []
+    for pair, *both in zip(pairs, good, bad, strict=True):
+        if min(map(len, both)) == 2:
+            raise fault(pair.place, "a sentence of this pair is empty")
+        if max(map(len, both)) > max_length:
+            too_long.append(pair)
+        else:
+            rows.append([indices.setdefault(sentence, len(indices)) for sentence in both])
+            files.append(pair.file)
+    if not rows:
+        raise UserError(f"Every minimal pair has a sentence of more than the {max_length} tokens that the model takes.")
+    if too_long:
+        logger.warning(
+            f"{len(too_long):,} of {len(pairs):,} minimal pairs are left out, as they have a sentence of more than the "
+            f"{max_length} tokens that the model takes. One is at {too_long[0].place}."
+        )
+    good_indices, bad_indices = np.array(rows).T
+    return EncodedPairs(list(indices), good_indices, bad_indices, np.array(files), len(too_long), tokenizer.mask_id)
+
+
+def score_minimal_pairs(pairs: EncodedPairs, run: Evaluator, max_length: int) -> dict[str, float]:
+    """Return the accuracy over all pairs, and each file's. A tie is not right, and is counted.
+
+    The micro-batches of `run` are sized for examples of `max_length` tokens.
+    """
+    scores = pseudo_log_likelihoods(pairs.sentences, pairs.mask_id, run, max_length)
+    good = scores[pairs.good]
+    bad = scores[pairs.bad]
+    is_right = np.where(np.isfinite(good + bad), good > bad, math.nan)
+    result = {
+        "accuracy": float(is_right.mean()),
+        "good_pll": float(good.mean()),
+        "bad_pll": float(bad.mean()),
+        "pairs": len(is_right),
+        "ties": int((good == bad).sum()),
+        "too_long": pairs.too_long,
+    }
+    for file in np.unique(pairs.files):
+        result[f"{file}/accuracy"] = float(is_right[pairs.files == file].mean())
+    return metrics.under(MINIMAL_PAIRS, result)
+
+
+def pseudo_log_likelihoods(sentences: Sequence[Sentence], mask_id: int, run: Evaluator, max_length: int) -> np.ndarray:
+    """Return each sentence's score, in nats.
+
+    The model sees a copy of a sentence for each token between [CLS] and [SEP]. The copies are numbered through all the
+    sentences, and made a micro-batch at a time.
+    """
+    ids = np.concatenate(sentences)
+    lengths = np.array([len(sentence) for sentence in sentences])
+    offsets = offsets_of(lengths)
+    first_copy = offsets_of(lengths - 2)  # [sentences + 1]
+
+    def load(start: int, stop: int) -> PretrainingBatch:
+        copies = np.arange(start, stop)
+        originals = first_copy.searchsorted(copies, side="right") - 1  # [copies]
+        tokens, copy_offsets = take_rows(offsets, originals)
+        input_ids = ids[tokens]
+        masked = copy_offsets[:-1] + 1 + copies - first_copy[originals]  # [copies]
+        labels = input_ids[masked]
+        input_ids[masked] = mask_id
+        return PretrainingBatch(
+            tokens=pack(input_ids, copy_offsets, lengths[originals], masked),
+            masked=as_long(np.arange(len(copies))),
+            masked_labels=as_long(labels),
+            next_sentence_label=None,
+            wants_log_probabilities=True,
+        )
+
+    def keep(_: PretrainingBatch, results: dict[str, LossOutput]) -> np.ndarray:
+        return results["mlm"].outputs.cpu().numpy()
+
+    parts = run(load, int(first_copy[-1]), keep, relative_length=lengths.max() / max_length)
+    return np.add.reduceat(np.concatenate(parts, dtype=np.float64), first_copy[:-1])
+
+
+def _encode(texts: list[str], tokenizer: Tokenizer) -> list[Sentence]:
+    ids, lengths, _ = CorpusEncoder(tokenizer).encode(texts)
+    spans = itertools.pairwise(offsets_of(lengths))
+    return [(tokenizer.cls_id, *ids[start:stop].tolist(), tokenizer.sep_id) for start, stop in spans]
