@@ -4,10 +4,10 @@ A plotting library would add seconds to the end of every run, and a megabyte to 
 """
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bertscale.monitor.curves import Curve
 from bertscale.monitor.formatting import abbreviate, format_metric
 
 WIDTH = 320
@@ -17,17 +17,14 @@ LEFT = 46
 RIGHT = 306
 TOP = 8
 BOTTOM = 158
-MAX_POINTS = 260
 MAX_DOTS = 40
-
-Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Series:
     key: str
     run: int  # its place among the report's runs
-    points: Sequence[Point]  # (step, value): at least one, all finite
+    curve: Curve
 
 
 @dataclass(frozen=True)
@@ -63,14 +60,15 @@ class _Axes:
     def y(self, value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - self.low) / (self.high - self.low), 1)
 
-    def path(self, points: Sequence[Point]) -> str:
+    def path(self, points: Sequence[tuple[float, float]]) -> str:
         return " ".join(f"{self.x(step)},{self.y(value)}" for step, value in points)
 
 
 def chart(title: str, series: Sequence[Series], last_step: int, restarts: Sequence[int], percent: bool) -> Chart:
     last_step = max(last_step, 1)
     x_ticks = [step for step in _round_ticks(0, last_step) if step <= last_step and step == int(step)]
-    y_ticks = _value_ticks([value for one in series for _, value in one.points])
+    points = [point for one in series for point in one.curve.points]
+    y_ticks = _value_ticks(min(point.low for point in points), max(point.high for point in points))
     axes = _Axes(last_step, y_ticks[0], y_ticks[-1])
     return Chart(
         title=title,
@@ -82,45 +80,29 @@ def chart(title: str, series: Sequence[Series], last_step: int, restarts: Sequen
 
 
 def _line(series: Series, axes: _Axes, percent: bool) -> Line:
-    points = series.points
-    lows, medians, highs = _downsample(points)
-    _, last_value = points[-1]
+    curve = series.curve
+    lows = [(point.step, point.low) for point in curve.points]
+    medians = [(point.step, point.median) for point in curve.points]
+    highs = [(point.step, point.high) for point in curve.points]
     if series.key == "perf/slowest_rank":  # ranks are names, not amounts, so no line joins them
         dots = [(axes.x(step), axes.y(rank), f"step {step:,.0f}: rank {rank}") for step, rank in medians]
-        return Line(series.key, series.run, last=format_metric(last_value), path="", band="", dots=dots)
+        return Line(series.key, series.run, last=format_metric(curve.last), path="", band="", dots=dots)
     dots = []
-    if len(points) == 1 or (series.key.startswith("eval/") and len(points) <= MAX_DOTS):
-        for step, value in points:
+    if curve.count == 1 or (series.key.startswith("eval/") and curve.count <= MAX_DOTS):
+        for step, value in medians:
             dots.append((axes.x(step), axes.y(value), f"step {step:,}: {format_metric(value, percent)}"))
     return Line(
         key=series.key,
         run=series.run,
-        last=format_metric(last_value, percent),
+        last=format_metric(curve.last, percent),
         path=axes.path(medians),
-        band=axes.path([*highs, *reversed(lows)]) if len(medians) < len(points) else "",
+        band=axes.path([*highs, *reversed(lows)]) if curve.is_thinned else "",
         dots=dots,
     )
 
 
-def _downsample(points: Sequence[Point]) -> tuple[list[Point], list[Point], list[Point]]:
-    """Return the lowest, median and highest value of each stretch of a long curve, so that no spike is lost."""
-    size = math.ceil(len(points) / MAX_POINTS)
-    lows = []
-    medians = []
-    highs = []
-    for first in range(0, len(points), size):
-        steps, values = zip(*points[first : first + size], strict=True)
-        step = statistics.fmean(steps)
-        lows.append((step, min(values)))
-        medians.append((step, statistics.median_low(values)))
-        highs.append((step, max(values)))
-    return lows, medians, highs
-
-
-def _value_ticks(values: Sequence[float]) -> list[float]:
+def _value_ticks(low: float, high: float) -> list[float]:
     """Choose the ticks of the y axis. It includes 0 if the values come near it, or if its labels would look alike."""
-    low = min(values)
-    high = max(values)
     if 0 <= low <= high / 2 or math.isclose(low, high, rel_tol=0.005):
         low = min(low, 0)
         high = max(high, 0)

@@ -1,23 +1,28 @@
 """A run's two append-only JSON Lines files. W&B and the report are both made from them alone.
 
 `metrics.jsonl` has one row for each logged step. `events.jsonl` has the rest: each start (which carries the
-format_version of both files), filled-in masks, alerts and the finish.
+format_version of both files), filled-in masks, alerts and the finish. A long run has millions of rows, so nothing here
+holds them all, and a restart reads only those near its checkpoint.
 """
 
+import bisect
 import json
 import logging
+import math
 import os
+import shutil
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from bertscale import files
 from bertscale.errors import check_format_version
-from bertscale.files import write_text
 
 FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
+_RECENT_BYTES = 2**20  # more than a thousand rows of metrics
 
 Row = dict[str, Any]
 
@@ -25,40 +30,36 @@ logger = logging.getLogger(__name__)
 
 
 class Reader:
-    """Follows a file that may still be growing."""
+    """Follows a file that may still be growing, from the line that starts at the byte `offset`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, offset: int = 0) -> None:
         self._path = path
-        self._offset = 0
-        self._line_number = 0
+        self._offset = offset
 
-    def new_rows(self) -> list[Row]:
-        """Return the rows completed since the last call. A last line without its newline is left for later."""
+    def new_rows(self) -> Iterator[Row]:
+        """Yield the rows that have not been yielded yet. A last line without its newline is left for later."""
         if not self._path.exists():
-            return []
-        rows = []
-        damaged = []
+            return
+        damaged = 0
+        first_damaged = None
         with self._path.open("rb") as file:
             file.seek(self._offset)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    break
+            for line in _whole_lines(file):
                 self._offset += len(line)
-                self._line_number += 1
                 if row := _parse(line):
-                    rows.append(row)
+                    yield row
                 elif line.strip():
-                    damaged.append(self._line_number)
-        if damaged:
-            logger.warning(f"{self._path}: left out {len(damaged)} damaged line(s), the first at line {damaged[0]}.")
-        return rows
+                    damaged += 1
+                    first_damaged = first_damaged or self._offset
+        if first_damaged:
+            number = count_lines(self._path, first_damaged)
+            logger.warning(f"{self._path}: left out {damaged} damaged line(s), the first at line {number}.")
 
 
 class Writer:
-    """Replaces a file's rows, then appends. What a full disk refuses is kept, and written when there is room."""
+    """Appends rows to a file. What a full disk refuses is kept, and written when there is room."""
 
-    def __init__(self, path: Path, rows: Iterable[Row]) -> None:
-        write_text(path, "".join(map(_line, rows)))
+    def __init__(self, path: Path) -> None:
         self._path = path
         self._file = path.open("ab", buffering=0)
         self._unwritten = bytearray()
@@ -93,19 +94,99 @@ class Writer:
             self._failing = False
 
 
-def read_metrics(run: Path) -> list[Row]:
-    return Reader(run / METRICS).new_rows()
+def read_metrics(run: Path, after: int = -1) -> Iterator[Row]:
+    """Yield the rows of the steps that are later than `after`."""
+    return follow_metrics(run, after).new_rows()
+
+
+def follow_metrics(run: Path, after: int) -> Reader:
+    return Reader(run / METRICS, _end_of_step(run / METRICS, after))
+
+
+def recent_metrics(run: Path) -> list[Row]:
+    """Return the last thousand rows or more, or all that there are."""
+    path = run / METRICS
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        offset = _seek_line(file, path.stat().st_size - _RECENT_BYTES)
+    return list(Reader(path, offset).new_rows())
 
 
 def read_events(run: Path) -> list[Row]:
-    events = Reader(run / EVENTS).new_rows()
-    for start in of_kind("start", events):
-        check_format_version(start.get("format_version"), FORMAT_VERSION, str(run / EVENTS))
+    """Return the events in order. Filled-in masks are many and large, so only the latest are among them."""
+    events = []
+    latest_fills = None
+    for event in Reader(run / EVENTS).new_rows():
+        if event.get("event") == "start":
+            check_format_version(event.get("format_version"), FORMAT_VERSION, str(run / EVENTS))
+        if event.get("event") == "fills":
+            if latest_fills is not None:
+                del events[latest_fills]
+            latest_fills = len(events)
+        events.append(event)
     return events
 
 
 def of_kind(kind: str, events: Iterable[Row]) -> list[Row]:
     return [event for event in events if event.get("event") == kind]
+
+
+def drop_after(run: Path, step: int) -> None:
+    """Remove the rows and filled-in masks of later steps, and any half-written line, so that both files can grow."""
+    events = Reader(run / EVENTS).new_rows()
+    write_rows(run / EVENTS, (event for event in events if event.get("event") != "fills" or event["step"] <= step))
+    path = run / METRICS
+    path.touch()
+    if path.stat().st_nlink > 1:  # `cp -al` has made a second run that shares this file
+        with files.atomic(path) as partial:
+            shutil.copyfile(path, partial)
+    os.truncate(path, _end_of_step(path, step))
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    """Replace a file by these rows, which may be read from that file meanwhile."""
+    with files.atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
+        file.writelines(map(_line, rows))
+
+
+def count_lines(path: Path, size: float = math.inf) -> int:
+    """Count the whole lines in a file, or in its first `size` bytes."""
+    count = 0
+    with path.open("rb") as file:
+        while block := file.read(int(min(size - file.tell(), 2**20))):
+            count += block.count(b"\n")
+    return count
+
+
+def _end_of_step(path: Path, step: int) -> int:
+    """Return the offset behind the last row of `step` or of an earlier one. Rows are in order, so this bisects."""
+    if step < 0 or not path.exists():
+        return 0
+    with path.open("rb") as file:
+
+        def next_step(offset: int) -> float:
+            _seek_line(file, offset)
+            rows = filter(None, map(_parse, _whole_lines(file)))
+            return next((row["step"] for row in rows), math.inf)
+
+        inside_last_row = bisect.bisect_right(range(path.stat().st_size), step, key=next_step)
+        return _seek_line(file, inside_last_row)
+
+
+def _seek_line(file: BinaryIO, offset: int) -> int:
+    """Go to the first line that starts at `offset` or later, and return where that is."""
+    file.seek(max(offset - 1, 0))
+    if offset > 0:
+        file.readline()
+    return file.tell()
+
+
+def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
+    for line in file:
+        if not line.endswith(b"\n"):
+            return
+        yield line
 
 
 def _parse(line: bytes) -> Row | None:

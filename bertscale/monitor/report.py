@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from bertscale.config.monitor import ReportConfig
 from bertscale.errors import UserError
 from bertscale.files import write_text
 from bertscale.monitor import charts, journal
+from bertscale.monitor.curves import Curve, thin
 from bertscale.monitor.formatting import abbreviate, format_metric
 from bertscale.monitor.journal import Row
 from bertscale.monitor.panels import SECTIONS, STEP, Panel
@@ -35,7 +35,7 @@ class RunRecord:
     """The page shows this much of one run."""
 
     name: str
-    curves: dict[str, list[charts.Point]]  # the finite values of each key
+    curves: dict[str, Curve]
     step: int
     starts: list[Row]
     alerts: list[Row]
@@ -98,17 +98,12 @@ def _load(folder: Path, name: str) -> RunRecord:
         problem = "has no metrics.jsonl" if folder.exists() else "does not exist"
         raise UserError(f"run={folder} {problem}. {remedy}")
     events = journal.read_events(folder)
-    rows = journal.read_metrics(folder)
-    curves: dict[str, list[charts.Point]] = {}
-    for row in rows:
-        for key, value in row.items():
-            if isinstance(value, int | float) and math.isfinite(value):
-                curves.setdefault(key, []).append((row[STEP], value))
+    curves = thin(journal.read_metrics(folder), journal.count_lines(folder / journal.METRICS))
     fills = journal.of_kind("fills", events)
     return RunRecord(
         name=name,
         curves=curves,
-        step=max((row[STEP] for row in rows), default=0),
+        step=int(max(point.high for point in curves[STEP].points)) if curves else 0,
         starts=journal.of_kind("start", events),
         alerts=journal.of_kind("alert", events),
         fills=fills[-1] if fills else None,
@@ -147,7 +142,7 @@ def _sections(runs: Sequence[RunRecord]) -> dict[str, list[charts.Chart]]:
 
 def _headlines(run: RunRecord) -> dict[str, str]:
     """Return the latest held-out scores, and the size and speed of the run."""
-    latest = {key: points[-1][1] for key, points in run.curves.items()}
+    latest = {key: curve.last for key, curve in run.curves.items()}
     headlines = {}
     for panel in _panels([run])["Quality"]:
         for key in panel.keys:
@@ -157,7 +152,7 @@ def _headlines(run: RunRecord) -> dict[str, str]:
         headlines["Tokens seen"] = format_metric(latest["train/tokens"])
     for key, title in {"perf/tokens_per_second": "Tokens per second", "perf/mfu": "FLOP utilisation"}.items():
         if key in run.curves:
-            median = statistics.median(value for _, value in run.curves[key])
+            median = statistics.median(point.median for point in run.curves[key].points)
             headlines[f"{title}, median"] = format_metric(median, percent=key == "perf/mfu")
     return headlines
 

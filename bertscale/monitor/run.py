@@ -43,18 +43,17 @@ class Monitor:
         self._step = start_step
         self._complete = False
         events = journal.read_events(run)
-        logged = journal.read_metrics(run)
+        reached = max([start_step, *(row["step"] for row in journal.recent_metrics(run))])
         # Steps after the checkpoint are about to be run again. A step 0 has no checkpoint, so it is run again too.
-        kept_until = start_step if start_step > 0 else -1
-        rows = [row for row in logged if row["step"] <= kept_until]
-        events = [event for event in events if event.get("event") != "fills" or event["step"] <= kept_until]
+        journal.drop_after(run, start_step if start_step > 0 else -1)
+        rows = journal.recent_metrics(run)
         self._last_logged = rows[-1]["step"] if rows else -1
         self._metric_alerts = MetricAlerts(rows)
 
         with ExitStack() as stack:
-            self._metrics = journal.Writer(run / journal.METRICS, rows)
+            self._metrics = journal.Writer(run / journal.METRICS)
             stack.callback(self._metrics.close)
-            self._events = journal.Writer(run / journal.EVENTS, events)
+            self._events = journal.Writer(run / journal.EVENTS)
             stack.callback(self._events.close)
             self._record(
                 "start",
@@ -62,7 +61,7 @@ class Monitor:
                 format_version=journal.FORMAT_VERSION,
                 job=job,
                 total_steps=total_steps,
-                reached=max(start_step, logged[-1]["step"] if logged else 0),
+                reached=reached,
                 wandb=_wandb_identity(run, wandb, events, parent),
                 settings=settings,
                 facts=facts,

@@ -106,7 +106,7 @@ def _upload(run: wandb.Run, args: UploaderArgs, start: Row, trainer_done: thread
     last_round = False
     while not last_round:
         last_round = trainer_done.wait(SECONDS_BETWEEN_READS)
-        rows = metrics.new_rows()  # first, since a row's fills are written before it
+        rows = list(metrics.new_rows())  # first, since a row's fills are written before it
         for event in events.new_rows():
             if event["event"] == "fills" and event["step"] > sent_until:
                 fills[event["step"]] = event["fills"]

@@ -49,9 +49,10 @@ def test_evaluating_the_starting_step_again_adds_no_second_row(tmp_path, step):
 
 
 def test_a_damaged_line_is_named_and_the_rows_after_it_are_kept(tmp_path, said):
-    (tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1}\n\0\0\xff\n[2]\n{"step": 3}\n')
+    kept = b'{"step": 1}\n\0\0\xff\n[2]\n{"step": 3}\n'
+    (tmp_path / "metrics.jsonl").write_bytes(kept + b"\0\0\n")
     with monitor(tmp_path, start_step=3):
-        assert steps(tmp_path) == [1, 3]
+        assert (tmp_path / "metrics.jsonl").read_bytes() == kept
     assert "2 damaged line(s), the first at line 2" in said.text
 
 
