@@ -5,9 +5,8 @@ ARG PYTHON=3.11
 ARG BEAM=2.78.0
 FROM apache/beam_python${PYTHON}_sdk:${BEAM}
 
-COPY pyproject.toml constraints.txt README.md LICENSE /src/
-RUN pip install --no-cache-dir -c /src/constraints.txt \
-    annotated-types filelock huggingface_hub loky mwparserfromhell numpy pyarrow rich sentencex tokenizers
+COPY pyproject.toml constraints.txt README.md LICENSE pipelines/worker-requirements.txt /src/
+RUN pip install --no-cache-dir -c /src/constraints.txt -r /src/worker-requirements.txt
 COPY bertscale /src/bertscale
 COPY conf /src/conf
 COPY pipelines /src/pipelines

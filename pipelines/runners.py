@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
-from apache_beam.runners.runner import PipelineRunner, PipelineState, create_runner
+from apache_beam.runners.runner import PipelineResult, PipelineRunner, PipelineState, create_runner
 
-from bertscale import storage
 from bertscale.data.build.job import ShardingJob, TokenizeTask
 from bertscale.errors import UserError
-from bertscale.pipelines import graph
+from bertscale.pipelines import dataflow, graph
 from bertscale.pipelines.options import parse_options
 
 logger = logging.getLogger(__name__)
@@ -39,10 +38,6 @@ def run_on_cluster(runner: str, job: ShardingJob, tasks: Sequence[TokenizeTask])
         with _quiet():
             _run_on_dask(words, job, tasks)
         return
-    if runner == "dataflow" and not (storage.is_remote(job.output) and storage.is_remote(job.scratch)):
-        raise UserError(
-            "Dataflow's workers cannot reach this machine's disk. Put input=, output= and scratch= on gs://."
-        )
     if runner == "portable" and not any(word.startswith("--job_endpoint=") for word in words):
         raise UserError("--runner=PortableRunner needs --job_endpoint=HOST:PORT, the address of a job server.")
     options = PipelineOptions(words)
@@ -90,12 +85,15 @@ def _run(
     pool: int | None = None,
     width: int = 0,
 ) -> None:
-    pipeline = beam.Pipeline(runner, options)
+    try:
+        pipeline = beam.Pipeline(runner, options)
+    except ValueError as error:
+        raise UserError(f"Beam refuses its options. {error}") from error
     graph.build(pipeline, job, tasks, pool, width)
     result = None
     try:
         result = pipeline.run()
-        state = result.wait_until_finish()
+        state = _wait_or_cancel(result, options)
     except Exception as error:
         if message := graph.user_message_in(str(error)):
             raise UserError(message) from None
@@ -105,6 +103,19 @@ def _run(
             client.close()
     if state != PipelineState.DONE:
         raise UserError(f"The Beam job ended as {state}. See the runner's logs, then run the same command again.")
+
+
+def _wait_or_cancel(result: PipelineResult, options: PipelineOptions) -> str:
+    """Return the job's last state. Beam itself would leave the job running, at a price, after Ctrl-C."""
+    try:
+        if getattr(result, "has_job", False):
+            cloud = options.view_as(GoogleCloudOptions)
+            logger.info(dataflow.describe_job(result.job_id(), cloud.project, cloud.region))  # type: ignore[attr-defined]
+        return str(result.wait_until_finish())
+    except KeyboardInterrupt:
+        logger.warning("Cancelling the job. The same command goes on from the tasks that it has finished.")
+        result.cancel()
+        raise
 
 
 @contextmanager

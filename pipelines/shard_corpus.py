@@ -16,6 +16,7 @@ from bertscale.data.build.job import ShardingJob, TokenizeTask, plan_job, scratc
 from bertscale.data.build.output_folder import claim, clean_up
 from bertscale.data.inspection import log_warnings, summarize
 from bertscale.data.manifest import read_manifest, save_shard_tokenizer
+from bertscale.pipelines import dataflow
 from bertscale.pipelines.options import parse_options, runner_name
 from bertscale.pipelines.progress import show_progress
 from bertscale.pipelines.workers import start_workers
@@ -30,6 +31,9 @@ _BYTES_WORTH_A_WORKER = 4_000_000
 
 
 def shard_corpus(config: ShardConfig) -> str:
+    options = parse_options(config.beam_options)
+    if runner_name(options) == "dataflow":
+        dataflow.check_job(config, options)
     files = find_inputs(config.input, outputs=[config.output, scratch_folder(config)])
     sources = detect(files, config)
     tokenizer = load_tokenizer(config.tokenizer)

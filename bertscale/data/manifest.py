@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tempfile
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ class ShardFile:
 
     @staticmethod
     def from_json(entry: dict[str, Any]) -> "ShardFile":
-        return ShardFile(**{field.name: entry[field.name] for field in fields(ShardFile)})
+        return ShardFile(**{each.name: entry[each.name] for each in fields(ShardFile)})
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Manifest:
     tokenizer_fingerprint: str
     train: list[ShardFile]
     validation: list[ShardFile]
+    versions: dict[str, str] = field(default_factory=dict)  # of the libraries that made them; release 1 has none
 
     @property
     def max_length(self) -> int:
@@ -93,7 +94,10 @@ def read_manifest(location: str) -> Manifest:
     try:
         train = [ShardFile.from_json(entry) for entry in stored["train"]]
         validation = [ShardFile.from_json(entry) for entry in stored["validation"]]
-        return Manifest(stored["settings"], stored["counts"], stored["tokenizer_fingerprint"], train, validation)
+        fingerprint = stored["tokenizer_fingerprint"]
+        return Manifest(
+            stored["settings"], stored["counts"], fingerprint, train, validation, stored.get("versions", {})
+        )
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or is not a manifest of shards: {error!r}") from error
 

@@ -1,4 +1,3 @@
-import ast
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ from apache_beam.runners.portability.local_job_service import LocalJobServicer
 
 from bertscale import api
 from bertscale.errors import UserError
-from tests.helpers import ROOT, free_port, wait_for
+from tests.helpers import free_port, wait_for
 from tests.pipelines.jobs import TEXTS, shard_bytes
 from tests.s3 import is_listening, s3_bucket, upload  # noqa: F401
 from tests.text.corpora import FORMATS, jsonl, write
@@ -106,21 +105,3 @@ def test_without_dask_the_message_installs_it_from_the_source_folder(tmp_path, w
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(UserError, match=r"pip install '\.\[dask\]'"):
         api.shard(*words, "--runner=DaskRunner", input=corpus, output=tmp_path)
-
-
-def test_the_worker_image_installs_all_that_a_worker_imports():
-    files = [
-        path
-        for name in ("bertscale/readers", "bertscale/text", "bertscale/data")
-        for path in (ROOT / name).rglob("*.py")
-    ]
-    files += [
-        ROOT / f"bertscale/{name}.py" for name in ("storage", "hub", "locks", "config/corpus", "pipelines/workers")
-    ]
-    imported = set()
-    for node in (node for path in files for node in ast.walk(ast.parse(path.read_bytes()))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            imported.add(getattr(node, "module", node.names[0].name).partition(".")[0])
-    installed = (ROOT / "pipelines/Dockerfile").read_text().replace("-", "_").split()
-    assert imported - sys.stdlib_module_names - set(installed) == set()
-    assert "tokenizers" in imported and "torch" not in imported

@@ -12,6 +12,7 @@ from typing import Any
 
 from bertscale import __version__, storage
 from bertscale.config.corpus import ShardConfig
+from bertscale.data.build.versions import installed_versions
 from bertscale.readers.corpus import FilePart, split, text_bytes
 from bertscale.readers.source import Source
 
@@ -33,6 +34,7 @@ class ShardingJob:
     name: str  # a hash of the input and the settings
     spill_tokens: int
     fan_out: int
+    versions: dict[str, str]  # of the libraries, where the job was started
 
     def receipt_path(self, task_name: str) -> str:
         """Name the file that a tokenizing task writes when it is done."""
@@ -66,9 +68,11 @@ def plan_job(
     total_bytes = 1 << sum(map(text_bytes, sources)).bit_length()
     task_bytes = min(max(total_bytes // 128, _MIN_TASK_BYTES), _MAX_TASK_BYTES)
     spill_tokens = min(max(task_bytes // 4, _MIN_SPILL_TOKENS), _MAX_SPILL_TOKENS)
+    versions = installed_versions()
     # Every setting that changes the result of tokenizing must be here, or a restart would reuse stale spills.
     depends_on = [
         __version__,
+        versions,
         fingerprint,
         spill_tokens,
         config.language,
@@ -86,6 +90,7 @@ def plan_job(
         name=_digest([[task.name for task in tasks], config.recipe(), FAN_OUT]),
         spill_tokens=spill_tokens,
         fan_out=FAN_OUT,
+        versions=versions,
     )
     return job, tasks
 

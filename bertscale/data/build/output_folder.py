@@ -67,7 +67,7 @@ def _prepare(job: ShardingJob, record: JobRecord) -> bool:
             raise UserError(f"{job.config.output} holds finished shards, and {changes}. Name another output=.")
         return True
     elif earlier["name"] != job.name:
-        changes = _describe_changes(earlier, record) or "bertscale has changed"
+        changes = _describe_changes(earlier, record) or "bertscale or a library that it uses has changed"
         logger.warning(f"Since the unfinished job in {job.config.output}, {changes}. What depends on that is redone.")
         storage.delete(f"{job.scratch}/{earlier['name']}")
         for split in SPLITS:

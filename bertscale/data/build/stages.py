@@ -22,6 +22,7 @@ from bertscale.data.build.documents import longest_sentence, tokenize_documents
 from bertscale.data.build.job import ShardingJob, TokenizeTask
 from bertscale.data.build.pairs import Bucket, assemble, make_pairs
 from bertscale.data.build.spills import BY_KEY, column_sum, read_range, write_spills
+from bertscale.data.build.versions import check_worker_versions
 from bertscale.data.examples import Examples
 from bertscale.data.manifest import Manifest, ShardFile, fetch_tokenizer, write_manifest
 from bertscale.data.masking import mask
@@ -43,6 +44,7 @@ BucketInput = tuple[KeyRange, str]  # a bucket, and the file that lists the spil
 
 def tokenize(job: ShardingJob, tasks: Iterable[TokenizeTask]) -> list[tuple[int, str]]:
     """Read and tokenize the tasks' documents, and write them to spills."""
+    check_worker_versions(job.versions)
     names = []
     for task in tasks:
         if not _is_tokenized(job, task):
@@ -190,6 +192,7 @@ def _bucket_number(keys: KeyRange) -> int:
 
 def write_bucket(job: ShardingJob, inputs: Iterable[BucketInput]) -> list[tuple[int, str]]:
     """Pair, mask and shuffle one bucket, into a shard for each pass."""
+    check_worker_versions(job.versions)
     (bucket_input,) = set(inputs)  # a runner that retries may deliver it twice
     keys, listing = bucket_input
     receipt = job.work_path(f"written/{keys.split}-{keys.index:05d}.json")
@@ -291,5 +294,6 @@ def finish(job: ShardingJob, receipts: Iterable[str]) -> list[None]:
     files.sort(key=lambda file: file.path)
     train = [file for file in files if file.path.startswith("train/")]
     validation = [file for file in files if file.path.startswith("validation/")]
-    write_manifest(job.output, Manifest(job.config.recipe(), counts, job.tokenizer_fingerprint, train, validation))
+    manifest = Manifest(job.config.recipe(), counts, job.tokenizer_fingerprint, train, validation, job.versions)
+    write_manifest(job.output, manifest)
     return []

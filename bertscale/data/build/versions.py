@@ -1,0 +1,21 @@
+"""The libraries that have a say in the bytes of shards."""
+
+from importlib import metadata
+
+from bertscale.errors import UserError
+
+_LIBRARIES = ("mwparserfromhell", "sentencex", "tokenizers", "pyarrow")  # prose, sentences, ids, files
+
+
+def installed_versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in _LIBRARIES}
+
+
+def check_worker_versions(submitted: dict[str, str]) -> None:
+    """Refuse to work with other libraries than the job's, or its shards would depend on which worker got a task."""
+    for name, version in installed_versions().items():
+        if version != submitted[name]:
+            raise UserError(
+                f"A worker has {name} {version}, and the machine that started the job has {submitted[name]}. "
+                "Install both with `pip install --constraint constraints.txt`."
+            )

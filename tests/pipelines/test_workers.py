@@ -1,0 +1,138 @@
+"""What a cluster's workers need, and what happens to a job that runs elsewhere."""
+
+import json
+import logging
+import os
+import pickle
+import subprocess
+import sys
+from importlib import metadata
+from unittest.mock import Mock
+
+import pytest
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.portability.api import beam_job_api_pb2
+from apache_beam.runners.dataflow.dataflow_runner import DataflowPipelineResult
+from apache_beam.runners.portability import local_job_service, portable_runner
+from packaging.requirements import Requirement
+
+from bertscale import api
+from bertscale.data.build import versions
+from bertscale.errors import UserError
+from bertscale.pipelines import runners
+from tests.helpers import ROOT
+from tests.pipelines.jobs import TEXTS, shard_bytes
+from tests.text.corpora import FORMATS, write
+
+JobState = beam_job_api_pb2.JobState
+DATAFLOW = "--runner=DataflowRunner input=gs://b/in output=gs://b/out tokenizer=t --project=p --sdk_container_image=i"
+
+
+def link_packages(names, folder):
+    """Make a site-packages folder of just these distributions and what they require."""
+    wanted = [Requirement(name) for name in names]
+    seen = set()
+    while wanted:
+        requirement = wanted.pop()
+        distribution = metadata.distribution(requirement.name)
+        extras = ["", *sorted(requirement.extras)]
+        if (distribution.name, *extras) in seen:
+            continue
+        seen.add((distribution.name, *extras))
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (folder / top).exists():
+                (folder / top).symlink_to(distribution.locate_file(top))
+        for required in map(Requirement, distribution.requires or []):
+            if not required.marker or any(required.marker.evaluate({"extra": extra}) for extra in extras):
+                wanted.append(required)
+
+
+def test_a_job_runs_with_only_the_packages_of_the_worker_image(tmp_path, words, expected, monkeypatch):
+    lines = (ROOT / "pipelines/worker-requirements.txt").read_text().splitlines()
+    site = tmp_path / "site"
+    site.mkdir()
+    link_packages(["apache-beam", *(line for line in lines if not line.startswith("#"))], site)
+    assert not (site / "torch").exists()
+    (tmp_path / "in").mkdir()
+    formats = ["jsonl", "zst", "parquet", "mediawiki"]
+    for index, name in enumerate(formats):
+        write(tmp_path / "in" / name, FORMATS[name](TEXTS[index :: len(formats)]))
+
+    def run_in_the_image(job, tasks, pool, threads):
+        program = (
+            "import pickle, sys; from bertscale.pipelines.runners import run_locally; "
+            "run_locally(*pickle.load(sys.stdin.buffer), None, 1)"
+        )
+        environment = os.environ | {"PYTHONPATH": f"{site}:{ROOT}"}
+        command = [sys.executable, "-S", "-c", program]
+        subprocess.run(command, input=pickle.dumps((job, tasks)), env=environment, check=True, timeout=300)
+
+    monkeypatch.setattr(runners, "run_locally", run_in_the_image)
+    api.shard(*words, input=tmp_path / "in", output=tmp_path / "out", workers=1)
+    assert shard_bytes(tmp_path / "out") == expected
+
+
+def test_the_manifest_records_the_libraries_that_decide_the_bytes(reference):
+    recorded = json.loads((reference / "manifest.json").read_text())["versions"]
+    assert recorded["sentencex"] == metadata.version("sentencex")
+    assert recorded["tokenizers"] == metadata.version("tokenizers")
+
+
+def test_a_worker_with_another_sentence_splitter_is_refused(tmp_path, words, corpus, monkeypatch):
+    submitted = versions.installed_versions() | {"sentencex": "0.6.1"}
+    monkeypatch.setattr("bertscale.data.build.job.installed_versions", lambda: submitted)
+    with pytest.raises(UserError, match=r"A worker has sentencex 1\.\S+, and .* has 0\.6\.1"):
+        api.shard(*words, input=corpus, output=tmp_path, workers=1)
+
+
+@pytest.mark.parametrize(
+    ("typed", "instead", "message"),
+    [
+        ("gs://b/in", "[gs://b/in,{corpus}]", r"cannot reach input=\S+corpus\.jsonl"),
+        ("gs://b/out", "{corpus}.out", "cannot reach output="),
+        ("--project=p", "--project=p scratch=tmp", "cannot reach scratch=tmp"),
+        ("--project=p", "", "needs --project="),
+        ("--sdk_container_image=i", "", "would not have bertscale"),
+        ("", "", r"apache-beam\[gcp\]"),
+    ],
+)
+def test_a_dataflow_job_that_would_fail_is_refused_before_any_request(typed, instead, message, corpus, monkeypatch):
+    monkeypatch.setattr("bertscale.pipelines.shard_corpus.find_inputs", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(metadata, "version", Mock(side_effect=metadata.PackageNotFoundError))
+    with pytest.raises(UserError, match=message):
+        api.shard(*DATAFLOW.replace(typed, instead.format(corpus=corpus)).split())
+
+
+def test_ctrl_c_cancels_the_job_on_a_job_server(tmp_path, words, corpus, monkeypatch):
+    servicer = local_job_service.LocalJobServicer()
+    endpoint = f"--job_endpoint=localhost:{servicer.start_grpc_server()}"
+    monkeypatch.setattr(local_job_service.BeamJob, "run", lambda job: job.set_state(JobState.RUNNING))
+    monkeypatch.setattr(portable_runner.PipelineResult, "wait_until_finish", Mock(side_effect=KeyboardInterrupt))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            api.shard(
+                *words,
+                "--runner=PortableRunner",
+                endpoint,
+                "--environment_type=LOOPBACK",
+                input=corpus,
+                output=tmp_path,
+            )
+        assert [job.state for job in servicer._jobs.values()] == [JobState.CANCELLED]
+    finally:
+        servicer.stop()
+
+
+def test_a_dataflow_job_is_named_and_then_cancelled_by_ctrl_c(monkeypatch):
+    """The result is Beam's own. The service behind it is a stand-in, in which the job runs for ever."""
+    runner = Mock()
+    options = PipelineOptions(["--project=p", "--region=r"])
+    runner.dataflow_client.get_job.return_value = Mock(id="job-7")
+    result = DataflowPipelineResult(Mock(id="job-7"), runner, options)
+    monkeypatch.setattr(result, "_get_job_state", lambda: "RUNNING")
+    monkeypatch.setattr(result, "wait_until_finish", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(runners, "logger", Mock(logging.Logger))
+    with pytest.raises(KeyboardInterrupt):
+        runners._wait_or_cancel(result, options)
+    assert "gcloud dataflow jobs cancel job-7 --project=p --region=r" in runners.logger.info.call_args.args[0]
+    runner.dataflow_client.modify_job_state.assert_called_once_with("job-7", "JOB_STATE_CANCELLED")
