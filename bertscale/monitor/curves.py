@@ -28,6 +28,7 @@ class Curve:
 
     count: int = 0
     last: float = math.nan
+    last_step: int = 0
     _exact: list[Point] = field(default_factory=list)
     _thinned: list[Point] = field(default_factory=list)
 
@@ -39,11 +40,17 @@ class Curve:
     def points(self) -> list[Point]:
         return self._thinned if self.is_thinned else self._exact
 
+    @property
+    def first(self) -> Point:
+        """This is the first value itself, even on a thinned curve."""
+        return self._exact[0]
+
     def add_stretch(self, steps: Sequence[int], values: Sequence[float]) -> None:
         self.count += len(values)
         self.last = values[-1]
+        self.last_step = steps[-1]
         self._thinned.append(Point(statistics.fmean(steps), min(values), statistics.median_low(values), max(values)))
-        if not self.is_thinned:
+        if not self.is_thinned or not self._exact:
             self._exact += [Point(step, value, value, value) for step, value in zip(steps, values, strict=True)]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from bertscale.config.monitor import DashboardConfig
 from bertscale.errors import UserError
-from bertscale.monitor.panels import FILLS, SECTIONS, STEP
+from bertscale.monitor.panels import FILLS, SECTIONS, SET_ACCURACY, SET_LOSS, SET_TOKENS, STEP
 from bertscale.monitor.uploader import redact_key
 
 
@@ -20,6 +20,8 @@ def dashboard(config: DashboardConfig) -> str:
         name: [reports.LinePlot(title=panel.title, x=STEP, y=list(panel.keys)) for panel in panels]
         for name, panels in SECTIONS.items()
     }
+    by_set = {"MLM loss by set": SET_LOSS, "MLM accuracy by set": SET_ACCURACY, "Tokens seen by set": SET_TOKENS}
+    sections["Quality"] += [reports.LinePlot(title=title, x=STEP, metric_regex=keys) for title, keys in by_set.items()]
     sections["Quality"].append(reports.WeavePanelSummaryTable(table_name=FILLS))
     try:
         workspace = workspaces.Workspace(

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 STEP = "step"
 FILLS = "eval/filled_masks"  # a table in W&B; not a key of metrics.jsonl
+# The keys of each named set. The group is its name.
+SET_LOSS = r"^eval/([^/]+)/mlm_loss$"
+SET_ACCURACY = r"^eval/([^/]+)/mlm_accuracy$"
+SET_TOKENS = r"^train/tokens/([^/]+)$"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ SECTIONS = {
         Panel("MLM accuracy", ("train/mlm_accuracy", "eval/mlm_accuracy"), percent=True),
         Panel("NSP accuracy", ("train/nsp_accuracy", "eval/nsp_accuracy"), percent=True),
         Panel("NSP loss", ("train/nsp_loss", "eval/nsp_loss")),
+        Panel("Minimal pairs", ("eval/minimal_pairs/accuracy",), percent=True),
     ),
     "Optimisation": (
         Panel("Loss", ("train/loss", "eval/loss")),

@@ -14,7 +14,7 @@ import jinja2
 from bertscale.config.monitor import ReportConfig
 from bertscale.errors import UserError
 from bertscale.files import write_text
-from bertscale.monitor import charts, journal
+from bertscale.monitor import breakdown, charts, journal
 from bertscale.monitor.curves import Curve, thin
 from bertscale.monitor.formatting import abbreviate, format_metric
 from bertscale.monitor.journal import Row
@@ -68,6 +68,7 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
         written=datetime.now(UTC).timestamp(),
         headlines=[_headlines(run) for run in runs],
         sections=_sections(runs),
+        breakdowns=[breakdown.tables(run.curves) for run in runs],
         frame=charts,
         tables={
             "Data": _side_by_side([{key: fact[key] for key in fact if key.endswith("data")} for fact in facts]),
@@ -113,9 +114,13 @@ def _load(folder: Path, name: str) -> RunRecord:
 
 def _panels(runs: Sequence[RunRecord]) -> dict[str, list[Panel]]:
     """Return the usual panels, and one for each other key that was logged, such as a fine-tuning task's scores."""
-    panels = {name: list(usual) for name, usual in SECTIONS.items()}
+    keys = dict.fromkeys(key for run in runs for key in run.curves)
+    panels = {"Quality": [], "Each set": breakdown.set_panels(keys)}  # these two come first
+    panels |= {name: list(usual) for name, usual in SECTIONS.items()}
     charted = NOT_CHARTED | {key for usual in panels.values() for panel in usual for key in panel.keys}
-    for key in dict.fromkeys(key for run in runs for key in run.curves if key not in charted):
+    for key in keys:
+        if key in charted or breakdown.is_breakdown(key):
+            continue
         title = key.partition("/")[2].replace("_", " ").capitalize() or key
         section = "Quality" if key.startswith("eval/") else "Health"
         panels[section].append(Panel(title, (key,)))

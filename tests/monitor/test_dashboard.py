@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -13,6 +14,9 @@ def test_the_workspace_is_saved_with_its_four_sections(server):
     assert (view["entityName"], view["projectName"], view["displayName"]) == ("team", "berts", "bertscale")
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
     assert [section["name"] for section in sections] == ["Quality", "Optimisation", "Speed", "Health"]
+    patterns = [panel["config"].get("metricRegex") for panel in sections[0]["panels"]]
+    for key in "eval/wiki/mlm_loss", "eval/wiki/mlm_accuracy", "train/tokens/wiki":
+        assert sum(bool(re.search(pattern, key)) for pattern in filter(None, patterns)) == 1
     assert done.stdout.startswith(f"{server.url}/team/berts?nw=")
     assert KEY not in done.stdout + done.stderr
 

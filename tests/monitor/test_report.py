@@ -57,6 +57,28 @@ def test_a_finished_run_writes_its_curves_restarts_data_and_settings(tmp_path):
         assert part in page.text
 
 
+def test_each_set_has_a_curve_and_a_row_that_shows_what_it_gained_or_forgot(tmp_path):
+    def scores(name, loss):
+        return {f"eval/{name}/mlm_loss": loss, f"eval/{name}/mlm_accuracy": 0.25, f"eval/{name}/examples": 9}
+
+    def pairs(accuracy):
+        return {"eval/minimal_pairs/accuracy": accuracy, "eval/minimal_pairs/en/<b>/accuracy": accuracy / 2}
+
+    with monitor(tmp_path) as run:
+        run.log(0, scores("books", 4.5) | scores("wiki", 3.75) | pairs(0.5))
+        tokens = {"train/tokens/books": 12000, "train/tokens/notes": 30}
+        run.log(20, scores("books", 4.0) | scores("wiki", 4.125) | pairs(0.75) | tokens)
+        run.finish(None)
+
+    page = Page(tmp_path / "report.html")
+    assert page.drawn("eval/wiki/mlm_loss") == [pytest.approx([3.75, 4.125], abs=0.002)]
+    assert "books12k4.5 at step 04 at step 20-0.50025.0%9 notes300 " in page.text
+    assert "wikionly scored3.75 at step 04.125 at step 20+0.37525.0%9" in page.text
+    assert "Minimal pairs, held out75.0%" in page.text
+    assert "en/<b>25.0% at step 037.5% at step 20" in page.text
+    assert page.source.count("<figure>") == 3
+
+
 def test_text_from_the_corpus_and_the_settings_stays_text(tmp_path, said):
     hostile = '<script>alert(1)</script><img src="x" onerror="y"> &amp; {{ 7 * 7 }}'
     fill = {"text": f"{hostile} [MASK] \x1b[2J \ud800", "expected": ["<script>"], "predicted": ["<iframe>"]}
