@@ -16,6 +16,12 @@ class Stopped(UserError):
     exit_status = 75  # EX_TEMPFAIL, by which a job script knows to queue it again
 
 
+class Diverged(UserError):
+    """A run's loss has left its course, and the same command again would not mend that."""
+
+    exit_status = 65  # EX_DATAERR, by which a job script knows not to queue it again
+
+
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest of `known`, or "" when none is near."""
     nearest = difflib.get_close_matches(typed, list(known), n=1, cutoff=0.5)

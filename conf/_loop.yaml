@@ -16,7 +16,11 @@ deepspeed: {}  # more DeepSpeed keys, such as deepspeed.wall_clock_breakdown=tru
 checkpoint:
   every: 10000  # steps
   minutes: 30  # or this long after the last one, if that is sooner; null for never
-  keep: 3  # how many of the latest checkpoints to keep
+  keep: 3  # how many of the latest checkpoints to keep, besides the last good one and the end of each phase
+  keep_every: null  # also save at each multiple of this many steps, and never prune those
+  keep_best: false  # pretraining: also save and keep the step with the lowest held-out loss of the latest phase
 faults:
   timeout: 600  # seconds without progress before a hung job ends itself
   max_skipped: 5  # the run stops after this many steps in a row with a non-finite loss or gradient
+  max_high_steps: auto  # it stops after this many steps in a row with a loss far above its best, or if it ends so;
+                        # auto is 5% of the run, from 50 to 2,000 steps, and null never stops it

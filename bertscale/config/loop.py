@@ -43,12 +43,15 @@ class CheckpointConfig:
     every: Count
     minutes: Positive | None
     keep: Count
+    keep_every: Count | None
+    keep_best: bool
 
 
 @dataclass(frozen=True)
 class FaultsConfig:
     timeout: Positive
     max_skipped: Count
+    max_high_steps: Count | Literal["auto"] | None
 
 
 @dataclass(frozen=True)

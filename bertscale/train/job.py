@@ -53,6 +53,12 @@ class Phase:
     epoch_size: int | None = None  # in examples
     tokens_per_example: float | None = None  # their mean
 
+    @property
+    def lr_setting(self) -> str:
+        """This is the setting that holds `lr`. Only a later phase has a section of its own."""
+        section = self.length_setting.rpartition(".")[0]
+        return "optimizer.lr" if section == "train" else f"{section}.lr"
+
 
 class Position(NamedTuple):
     """A position says where a step lies. Both numbers count from 0."""

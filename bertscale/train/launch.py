@@ -14,7 +14,7 @@ from bertscale.config.loop import LoopConfig
 from bertscale.monitor.run import Monitor
 from bertscale.runtime import faults, hardware
 from bertscale.runtime.cluster import Cluster, join_cluster
-from bertscale.train import budget
+from bertscale.train import budget, divergence
 from bertscale.train.checkpoint import resuming, run_folder, store
 from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
 from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
@@ -58,6 +58,8 @@ class Launch:
             resumed = cluster.on_rank_zero(lambda: resuming.resume_point(run, job, config))
             if pace is not None:  # only now: a command that is refused was timed with the wrong settings
                 cluster.on_rank_zero(lambda: budget.store_pace(run, pace))
+            if resumed and divergence.has_diverged(resumed, job, config):
+                raise divergence.high_loss_error(resumed, job, config)
             self._warn_of_waste(job)
             checkpoint = store.checkpoint_folder(run, resumed.step) if resumed else None
             progress = self._train(job, config, run, resumed or fresh, checkpoint)

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from bertscale.config.loop import LoopConfig
-from bertscale.errors import Stopped, UserError
+from bertscale.errors import Stopped
 from bertscale.model.loss import LossOutput
 from bertscale.monitor.run import Monitor
 from bertscale.runtime.faults import StopRequest
 from bertscale.runtime.feed import Batch, Feed, evaluator
 from bertscale.runtime.hardware import seed_generators
-from bertscale.train import metrics
+from bertscale.train import divergence, metrics
 from bertscale.train.checkpoint import resuming, saving, store
+from bertscale.train.checkpoint.retention import prune, retention_at
 from bertscale.train.job import Evaluation, Phase, loss_weights
 from bertscale.train.metrics import StepResult
 from bertscale.train.progress import Progress
@@ -56,6 +57,7 @@ class Loop:
         self._stepper = setup.stepper(heartbeat, self._requests)
         self._unlogged_steps: list[StepResult] = []
         self._last_saved = time.monotonic()
+        self._last_checkpoint = progress.step
         self._bad_steps_in_a_row = 0
 
     def train(self) -> Progress:
@@ -65,10 +67,15 @@ class Loop:
         for step in steps:
             result = self._step(step, feed)
             evaluation = self._evaluate() if self._should_evaluate() else None
-            if evaluation or self._should_log():
+            if evaluation:
+                self._note_best(evaluation)
+            has_diverged = divergence.has_diverged(self._progress, self._job, self._config)
+            if evaluation or has_diverged or self._should_log():
                 self._log(self._training_metrics(result), evaluation)
-            if self._should_save(result):
+            if has_diverged or self._should_save(result):
                 self._save()
+            if has_diverged:
+                raise divergence.high_loss_error(self._progress, self._job, self._config)
             if "stop" in result.requests and step < self._job.steps:
                 where = f"step {step:,} of {self._job.steps:,}"
                 raise Stopped(f"Stopped and saved at {where}. Run the same command to resume.")
@@ -82,6 +89,7 @@ class Loop:
         phase = self._job.phases[position.phase]
         if position.step_in_phase == 0:
             self._update(warmup_steps=round(phase.warmup * phase.steps), before_decay=None)
+            self._update(loss_watch=self._progress.loss_watch.in_new_phase())
         schedule = Schedule(phase.steps, self._progress.warmup_steps, self._config.train)
         self._seed(step)
         result = self._stepper.step(feed, phase.lr * schedule.lr_factor(position.step_in_phase))
@@ -89,10 +97,13 @@ class Loop:
         self._progress = self._progress.after(result, phase.batch_size)
         if schedule.ends_stable_stretch(position.step_in_phase):
             self._update(before_decay=step)
+        if self._config.checkpoint.keep_every and step % self._config.checkpoint.keep_every == 0:
+            self._update(milestones=[*self._progress.milestones, step])
         self._unlogged_steps.append(result)
         if self._monitor:
             self._monitor.advance(step)
-        self._watch_for_divergence(result)
+        self._watch_loss(result)
+        self._watch_for_skipped_steps(result)
         return result
 
     def _seed(self, step: int) -> None:
@@ -112,8 +123,10 @@ class Loop:
         return self._ends_phase() or self._progress.step % self._config.train.log_every == 0
 
     def _should_save(self, result: StepResult) -> bool:
-        step = self._progress.step
-        if self._ends_phase() or step == self._progress.before_decay or "stop" in result.requests:
+        progress = self._progress
+        step = progress.step
+        is_kept = step in (progress.before_decay, progress.best_step, *progress.milestones[-1:])
+        if is_kept or self._ends_phase() or "stop" in result.requests:
             return True
         if self._bad_steps_in_a_row:  # a routine checkpoint would only push a good one out
             return False
@@ -129,7 +142,26 @@ class Loop:
     def _update(self, **changes: Any) -> None:
         self._progress = dataclasses.replace(self._progress, **changes)
 
-    def _watch_for_divergence(self, result: StepResult) -> None:
+    def _watch_loss(self, result: StepResult) -> None:
+        loss = metrics.means(result.sums, loss_weights(self._job.objectives))["loss"]
+        is_finetuning = self._job.kind == "finetune"
+        watch = self._progress.loss_watch.after(loss, self._last_checkpoint, self._phase().batch_size, is_finetuning)
+        self._update(loss_watch=watch)
+
+    def _note_best(self, evaluation: Evaluation) -> None:
+        """Each phase has validation data of its own, so its first evaluation starts the comparison afresh."""
+        progress = self._progress
+        if not self._config.checkpoint.keep_best:
+            self._update(best_step=None, best_loss=None)
+            return
+        to_beat = math.inf
+        if progress.best_step and self._job.locate(progress.best_step).phase == self._job.locate(progress.step).phase:
+            to_beat = progress.best_loss or 0.0
+        loss = evaluation.metrics.get("loss", math.inf)
+        if loss < to_beat:
+            self._update(best_step=progress.step, best_loss=loss)
+
+    def _watch_for_skipped_steps(self, result: StepResult) -> None:
         if result.applied:
             self._bad_steps_in_a_row = 0
             return
@@ -143,10 +175,7 @@ class Loop:
             return
 
         self._log(self._training_metrics(result), None)
-        message = f"{self._bad_steps_in_a_row} steps in a row were not finite, so the run stops at step {step:,}. "
-        if checkpoints := store.list_checkpoints(self._run):
-            message += f"Its last checkpoint, {checkpoints[0]}, is intact, and init= can start a new run from it. "
-        raise UserError(message + "Try a lower optimizer.lr, a longer train.warmup, or a wider train.precision.")
+        raise divergence.not_finite_error(self._bad_steps_in_a_row, self._progress, self._job, self._config)
 
     def _evaluate(self) -> Evaluation | None:
         """Return None if the phase has nothing to be evaluated on."""
@@ -198,6 +227,7 @@ class Loop:
             self._monitor.sync()
         folder = store.checkpoint_folder(self._run, progress.step)
         saving.save(folder, self._engine, progress, self._job.save_config_and_tokenizer, self._heartbeat)
-        keep = self._config.checkpoint.keep
-        self._engine.cluster.on_rank_zero(lambda: store.prune(self._run, keep, spare=progress.before_decay))
+        retention = retention_at(progress, self._job, self._config.checkpoint)
+        self._engine.cluster.on_rank_zero(lambda: prune(self._run, retention))
+        self._last_checkpoint = progress.step
         self._last_saved = time.monotonic()

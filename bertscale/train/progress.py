@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from bertscale.train import metrics
+from bertscale.train.loss_watch import LossWatch
 from bertscale.train.metrics import StepResult
 
 
@@ -23,6 +24,16 @@ class Progress:
     loss_scale: dict[str, float] | None = None
     identity: dict[str, Any] = field(default_factory=dict)  # the settings that a resumed run must keep
     micro_batch_sizes: dict[str, int] = field(default_factory=dict)  # what `auto` chose, by what it was chosen for
+    loss_watch: LossWatch = field(default_factory=LossWatch)
+    milestones: list[int] = field(default_factory=list)  # so that they outlast a change of checkpoint.keep_every
+    best_step: int | None = None  # under checkpoint.keep_best, the step with the lowest held-out loss of its phase
+    best_loss: float | None = None
+    rewinds: int = 0  # how often the run had been rewound when it took this step
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        """Undo `dataclasses.asdict`. A field that an earlier release did not store has its default."""
+        return cls(**stored | {"loss_watch": LossWatch(**stored.get("loss_watch", {}))})
 
     def after(self, result: StepResult, batch_size: int) -> Self:
         """Count a step. A loss that is not finite stays out of the sums, or it would hide the other steps' losses."""

@@ -19,7 +19,7 @@ from typing import Any
 from torch import Tensor
 
 from bertscale import files
-from bertscale.errors import UserError, check_format_version
+from bertscale.errors import Diverged, UserError, check_format_version
 from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import open_model
 from bertscale.train.progress import Progress
@@ -38,11 +38,15 @@ def checkpoint_folder(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step}"
 
 
+def saved_steps(run: Path) -> list[int]:
+    """List the steps that have a checkpoint, newest first."""
+    matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in (run / "checkpoints").glob("*"))
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+
 def list_checkpoints(run: Path) -> list[Path]:
     """List the folders, newest first."""
-    matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in (run / "checkpoints").glob("*"))
-    steps = sorted((int(match[1]) for match in matches if match), reverse=True)
-    return [checkpoint_folder(run, step) for step in steps]
+    return [checkpoint_folder(run, step) for step in saved_steps(run)]
 
 
 def write_tensors(path: Path, shapes: dict[str, tuple[int, ...]], tensors: Iterator[Tensor]) -> None:
@@ -58,7 +62,8 @@ def write_tensors(path: Path, shapes: dict[str, tuple[int, ...]], tensors: Itera
         for name in shapes:
             tensor = next(tensors)
             if not tensor.isfinite().all():
-                raise UserError(f"{name} is no longer finite: the run has diverged. Try a lower optimizer.lr.")
+                remedy = "Go back with `bertscale rewind`, which lists the steps, and lower the learning rate."
+                raise Diverged(f"{name} is no longer finite: the run has diverged. {remedy}")
             file.write(tensor.cpu().numpy().astype("<f4", copy=False).data)
 
 
@@ -86,7 +91,7 @@ def verify(folder: Path, only: str | None = None) -> Progress:
         if not (folder / name).is_file() or files.checksum(folder / name) != expected:
             fault = f"its {name} is missing or does not match its checksum"
             raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: {fault}.")
-    return Progress(**state["progress"])
+    return Progress.from_stored(state["progress"])
 
 
 def latest_valid_checkpoint(run: Path) -> tuple[Path, Progress] | None:
@@ -124,13 +129,6 @@ def set_aside_after(run: Path, step: int, reason: str) -> None:
             target = folder.with_name(f"{folder.name}.{reason}-{number}")
         folder.rename(target)
         logger.warning(f"The {reason} checkpoint is kept as {target}.")
-
-
-def prune(run: Path, keep: int, spare: int | None) -> None:
-    """Remove all but the newest `keep` checkpoints and that of step `spare`."""
-    for folder in list_checkpoints(run)[keep:]:
-        if spare is None or folder != checkpoint_folder(run, spare):
-            files.remove(folder)
 
 
 def copy_model(checkpoint: Path, output: Path) -> None:

@@ -1,0 +1,97 @@
+"""Telling a loss that has risen from one that is only noisy. docs/divergence.md gives the rule in words.
+
+It reads only each step's loss over all ranks, which every rank has, so all come to the same verdict with no message.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Self
+
+_MEAN_STEPS = 20  # how far back the running mean reaches
+_NOISE_STEPS = 100
+_SPIKE_STEPS = 3  # fewer high steps in a row may be odd batches
+# A step's loss is high if it exceeds the best level by all three of these.
+_MARGIN = 1.5
+_MARGIN_STDS = 4
+_MARGIN_SHARE = 0.2  # of that level
+# Fine-tuning may be regression, whose loss has any scale and a long tail.
+_FINETUNING_MARGIN_SHARE = 4
+_FINETUNING_SETTLING_EXAMPLES = 32
+_GOOD_MARGIN = 0.1  # a checkpoint is good while the running mean is this near the best level, or within the noise
+
+
+@dataclass(frozen=True)
+class LossWatch:
+    """What the losses so far have shown. Checkpoints store these fields by name."""
+
+    # The losses since the phase began:
+    count: int = 0
+    last: float = 0.0
+    mean: float = 0.0
+    variance: float = 0.0  # of one step's loss, from the differences between neighbours, which a trend hardly affects
+    # The phase's best level, with the noise at that time, and the loss above which a step is high:
+    best: float = 0.0
+    best_std: float = 0.0
+    limit: float | None = None
+    high_steps: int = 0  # in a row, up to now
+    # A checkpoint is good once a later step's loss vouches for it. The loss of its own step came before the update.
+    good_checkpoint: int = 0
+    good_before_spikes: list[int] = field(default_factory=list)  # the good checkpoint at each spike of the run
+
+    @property
+    def is_in_spike(self) -> bool:
+        """A phase that is too short for a whole spike is in one if all its steps after the first were high."""
+        return self.high_steps >= min(_SPIKE_STEPS, max(self.count - 1, 1))
+
+    @property
+    def is_at_best(self) -> bool:
+        """Neither the running mean nor the last loss has left the best level by more than noise."""
+        if self.high_steps or self.limit is None:
+            return not self.high_steps
+        is_level = self.mean <= self.best + max(_GOOD_MARGIN, self.best_std)
+        return is_level and self.last <= self.best + _GOOD_MARGIN + _MARGIN_STDS * self.best_std
+
+    def in_new_phase(self) -> Self:
+        """A new phase has a level of its own, unless it inherits a spike, which must not become the level."""
+        if self.is_in_spike:
+            return self
+        return type(self)(good_checkpoint=self.good_checkpoint, good_before_spikes=self.good_before_spikes)
+
+    def after(self, loss: float, last_checkpoint: int, batch_size: int, is_finetuning: bool) -> Self:
+        """Take in the loss of the next step."""
+        is_high = not math.isfinite(loss) or (self.limit is not None and loss > self.limit)
+        watch = self._averaging(loss, batch_size) if math.isfinite(loss) else self
+        if is_high:
+            return watch._counting_high_step()
+        watch = dataclasses.replace(watch, high_steps=0)
+        if not is_finetuning:
+            watch = watch._lowering_limit(_MARGIN_SHARE)
+        elif watch.count * batch_size >= _FINETUNING_SETTLING_EXAMPLES:
+            watch = watch._lowering_limit(_FINETUNING_MARGIN_SHARE)
+        return dataclasses.replace(watch, good_checkpoint=last_checkpoint) if watch.is_at_best else watch
+
+    def _averaging(self, loss: float, batch_size: int) -> Self:
+        if self.count == 0:
+            guessed_variance = max(loss, 2) ** 2 / batch_size  # on the wide side, until there are steps to compare
+            return dataclasses.replace(self, count=1, last=loss, mean=loss, variance=guessed_variance)
+        if self.limit is not None:
+            loss = min(loss, 2 * self.limit)  # or one huge loss would linger in the averages for thousands of steps
+        count = self.count + 1
+        mean = self.mean + (loss - self.mean) / min(count, _MEAN_STEPS)
+        variance = self.variance + ((loss - self.last) ** 2 / 2 - self.variance) / min(count, _NOISE_STEPS)
+        return dataclasses.replace(self, count=count, last=loss, mean=mean, variance=variance)
+
+    def _counting_high_step(self) -> Self:
+        watch = dataclasses.replace(self, high_steps=self.high_steps + 1)
+        if watch.is_in_spike and self.good_checkpoint not in self.good_before_spikes:
+            return dataclasses.replace(watch, good_before_spikes=[*self.good_before_spikes, self.good_checkpoint])
+        return watch
+
+    def _lowering_limit(self, share: float) -> Self:
+        """The limit never rises, so a slow climb cannot take it along."""
+        std = math.sqrt(self.variance)
+        limit = self.mean + max(_MARGIN, _MARGIN_STDS * std, share * self.mean)
+        if self.limit is not None and limit >= self.limit:
+            return self
+        return dataclasses.replace(self, best=self.mean, best_std=std, limit=limit)
