@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bertscale.errors import UserError
@@ -31,15 +31,23 @@ def write_text(target: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def write_shared(target: Path, data: bytes | memoryview) -> None:
-    """Write a file that other processes may be writing at the same time. One of them wins, with all its bytes."""
-    with _replacing(target, target.with_name(unique_partial_name(target.name))) as partial:
-        partial.write_bytes(data)
+@contextmanager
+def shared(target: Path) -> Iterator[Path]:
+    """Yield a path to write a file at that other processes may be writing too. One of them wins, with all its bytes."""
+    with _replacing(target, _unique_partial(target)) as partial:
+        yield partial
 
 
-def unique_partial_name(name: str) -> str:
-    """Return a temporary name for the file `name` that no other writer has."""
-    return f".{name}.{uuid.uuid4().hex}{PARTIAL}"
+def write_if_absent(target: Path, data: bytes) -> None:
+    """Write a file unless it is there. A hard link appears whole, and unlike a rename it replaces nothing."""
+    draft = _unique_partial(target)
+    try:
+        with shared(draft) as partial:
+            partial.write_bytes(data)
+        with suppress(FileExistsError):
+            target.hardlink_to(draft)
+    finally:
+        _delete(draft)
 
 
 def remove(folder: Path) -> None:
@@ -84,6 +92,10 @@ def _replacing(target: Path, partial: Path) -> Iterator[Path]:
         partial.replace(target)
     finally:
         _delete(partial)
+
+
+def _unique_partial(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex}{PARTIAL}")
 
 
 def _sync(path: Path) -> None:

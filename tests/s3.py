@@ -1,14 +1,23 @@
-"""S3 on loopback. A test module gets the fixture with `from tests.s3 import s3_bucket  # noqa: F401`."""
+"""A real S3 server on loopback, SeaweedFS, behind a proxy that plays faults. tests/conftest.py loads the fixtures."""
 
+import http.client
+import json
+import os
+import shutil
 import socket
 import subprocess
 import sys
-import urllib.request
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from bertscale import storage
-from tests.helpers import free_port, wait_for
+from tests.faulty_server import Answer, FaultyServer
+from tests.helpers import wait_for
+
+KEY = "test"
 
 
 def is_listening(port):
@@ -16,28 +25,97 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.fixture
-def s3_bucket(monkeypatch):
-    """An empty bucket on a moto server, which this process and its children reach as s3://bucket."""
-    port = free_port()
-    endpoint = f"http://127.0.0.1:{port}"
-    settings = {"AWS_ENDPOINT_URL": endpoint, "AWS_ENDPOINT_URL_S3": endpoint, "AWS_EC2_METADATA_DISABLED": "true"}
-    settings |= {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_REGION": "us-east-1"}
-    for name, value in {**settings, "no_proxy": "127.0.0.1"}.items():
-        monkeypatch.setenv(name, value)
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+class S3Proxy(FaultyServer):
+    def __init__(self, upstream_port):
+        self.upstream_port = upstream_port
+        super().__init__()
+
+    def answer(self, request):
+        upstream = http.client.HTTPConnection("127.0.0.1", self.upstream_port, timeout=120)
         try:
-            wait_for(lambda: is_listening(port), seconds=120)
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            direct.open(urllib.request.Request(f"{endpoint}/bucket", method="PUT")).close()
-            yield "s3://bucket"
+            upstream.request(request.method, request.path, request.body, dict(request.headers))
+            response = upstream.getresponse()
+            headers = {name: value for name, value in response.getheaders() if name != "Transfer-Encoding"}
+            return Answer(response.status, response.read(), headers)
+        finally:
+            upstream.close()
+
+    def error(self, status):
+        code = {403: "AccessDenied", 503: "SlowDown"}[status]
+        return Answer(status, f"<Error><Code>{code}</Code></Error>".encode())
+
+
+def client(port):
+    """Return a client that goes round both the proxy and the code under test."""
+    import boto3
+    from botocore.config import Config
+
+    keys = {"aws_access_key_id": KEY, "aws_secret_access_key": KEY, "region_name": "us-east-1"}
+    return boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", config=Config(proxies={}), **keys)
+
+
+def _free_ports(names):
+    with ExitStack() as stack:
+        sockets = {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))) for name in names}
+        return {name: held.getsockname()[1] for name, held in sockets.items()}
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    """The port of an S3 server. Its only buckets are `bucket` and `public`, which anybody may read."""
+    weed = shutil.which("weed", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+    if not weed:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("SeaweedFS is not installed: put `weed` on the path, as .ci/run does")
+    folder = tmp_path_factory.mktemp("seaweedfs")
+    owner = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": KEY}], "actions": ["Admin"]}
+    anybody = {"name": "anonymous", "actions": ["Read:public", "List:public"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [owner, anybody]}))
+    ports = _free_ports(f"{part}.port{grpc}" for part in ("master", "volume", "filer", "s3") for grpc in ("", ".grpc"))
+    options = ports | {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false", "s3.port.iceberg": 0}
+    options |= {"dir": folder, "s3.config": folder / "s3.json", "volume.max": 100, "volume.minFreeSpace": 0}
+    options |= {"master.raftHashicorp": "true", "master.electionTimeout": "1s"}
+    command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env={"HOME": str(folder)}) as server,
+    ):
+        try:
+            wait_for(lambda: is_listening(ports["s3.port"]) or server.poll() is not None, seconds=120)
+            assert server.poll() is None, (folder / "log").read_text()
+            for bucket in ("bucket", "public"):
+                client(ports["s3.port"]).create_bucket(Bucket=bucket)
+            yield ports["s3.port"]
         finally:
             server.kill()
+            for port in ports.values():
+                for leftover in Path("/tmp").glob(f"seaweed*-{port}.sock"):
+                    leftover.unlink()
+
+
+@pytest.fixture
+def s3_proxy(seaweedfs, monkeypatch):
+    """The proxy through which this process and its children reach S3."""
+    with S3Proxy(seaweedfs) as proxy:
+        settings = {"AWS_ENDPOINT_URL": proxy.url, "AWS_ENDPOINT_URL_S3": proxy.url, "no_proxy": "127.0.0.1"}
+        settings |= {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": KEY, "AWS_REGION": "us-east-1"}
+        settings |= {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
+        for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_MAX_ATTEMPTS"):
+            monkeypatch.delenv(name, raising=False)
+        yield proxy
+    storage._connect.cache_clear()
+
+
+@pytest.fixture
+def s3_bucket(s3_proxy):
+    """An empty folder on S3."""
+    return f"s3://bucket/{uuid.uuid4().hex[:8]}"
 
 
 def upload(folder, location):
     """Copy a local folder to `location`, and return that."""
     for name in storage.list_files(str(folder)):
-        storage.write_bytes(f"{location}/{name}", (folder / name).read_bytes())
+        storage.upload(folder / name, f"{location}/{name}")
     return location

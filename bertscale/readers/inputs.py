@@ -16,8 +16,10 @@ log = logging.getLogger(__name__)
 # What download tools, Spark and the datasets library leave beside a corpus.
 _BESIDE_A_CORPUS = re.compile(
     r"_SUCCESS|_(common_)?metadata|(README|LICEN[SC]E)(\.\w+)?|dataset_(dict|infos?)\.json|state\.json"
-    r"|cache-[0-9a-f]{16}.*\.arrow|Thumbs\.db|desktop\.ini"
+    r"|cache-[0-9a-f]{16}.*\.arrow|Thumbs\.db|desktop\.ini|_(committed|started)_.*|.*_\$folder\$"
 )
+_DELTA_LOG = "_delta_log"
+_FOLDERS_BESIDE_A_CORPUS = {"_temporary", "_spark_metadata", "_change_data", _DELTA_LOG}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,12 @@ def find_inputs(patterns: Sequence[str], outputs: Sequence[str] = ()) -> list[In
         found = {name: info for name, info in _expand(pattern).items() if not name.startswith(output_prefixes)}
         if not any(info.size for info in found.values()):
             raise UserError(f"The input {pattern} is empty.")
+        if repeated := sorted(found.keys() & files.keys()):
+            others = f" (as are {len(repeated) - 1:,} more files)" if len(repeated) > 1 else ""
+            log.warning(
+                f"{repeated[0]} is named more than once{others}, and is read once. To train on some text more often, "
+                "shard it by itself and give it a higher mixture.NAME.weight."
+            )
         files |= {name: InputFile(name, info.size, info.mtime_ns or 0) for name, info in found.items()}
     return [files[name] for name in sorted(files)]
 
@@ -61,25 +69,48 @@ def _expand(pattern: str) -> dict[str, fs.FileInfo]:
     found = _glob(folder, glob_parts)
     if glob_parts and not found:
         raise UserError(f"The input {pattern} matches no file.")
-    left_out = [name for name in found if _BESIDE_A_CORPUS.fullmatch(name.rpartition("/")[2])]
-    if left_out:
-        log.info("Not part of the corpus: %s%s", ", ".join(left_out[:3]), " ..." if len(left_out) > 3 else "")
-    for name in left_out:
-        del found[name]
-    return found
+    return _without_bookkeeping(found, folder, typed=glob_parts)
+
+
+def _without_bookkeeping(found: dict[str, fs.FileInfo], folder: str, typed: list[str]) -> dict[str, fs.FileInfo]:
+    """Leave out what other tools keep beside a corpus in `folder`, except for a folder whose name was typed."""
+    unwanted_folders = _FOLDERS_BESIDE_A_CORPUS - set(typed)
+    kept = {}
+    left_out = set()
+    for location, info in found.items():
+        *parents, name = location.removeprefix(f"{folder}/").split("/")
+        depths = [depth for depth, parent in enumerate(parents, 1) if parent in unwanted_folders]
+        if depths:
+            left_out.add("/".join([folder, *parents[: depths[0]], ""]))
+        elif _BESIDE_A_CORPUS.fullmatch(name):
+            left_out.add(location)
+        else:
+            kept[location] = info
+
+    names = sorted(left_out)
+    if names:
+        log.info("Not part of the corpus: %s%s", ", ".join(names[:3]), " ..." if len(names) > 3 else "")
+    for name in names:
+        if name.endswith(f"/{_DELTA_LOG}/"):
+            log.warning(
+                f"{name.removesuffix(f'/{_DELTA_LOG}/')} is a Delta table. All its data files are read, with the rows "
+                "that were deleted or replaced since the last VACUUM. To leave those out, export it as Parquet."
+            )
+    return kept
 
 
 def _glob(folder: str, parts: list[str]) -> dict[str, fs.FileInfo]:
     """Find the files that match `parts`, or lie below a folder that does. Hidden ones are left out."""
     is_any_depth = parts[:1] == ["**"]
     found = _glob(folder, parts[1:]) if is_any_depth and len(parts) > 1 else {}
-    filesystem, path = storage.resolve(folder)
-    for info in filesystem.get_file_info(fs.FileSelector(path)):
-        if info.base_name.startswith((".", "__MACOSX")):
+    # A bucket lists a whole tree as cheaply as one level. A disk is walked, so as not to enter hidden folders.
+    entries = storage.list_entries(folder, recursive=storage.is_remote(folder) and parts in ([], ["**"]))
+    for relative, info in entries.items():
+        if any(part.startswith((".", "__MACOSX")) for part in relative.split("/")):
             continue
-        if parts and not fnmatch.fnmatchcase(info.base_name, parts[0]):
+        if parts and not fnmatch.fnmatchcase(relative, parts[0]):
             continue
-        name = f"{folder}/{info.base_name}"
+        name = f"{folder}/{relative}"
         if info.type == fs.FileType.Directory:
             found |= _glob(name, parts if is_any_depth else parts[1:])
         elif len(parts) <= 1:

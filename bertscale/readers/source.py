@@ -117,6 +117,4 @@ def _is_fault_of_the_machine(error: Exception) -> bool:
     if isinstance(error, MemoryError):
         asked_for = re.search(r"alloc of size (\d+)", str(error))
         return not asked_for or int(asked_for[1]) < _IMPOSSIBLE_ALLOCATION
-    if getattr(error, "errno", None):
-        return True
-    return bool(re.search("AWS Error|google::", str(error)))
+    return bool(getattr(error, "errno", None))

@@ -13,7 +13,7 @@ from bertscale.data.manifest import load_shard_tokenizer, read_manifest
 from bertscale.data.shards import ShardReader, write_shard, write_shards
 from bertscale.errors import UserError
 from bertscale.text.tokenizer import wordpiece
-from tests.s3 import s3_bucket, upload  # noqa: F401
+from tests.s3 import upload
 
 TOKENIZER = wordpiece(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{i}" for i in range(95))], {})
 
@@ -163,7 +163,7 @@ def test_a_replaced_tokenizer_is_refused(folder):
         load_shard_tokenizer(str(folder))
 
 
-def test_an_object_store_is_asked_for_the_header_and_the_block_alone(folder, s3_bucket, monkeypatch):  # noqa: F811
+def test_an_object_store_is_asked_for_the_header_and_the_block_alone(folder, s3_bucket, monkeypatch):
     location = upload(folder, f"{s3_bucket}/my shards")
     assert read_manifest(location + "/").fingerprint == read_manifest(str(folder)).fingerprint
     assert load_shard_tokenizer(location).fingerprint == TOKENIZER.fingerprint

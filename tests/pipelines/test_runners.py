@@ -10,7 +10,7 @@ from bertscale import api
 from bertscale.errors import UserError
 from tests.helpers import free_port, wait_for
 from tests.pipelines.jobs import TEXTS, shard_bytes
-from tests.s3 import is_listening, s3_bucket, upload  # noqa: F401
+from tests.s3 import is_listening, upload
 from tests.text.corpora import FORMATS, jsonl, write
 
 
@@ -73,7 +73,7 @@ def test_the_portable_runner_gives_the_same_bytes(tmp_path, words, corpus, expec
         api.shard(*options, input=write(tmp_path / "bad.jsonl", jsonl(TEXTS) + "{"), output=tmp_path / "bad")
 
 
-def test_input_scratch_and_output_on_s3_give_the_same_bytes(tmp_path, words, expected, s3_bucket, monkeypatch):  # noqa: F811
+def test_input_scratch_and_output_on_s3_give_the_same_bytes(tmp_path, words, expected, s3_bucket, monkeypatch):
     monkeypatch.setattr("bertscale.data.build.job._MIN_TASK_BYTES", 1 << 16)
     for index, name in enumerate(["jsonl", "zst", "parquet"]):
         write(tmp_path / f"part {index}", FORMATS[name](TEXTS[index::3]))
@@ -82,7 +82,7 @@ def test_input_scratch_and_output_on_s3_give_the_same_bytes(tmp_path, words, exp
     assert shard_bytes(f"{s3_bucket}/out") == expected
     assert shard_bytes(f"{s3_bucket}/tmp") == {}
     assert api.inspect(data=f"{s3_bucket}/out", format="json")["documents"]["used"] == 400
-    with pytest.raises(UserError, match="s3://bucket/absent does not exist"):
+    with pytest.raises(UserError, match=f"{s3_bucket}/absent does not exist"):
         api.shard(*words, input=f"{s3_bucket}/absent", output=tmp_path / "x")
 
 

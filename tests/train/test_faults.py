@@ -19,7 +19,7 @@ from bertscale.runtime import faults
 from bertscale.train.checkpoint import store
 from tests import tiny
 from tests.ranks import Command
-from tests.s3 import s3_bucket, upload  # noqa: F401
+from tests.s3 import upload
 from tests.soak import soak
 
 
@@ -166,7 +166,7 @@ def test_out_of_memory_names_the_settings_to_change(start_job):
     assert "Out of memory" in said(job) and "train.micro_batch_size" in said(job)
 
 
-def test_shards_on_s3_give_the_same_run(start_job, shards, tmp_path, s3_bucket):  # noqa: F811
+def test_shards_on_s3_give_the_same_run(start_job, shards, tmp_path, s3_bucket):
     for name, data in (("remote", upload(shards, f"{s3_bucket}/shards")), ("local", shards)):
         with start_job("train.steps=9", f"data={data}", f"output={tmp_path / name}") as job:
             assert job.statuses() == [0, 0], said(job)

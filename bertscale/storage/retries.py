@@ -1,0 +1,123 @@
+"""Waiting out an object store's passing faults. The clients' own retries are off, so every request comes here."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+from bertscale.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+PATIENCE = 300  # seconds for which one request is tried again
+CONNECT_TIMEOUT = 10  # seconds
+READ_TIMEOUT = 60  # seconds of silence on an open connection
+PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_FIRST_PAUSE = 0.2  # seconds
+_LONGEST_PAUSE = 10
+_SECONDS_BETWEEN_WARNINGS = 30
+
+_jitter = random.SystemRandom()  # seeding a run must not make all ranks try again at the same moment
+_requests_under_way: set[object] = set()
+_last_warning = -float("inf")
+
+
+class StoreError(UserError):
+    """An object store refused a request, or kept failing for longer than it is waited for."""
+
+    status: int | None = None  # of the HTTP answer, if there was one
+
+
+class Fault(NamedTuple):
+    """What went wrong with one attempt."""
+
+    reason: str
+    may_pass: bool
+    status: int | None = None
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.abandoned = threading.Event()
+
+
+_this_thread = _ThreadState()
+
+
+def patiently(
+    send: Callable[[], T], action: str, diagnose: Callable[[Exception], Fault | None], max_attempts: int | None = None
+) -> T:
+    """Call `send` until it succeeds, for `PATIENCE` seconds or else `max_attempts` times.
+
+    `action` completes "Could not ". `diagnose` returns None for an exception that is not the store's doing.
+    """
+    started = time.monotonic()
+    attempt = 0
+    with _under_way():
+        while True:
+            attempt += 1
+            try:
+                return send()
+            except Exception as error:
+                fault = diagnose(error)
+                if fault is None:
+                    raise
+                if not fault.may_pass:
+                    raise _store_error(f"Could not {action}: {fault.reason}.", fault) from error
+                waited = time.monotonic() - started
+                is_last = attempt >= max_attempts if max_attempts else waited >= PATIENCE
+                if is_last or not _pause(attempt, f"Could not {action} ({fault.reason})"):
+                    tries = f"attempt {attempt}, after {waited:.0f} s"
+                    raise _store_error(f"Could not {action}: {fault.reason}. Gave up at {tries}.", fault) from error
+
+
+def is_waiting_for_store() -> bool:
+    """Say whether any thread has a request under way. Such a wait ends by itself, so it is no hang."""
+    return bool(_requests_under_way)
+
+
+@contextmanager
+def thread_pool(threads: int, name: str) -> Iterator[ThreadPoolExecutor]:
+    """Yield a pool whose threads stop retrying once it is left. They would otherwise keep the process from exiting."""
+    abandoned = threading.Event()
+
+    def adopt() -> None:
+        _this_thread.abandoned = abandoned
+
+    pool = ThreadPoolExecutor(threads, name, initializer=adopt)
+    try:
+        yield pool
+    finally:
+        abandoned.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+@contextmanager
+def _under_way() -> Iterator[None]:
+    request = object()
+    _requests_under_way.add(request)
+    try:
+        yield
+    finally:
+        _requests_under_way.remove(request)
+
+
+def _pause(attempt: int, trouble: str) -> bool:
+    """Back off, and return whether the answer is still wanted. A single failure is too common to be logged."""
+    global _last_warning
+    if attempt > 1 and time.monotonic() - _last_warning >= _SECONDS_BETWEEN_WARNINGS:
+        _last_warning = time.monotonic()
+        logger.warning(f"{trouble}. Waiting for the store, and trying again.")
+    longest = min(_FIRST_PAUSE * 2 ** min(attempt - 1, 16), _LONGEST_PAUSE)
+    return not _this_thread.abandoned.wait(_jitter.uniform(longest / 2, longest))
+
+
+def _store_error(message: str, fault: Fault) -> StoreError:
+    error = StoreError(message)
+    error.status = fault.status
+    return error
