@@ -12,6 +12,7 @@ import loky
 
 from bertscale import storage
 from bertscale.config.corpus import ShardConfig
+from bertscale.data.build.held_out import warn_of_files_not_held_out
 from bertscale.data.build.job import ShardingJob, TokenizeTask, plan_job, scratch_folder
 from bertscale.data.build.output_folder import claim, clean_up
 from bertscale.data.inspection import log_warnings, summarize
@@ -45,6 +46,7 @@ def shard_corpus(config: ShardConfig) -> str:
             save_shard_tokenizer(job.output, tokenizer, config.max_length)
             with show_progress(job, tasks):
                 _run(job, tasks, sum(map(text_bytes, sources)))
+            warn_of_files_not_held_out(job)
         manifest = read_manifest(job.output)
         clean_up(job)
     log_warnings(manifest)

@@ -1,6 +1,7 @@
 import pytest
 
 from bertscale import api
+from tests.monitor.conftest import said  # noqa: F401
 from tests.pipelines.jobs import SETTINGS, TEXTS, shard_bytes
 from tests.text.corpora import TOKENIZER, jsonl, write
 

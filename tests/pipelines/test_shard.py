@@ -129,6 +129,22 @@ def test_the_smallest_corpora_and_text_without_punctuation_give_pairs(tmp_path, 
     assert {row["next_sentence_label"] for row in rows_of(tmp_path / "out", "train/*")} == {0, 1}
 
 
+@pytest.mark.parametrize("holdout", [0.01, 0.5])
+def test_the_files_with_no_validation_text_are_named(tmp_path, words, said, holdout):
+    parts = {name: TEXTS[start : start + 12] for name, start in {"ar": 0, "de": 12, "hi": 24, "zh": 36}.items()}
+    files = [write(tmp_path / f"{name}.jsonl", jsonl(texts)) for name, texts in parts.items()]
+    api.shard(*words, input=files, output=tmp_path / "out", pair_task="none", holdout=holdout)
+    held_out = [row["a"] for row in rows_of(tmp_path / "out", "validation/*") if row["first_length"] > 20]
+    missing = set()
+    for name, texts in parts.items():
+        whole = "".join(spell(TOKENIZER.backend.encode(text).ids[1:-1]) for text in texts)
+        if not any(example in whole for example in held_out):
+            missing.add(name)
+    assert (len(missing) >= 2) if holdout == 0.01 else not missing
+    warnings = "".join(message for message in said.messages if "Raise holdout=" in message)
+    assert set(re.findall(r"(\w+)\.jsonl", warnings)) == missing
+
+
 @pytest.mark.parametrize(
     ("task", "documents", "sentences", "used", "held"),
     [("none", 1, 0, 1, 0), ("none", 0, 40, 40, 2), ("sop", 1, 0, 1, 0), ("sop", 3, 5, 3, 1)],

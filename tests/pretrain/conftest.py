@@ -1,1 +1,2 @@
-from tests.train.conftest import shards, start  # noqa: F401
+from tests.monitor.conftest import said  # noqa: F401
+from tests.train.conftest import modern_start, shards, start  # noqa: F401

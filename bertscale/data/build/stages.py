@@ -19,6 +19,7 @@ from bertscale import storage
 from bertscale.config.corpus import ShardConfig
 from bertscale.data.build.buckets import SAMPLE_KEYS, KeyRange, plan_buckets
 from bertscale.data.build.documents import longest_sentence, tokenize_documents
+from bertscale.data.build.held_out import LowestKeys
 from bertscale.data.build.job import ShardingJob, TokenizeTask
 from bertscale.data.build.pairs import Bucket, assemble, make_pairs
 from bertscale.data.build.spills import BY_KEY, column_sum, read_range, write_spills
@@ -68,10 +69,15 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     tally = Tally()
     totals = Counter[str]()
     lowest_keys = np.zeros(0, np.uint64)
+    file_keys = LowestKeys()
+
+    def read() -> Iterator[Document]:
+        for piece in task.pieces:
+            yield from file_keys.watch(piece.source.file.location, read_documents([piece], config, tally))
 
     def tables() -> Iterator[pa.Table]:
         nonlocal lowest_keys
-        for documents in _batches(read_documents(task.pieces, config, tally)):
+        for documents in _batches(read()):
             table = tokenize_documents(documents, tokenizer, encoder, config.language, longest)
             tally.dropped["empty"] += len(documents) - len(table)
             is_pairable = table["sentences"].combine_chunks().value_lengths().to_numpy() > 1
@@ -90,6 +96,7 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
         "dropped": tally.dropped,
         "faults": tally.faults,
         "lowest": lowest_keys.tolist(),
+        "lowest_by_file": file_keys.by_file,
         "spills": spills,
     }
     storage.write_json(job.receipt_path(task.name), receipt)
@@ -127,6 +134,7 @@ def plan(job: ShardingJob, task_names: Iterable[str]) -> list[tuple[int, BucketG
     totals = Counter[str]()
     dropped = Counter[str]()
     lowest_keys = np.zeros(0, np.uint64)
+    file_keys = LowestKeys()
     spills = []
     faults = []
     receipts = [job.receipt_path(name) for name in sorted(set(task_names))]
@@ -134,6 +142,7 @@ def plan(job: ShardingJob, task_names: Iterable[str]) -> list[tuple[int, BucketG
         totals.update(receipt["totals"])
         dropped.update(receipt["dropped"])
         lowest_keys = np.union1d(lowest_keys, np.array(receipt["lowest"], np.uint64))[:SAMPLE_KEYS]
+        file_keys.update(receipt.get("lowest_by_file", {}))  # a job that an earlier release began has none
         spills += receipt["spills"]
         faults += receipt["faults"]
     if not totals["tokens"]:
@@ -144,6 +153,7 @@ def plan(job: ShardingJob, task_names: Iterable[str]) -> list[tuple[int, BucketG
     buckets = plan_buckets(lowest_keys.tolist(), totals["tokens"], job.config.holdout, job.config.shard_tokens)
     storage.write_json(job.work_path("spills.json"), spills)
     summary = {"totals": totals, "dropped": dropped, "faults": sorted(faults)[:5], "buckets": len(buckets)}
+    summary["not_held_out"] = file_keys.not_held_out(buckets, totals["read"])
     storage.write_json(job.work_path("plan.json"), summary)
     group_size = math.ceil(len(buckets) / job.fan_out)
     groups = [tuple(buckets[start : start + group_size]) for start in range(0, len(buckets), group_size)]
