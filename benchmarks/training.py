@@ -16,10 +16,9 @@ from pathlib import Path
 import torch
 from runs import call, shards, spread, train
 
-from bertscale.config.compose import as_typed
-from bertscale.data.manifest import load_shard_tokenizer, read_manifest
-from bertscale.data.order import ExampleStream
-from bertscale.pretrain.batches import training_loader
+from bertscale.config.compose import as_typed, compose
+from bertscale.config.train import TrainConfig
+from bertscale.pretrain.run import pretraining_job
 from bertscale.runtime import hardware
 
 CASES = ["mini-128", "base-128", "base-512", "ranks", "loader"]
@@ -74,15 +73,15 @@ def two_ranks(options: argparse.Namespace) -> None:
 def loader(options: argparse.Namespace) -> None:
     """One thread, from shuffled shards to the model's tensors, checksums included. No block is read twice."""
     data = str(shards(options.corpus, options.work, 128))
-    files, tokenizer = read_manifest(data).train, load_shard_tokenizer(data)
     print("loader: micro-batches of 256 at 128, one thread")
     for masks in ("stored", "token", "word", "span"):
         rates = []
         for seed in range(5):
-            stream = ExampleStream(data, files, [seed])
-            load, started = training_loader(stream, masks, 0.15, True, tokenizer), time.perf_counter()
-            starts = range(0, min(stream.order.epoch_size, 50_000) - 256, 256)
-            tokens = sum(len(load(start, start + 256).tokens.input_ids) for start in starts)
+            settings = [f"data={data}", "output=unused", f"seed={seed}", f"objective.masks={masks}"]
+            [phase] = pretraining_job(compose(TrainConfig, "train", settings)).phases
+            started = time.perf_counter()
+            starts = range(0, min(phase.epoch_size, 50_000) - 256, 256)
+            tokens = sum(len(phase.load(start, start + 256).tokens.input_ids) for start in starts)
             rates.append(tokens / (time.perf_counter() - started))
         print(f"  objective.masks={masks:<18} {spread(rates)} tokens/s", flush=True)
 

@@ -92,8 +92,8 @@ def _is_missing(location: str) -> bool:
 
 
 def _require_shards_of_phases(config: TrainConfig) -> None:
-    for phase in config.all_phases().values():
-        _require_shards(phase.data)
+    for location in config.shard_locations():
+        _require_shards(location)
 
 
 def _require_shards(location: str | None) -> None:

@@ -8,6 +8,10 @@ defaults:
   - recipe: paper
 
 data: ???  # the folder that `bertscale shard` wrote: local, s3:// or gs://
+mixture: {}  # in place of data: several sets, each as mixture.NAME.data=SHARDS and mixture.NAME.weight=W.
+             # Weights are shares of the tokens, and need not add up to 1. Give every set one, or none
+mixture_exponent: null  # sets with no weights count by their tokens of text to this power: 1 unless set.
+                        # Multilingual models take 0.3 to 0.7, and 0 gives equal shares
 output: ???  # the run folder; the same command again resumes the run in it
 init: null  # a Hub id or model folder to continue from, whose architecture and size replace those of model=
 train:
@@ -17,6 +21,8 @@ train:
                # The trial takes 4 to 100 steps, and stops after a minute or 2% of the time if it has had its 4.
                # Evaluation and checkpoints come on top too
   batch_size: 256  # the global batch size: examples per step, over all ranks
+  initial_batch_size: null  # with batch_warmup_steps: the first step's batch size, which grows evenly to batch_size
+  batch_warmup_steps: null  # the steps that this takes
   warmup: 0.01  # the fraction of the steps over which the learning rate rises
   eval_every: 10000  # steps; the last step is always evaluated
   eval_examples: 20000  # the most validation examples to score; 0 for none
@@ -24,4 +30,5 @@ objective:
   masks: stored  # those in the shards, or dynamic masking, drawn anew at every reading: token, word or span
   mask_rate: null  # the share of tokens that dynamic masking hides; that of the shards, unless set
   pairs: true  # also learn the shards' next-sentence or sentence-order label, if they have one
-phases: {}  # later phases, each with data, steps, batch_size, micro_batch_size, lr and warmup; see the recipes
+phases: {}  # later phases, each with data, steps, batch_size, micro_batch_size, lr and warmup; see the recipes.
+            # One may have mixture and mixture_exponent in place of data, and its own mask_rate and global_rope_theta

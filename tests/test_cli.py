@@ -79,7 +79,7 @@ def test_help_imports_nothing_heavy():
         ("trian", "Did you mean 'train'"),
         ("train --data=shards", "write data=shards"),
         ("shard --runner DaskRunner", "as in --runner=DaskRunner"),
-        ("train", "needs data= and output="),
+        ("train output=run", "needs data=, or mixture.NAME.data="),
         ("inspect data=nowhere", "nowhere does not exist"),
     ],
 )

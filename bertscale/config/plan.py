@@ -5,30 +5,27 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le
 
-from bertscale.config.train import PhaseConfig, TrainConfig
+from bertscale.config.train import TrainConfig
 from bertscale.config.types import Count, Text
 from bertscale.errors import UserError
 
 
 @dataclass(frozen=True)
-class DraftPhaseConfig(PhaseConfig):
-    data: Text | None  # type: ignore[assignment]
-
-
-@dataclass(frozen=True)
 class DraftConfig(TrainConfig):
-    data: Text | None  # type: ignore[assignment]
-    phases: dict[str, DraftPhaseConfig]  # type: ignore[assignment]
     max_length: Annotated[int, Ge(8), Le(65535)] | None
     vocab_size: Annotated[int, Ge(8), Le(1_000_000)] | None
     format: Literal["text", "json"]
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.data and self.max_length:
-            raise UserError("The shards in data= have their own length. Set data= or max_length=, not both.")
-        if self.vocab_size and (self.data or self.init):
-            raise UserError("data= and init= bring their own vocabulary. Leave out vocab_size=.")
+        has_shards = self.data or self.mixture
+        if has_shards and self.max_length:
+            raise UserError("The shards in data= or mixture have their own length. Leave out max_length=.")
+        if self.vocab_size and (has_shards or self.init):
+            raise UserError("data=, mixture and init= bring their own vocabulary. Leave out vocab_size=.")
+
+    def _on_missing_data(self, prefix: str) -> None:
+        """Made-up shards stand in."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,33 @@
 """Settings of pretraining and of the commands around it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
-from annotated_types import Gt, Le
+from annotated_types import Ge, Gt, Le
 
 from bertscale.config.loop import LoopConfig, Precision, StepConfig
+from bertscale.config.mixture import SetConfig, check_mixture
 from bertscale.config.monitor import WandbConfig
 from bertscale.config.types import BelowOne, Count, Fraction, NonNegativeInt, Positive, Text
 from bertscale.errors import UserError
+
+MaskRate = Annotated[float, Gt(0), Le(1)]
+
+# The first phase's settings are spread over the top level.
+_FIRST_PHASE_KEYS = {
+    "lr": "optimizer.lr",
+    "mask_rate": "objective.mask_rate",
+    "global_rope_theta": "model.global_rope_theta",
+}
+
+
+def phase_key(section: str, name: str) -> str:
+    """Return the key of a phase's setting as a user types it. `section` is one of `TrainConfig.all_phases`."""
+    if section != "train":
+        return f"{section}.{name}"
+    if name == "data" or name.startswith("mixture"):
+        return name
+    return _FIRST_PHASE_KEYS.get(name, f"train.{name}")
 
 
 @dataclass(frozen=True)
@@ -23,6 +42,7 @@ class ModelConfig:
     local_attention: Count
     frequency_bias: bool
     scaled_init: bool
+    global_rope_theta: Positive | None = None
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_attention_heads:
@@ -42,12 +62,28 @@ class PretrainingStepConfig(StepConfig):
     hours: Positive | None
     eval_every: Count
     eval_examples: NonNegativeInt
+    initial_batch_size: Count | None
+    batch_warmup_steps: Annotated[int, Ge(1), Le(10_000_000)] | None
+
+    def __post_init__(self) -> None:
+        if (self.initial_batch_size is None) != (self.batch_warmup_steps is None):
+            raise UserError("A batch warm-up needs both train.initial_batch_size and train.batch_warmup_steps.")
+        if self.initial_batch_size and self.initial_batch_size >= self.batch_size:
+            raise UserError(
+                f"train.initial_batch_size={self.initial_batch_size} must be less than "
+                f"train.batch_size={self.batch_size}, to which it grows."
+            )
+        if self.batch_warmup_steps and self.hours is not None:
+            raise UserError(
+                "train.hours needs steps that take equally long, which train.batch_warmup_steps prevents. "
+                "Set train.steps or train.tokens; `bertscale plan` estimates their hours."
+            )
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
     masks: Literal["stored", "token", "word", "span"]
-    mask_rate: Annotated[float, Gt(0), Le(1)] | None
+    mask_rate: MaskRate | None
     pairs: bool
 
     def __post_init__(self) -> None:
@@ -58,19 +94,29 @@ class ObjectiveConfig:
             )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PhaseConfig:
-    data: Text
+    data: Text | None = None
+    mixture: dict[str, SetConfig] = field(default_factory=dict)
+    mixture_exponent: Fraction | None = None
     steps: NonNegativeInt
     batch_size: Count
     micro_batch_size: Count | Literal["auto"]
     lr: Positive
     warmup: Fraction
+    mask_rate: MaskRate | None = None
+    global_rope_theta: Positive | None = None
+
+    @property
+    def has_shards(self) -> bool:
+        return bool(self.data or self.mixture)
 
 
 @dataclass(frozen=True)
 class TrainConfig(LoopConfig):
-    data: Text
+    data: Text | None
+    mixture: dict[str, SetConfig]
+    mixture_exponent: Fraction | None
     init: Text | None
     recipe: str
     model: ModelConfig
@@ -83,19 +129,59 @@ class TrainConfig(LoopConfig):
             raise UserError("Set train.hours or train.tokens, not both.")
         if self.train.hours is not None and self.phases:
             raise UserError("train.hours needs a run of one phase. `bertscale plan` estimates the hours of several.")
+        for section, phase in self.all_phases().items():
+            self._check_phase(section, phase)
+
+    def _check_phase(self, section: str, phase: PhaseConfig) -> None:
+        prefix = phase_key(section, "data").removesuffix("data")
+        if phase.data and phase.mixture:
+            raise UserError(f"Set {prefix}data= or {prefix}mixture.NAME.data=, not both.")
+        if not phase.has_shards:
+            self._on_missing_data(prefix)
+        check_mixture(prefix, phase.mixture, phase.mixture_exponent)
+        if phase.mask_rate is not None and self.objective.masks == "stored":
+            raise UserError(
+                f"{section}.mask_rate is for fresh masks. Set objective.masks=token, word or span, "
+                "or shard that phase's text with another mask_rate=."
+            )
+
+    def _on_missing_data(self, prefix: str) -> None:
+        raise UserError(
+            f"`bertscale train` needs {prefix}data=, or {prefix}mixture.NAME.data= for each of several sets."
+        )
 
     def all_phases(self) -> dict[str, PhaseConfig]:
         """Return each phase by the section that holds its `steps`. The top-level settings make the first phase."""
         first = PhaseConfig(
             data=self.data,
+            mixture=self.mixture,
+            mixture_exponent=self.mixture_exponent,
             steps=self.train.steps,
             batch_size=self.train.batch_size,
             micro_batch_size=self.train.micro_batch_size,
             lr=self.optimizer.lr,
             warmup=self.train.warmup,
         )
-        later = {f"phases.{name}": phase for name, phase in self.phases.items()}
-        return {"train": first} | later
+        sections = {"train": first}
+        for name, phase in self.phases.items():
+            sections[f"phases.{name}"] = _inherit(phase, list(sections.values()))
+        return sections
+
+    def shard_locations(self) -> list[str]:
+        """List the shards that any phase trains on, each once."""
+        phases = self.all_phases().values()
+        locations = [member.data for phase in phases for member in (phase, *phase.mixture.values())]
+        return list(dict.fromkeys(filter(None, locations)))
+
+
+def _inherit(phase: PhaseConfig, earlier: list[PhaseConfig]) -> PhaseConfig:
+    """A set with no `data` has the shards that its name had last. Sets with no weights keep the last exponent."""
+    known = {name: member.data for before in earlier for name, member in before.mixture.items()}
+    mixture = {name: replace(member, data=member.data or known.get(name)) for name, member in phase.mixture.items()}
+    exponents = [one.mixture_exponent for one in (*earlier, phase) if one.mixture_exponent is not None]
+    counts_by_size = any(member.weight is None for member in mixture.values())
+    exponent = exponents[-1] if exponents and counts_by_size else phase.mixture_exponent
+    return replace(phase, mixture=mixture, mixture_exponent=exponent)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,10 +23,18 @@ class Examples:
     def __len__(self) -> int:
         return len(self.first_length)
 
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @cached_property
+    def num_masked(self) -> np.ndarray:
+        return np.diff(self.masked_offsets)
+
     @property
     def masked_indices(self) -> np.ndarray:
         """The targets lie at these indices of `input_ids`."""
-        return np.repeat(self.offsets[:-1], np.diff(self.masked_offsets)) + self.masked_positions
+        return np.repeat(self.offsets[:-1], self.num_masked) + self.masked_positions
 
     def original_ids(self) -> np.ndarray:
         """Return `input_ids` as they were before masking."""
@@ -49,15 +59,38 @@ class Examples:
 
     @staticmethod
     def concatenate(parts: Sequence["Examples"]) -> "Examples":
+        return Examples.of_slices([Slice(part, 0, len(part)) for part in parts])
+
+    @staticmethod
+    def of_slices(slices: Sequence["Slice"]) -> "Examples":
+        """Join slices with no copy in between, since a mixture's micro-batch may be made of a hundred."""
+
         def join(arrays: list[np.ndarray]) -> np.ndarray:
             return np.concatenate(arrays) if arrays else np.zeros(0, np.int32)
 
+        by_row = [(part, slice(start, stop)) for part, start, stop in slices]
+        by_token = [(part, slice(part.offsets[start], part.offsets[stop])) for part, start, stop in slices]
+        by_target = [
+            (part, slice(part.masked_offsets[start], part.masked_offsets[stop])) for part, start, stop in slices
+        ]
         return Examples(
-            input_ids=join([part.input_ids for part in parts]),
-            offsets=offsets_of(join([np.diff(part.offsets) for part in parts])),
-            first_length=join([part.first_length for part in parts]),
-            masked_positions=join([part.masked_positions for part in parts]),
-            masked_labels=join([part.masked_labels for part in parts]),
-            masked_offsets=offsets_of(join([np.diff(part.masked_offsets) for part in parts])),
-            next_sentence_label=join([part.next_sentence_label for part in parts]),
+            input_ids=join([part.input_ids[tokens] for part, tokens in by_token]),
+            offsets=offsets_of(join([part.lengths[rows] for part, rows in by_row])),
+            first_length=join([part.first_length[rows] for part, rows in by_row]),
+            masked_positions=join([part.masked_positions[targets] for part, targets in by_target]),
+            masked_labels=join([part.masked_labels[targets] for part, targets in by_target]),
+            masked_offsets=offsets_of(join([part.num_masked[rows] for part, rows in by_row])),
+            next_sentence_label=join([part.next_sentence_label[rows] for part, rows in by_row]),
         )
+
+
+class Slice(NamedTuple):
+    """It stands for the rows of `examples` from `start` up to `stop`."""
+
+    examples: Examples
+    start: int
+    stop: int
+
+    @property
+    def tokens(self) -> int:
+        return int(self.examples.offsets[self.stop] - self.examples.offsets[self.start])

@@ -46,6 +46,11 @@ class Manifest:
     def max_length(self) -> int:
         return int(self.settings["max_length"])
 
+    @property
+    def dupe_factor(self) -> int:
+        """The training shards hold this many passes over the text."""
+        return int(self.settings.get("dupe_factor", 1))
+
     @cached_property
     def fingerprint(self) -> str:
         """This hash is equal for folders that hold the same examples in the same order."""

@@ -13,9 +13,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from bertscale.data.examples import Examples
+from bertscale.data.examples import Examples, Slice
 from bertscale.data.manifest import ShardFile
-from bertscale.data.shards import BLOCK_ROWS, ShardReader
+from bertscale.data.shards import BLOCK_ROWS, OpenFiles, ShardReader
 
 WINDOW_SHARDS = 16
 CACHED_BLOCKS = 256
@@ -79,15 +79,35 @@ def _find(starts: np.ndarray, offset: int) -> tuple[int, int]:
 class ExampleStream:
     """Reads shards in `Order` through a bounded cache, from any number of threads."""
 
-    def __init__(self, location: str, files: Sequence[ShardFile], seed: Sequence[int]) -> None:
-        self.seed = seed
+    def __init__(
+        self,
+        location: str,
+        files: Sequence[ShardFile],
+        seed: Sequence[int],
+        open_files: OpenFiles | None = None,
+        cached_blocks: int = CACHED_BLOCKS,
+    ) -> None:
         self.order = Order([file.rows for file in files], seed)
-        self._reader = _shared_cache(lambda shard: ShardReader(location, files[shard]), 2 * WINDOW_SHARDS)
-        self._block = _shared_cache(lambda shard, block: self._reader(shard).block(block), CACHED_BLOCKS)
+        self._reader = _shared_cache(lambda shard: ShardReader(location, files[shard], open_files), 2 * WINDOW_SHARDS)
+        self._block = _shared_cache(lambda shard, block: self._reader(shard).block(block), cached_blocks)
+        # The last block that was read, shuffled, and its first position. A small set of a mixture returns to it often.
+        self._latest = (0, Examples.concatenate([]))
 
     def read(self, start: int, stop: int) -> Examples:
-        runs = self.order.locate(start, stop)
-        return Examples.concatenate([self._block(shard, block).take(rows) for shard, block, rows in runs])
+        return Examples.of_slices(list(self.slices(start, stop)))
+
+    def slices(self, start: int, stop: int) -> Iterator[Slice]:
+        """Yield the examples from `start` up to `stop`, a block at a time."""
+        while start < stop:
+            first, examples = self._latest
+            if not first <= start < first + len(examples):
+                shard, block, rows = next(self.order.locate(start, start + BLOCK_ROWS))
+                first = start
+                examples = self._block(shard, block).take(rows)
+                self._latest = (first, examples)
+            end = min(stop, first + len(examples))
+            yield Slice(examples, start - first, end - first)
+            start = end
 
 
 def _shared_cache(fetch: Callable[..., T], size: int) -> Callable[..., T]:

@@ -4,6 +4,7 @@ The manifest vouches for the header and the header for each block, so a reader c
 checks them before Arrow parses them.
 """
 
+import functools
 import hashlib
 import zlib
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from bertscale.text.ragged import offsets_of
 from bertscale.text.tokenizer import Tokenizer
 
 BLOCK_ROWS = 64
+MAX_OPEN_FILES = 128
 _MAGIC_BYTES = 8  # "ARROW1", padded; the schema follows
 
 
@@ -68,18 +70,27 @@ def write_shards(
     write_manifest(location, manifest)
 
 
+class OpenFiles:
+    """Keeps the local files that were read last open. Many readers share one, since a process may open only so many."""
+
+    def __init__(self) -> None:
+        self.get = functools.lru_cache(MAX_OPEN_FILES)(functools.partial(storage.open_file, mapped=True))
+
+
 class ShardReader:
     """Reads blocks of `BLOCK_ROWS` examples, from any number of threads, and checks each one."""
 
-    def __init__(self, location: str, file: ShardFile) -> None:
+    def __init__(self, location: str, file: ShardFile, open_files: OpenFiles | None = None) -> None:
         self._name = f"{str(location).rstrip('/')}/{file.path}"
         self._expected = file
+        # An object in a bucket takes no descriptor, and opening it again would take a request.
+        self._open_files = open_files if open_files and not storage.is_remote(self._name) else OpenFiles()
         try:
-            self._file = storage.open_file(self._name, mapped=True)
+            size = self._open_files.get(self._name).size()
         except FileNotFoundError as error:
             raise self._error("is missing") from error
-        if self._file.size() != file.bytes:
-            raise self._error(f"was cut or replaced: it has {self._file.size():,} bytes, not {file.bytes:,}")
+        if size != file.bytes:
+            raise self._error(f"was cut or replaced: it has {size:,} bytes, not {file.bytes:,}")
         header = self._read(0, file.header_bytes)
         if _sha256(header) != file.header_sha256:
             raise self._error("is damaged, or is another file than the manifest lists")
@@ -109,7 +120,7 @@ class ShardReader:
 
     def _read(self, offset: int, size: int) -> bytes:
         try:
-            return self._file.read_at(size, offset)
+            return self._open_files.get(self._name).read_at(size, offset)
         except OSError as error:
             raise UserError(f"The shard {self._name} could not be read: {error}") from error
 

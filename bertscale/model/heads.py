@@ -44,6 +44,7 @@ class TaskBatch(NamedTuple):
     # The outputs are [CLS] or all tokens for a sequence, each word's first piece for tagging, all tokens for a span.
     tokens: Packed
     labels: Tensor  # [outputs]; for a span [examples, 2], the positions of its first and last token
+    tokens_by_set: None = None
 
     def num_targets(self) -> dict[str, int]:
         return {"task": len(self.labels)}

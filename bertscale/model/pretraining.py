@@ -22,6 +22,7 @@ class PretrainingBatch(NamedTuple):
     masked: Tensor  # [targets]: where the masked positions lie among the outputs
     masked_labels: Tensor  # [targets]
     next_sentence_label: Tensor | None  # [examples]; None where there is no such objective
+    tokens_by_set: dict[str, int] | None = None
     wants_log_probabilities: bool = False  # of each masked label, in place of the predictions and any other objective
 
     def labels(self) -> dict[str, Tensor]:

@@ -1,12 +1,12 @@
 """Stored pretraining examples as the model's micro-batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from bertscale.data.examples import Examples
 from bertscale.data.masking import mask
-from bertscale.data.order import ExampleStream
+from bertscale.data.mixture import MixtureStream
 from bertscale.data.randomness import draw
 from bertscale.model.packing import as_long, pack
 from bertscale.model.pretraining import PretrainingBatch
@@ -27,18 +27,18 @@ def collate(examples: Examples, next_sentence: bool) -> PretrainingBatch:
 
 
 def training_loader(
-    stream: ExampleStream, masks: str, rate: float, next_sentence: bool, tokenizer: Tokenizer
+    stream: MixtureStream, seed: Sequence[int], masks: str, rate: float, next_sentence: bool, tokenizer: Tokenizer
 ) -> Callable[[int, int], PretrainingBatch]:
     """Return a function that loads the examples from `start` to `stop` of the stream.
 
     Fresh masks depend on the seed and the position alone, so neither a restart nor the ranks change them.
     """
-    seed = np.random.SeedSequence(stream.seed).generate_state(1, np.uint64)
+    mask_seed = np.random.SeedSequence(seed).generate_state(1, np.uint64)
 
     def load(start: int, stop: int) -> PretrainingBatch:
-        examples = stream.read(start, stop)
+        examples, tokens_by_set = stream.read(start, stop)
         if masks != "stored":
-            examples = mask(examples, draw(seed, np.arange(start, stop)), tokenizer, rate, masks)
-        return collate(examples, next_sentence)
+            examples = mask(examples, draw(mask_seed, np.arange(start, stop)), tokenizer, rate, masks)
+        return collate(examples, next_sentence)._replace(tokens_by_set=tokens_by_set)
 
     return load

@@ -29,10 +29,10 @@ _TOKENS = 2**19  # in a set of made-up shards
 def draft_job(config: DraftConfig) -> Iterator[Job]:
     with tempfile.TemporaryDirectory(prefix="bertscale-") as folder:
         job = pretraining_job(_with_shards(config, Path(folder)))
-        given = [config.data, *(phase.data for phase in config.phases.values())]
+        given = [phase.has_shards for phase in config.all_phases().values()]
         phases = [
-            phase if data else dataclasses.replace(phase, epoch_size=None)
-            for phase, data in zip(job.phases, given, strict=True)
+            phase if has_shards else dataclasses.replace(phase, epoch_size=None)
+            for phase, has_shards in zip(job.phases, given, strict=True)
         ]
         yield dataclasses.replace(job, phases=phases)
 
@@ -44,7 +44,7 @@ def as_train_config(config: TrainConfig, **changes: Any) -> TrainConfig:
 
 
 def _with_shards(config: DraftConfig, folder: Path) -> TrainConfig:
-    if config.data and all(phase.data for phase in config.phases.values()):
+    if all(phase.has_shards for phase in config.all_phases().values()):
         return as_train_config(config)
     tokenizer = _tokenizer(config)
     limit = (open_model(config.init).config if config.init else config.model).max_position_embeddings
@@ -55,16 +55,16 @@ def _with_shards(config: DraftConfig, folder: Path) -> TrainConfig:
         return write_synthetic_shards(folder / name, tokenizer, np.full(max(64, _TOKENS // length), min(length, limit)))
 
     phases = {
-        name: dataclasses.replace(phase, data=phase.data or made_up(f"phase-{number}", LATER_LENGTH))
+        name: phase if phase.has_shards else dataclasses.replace(phase, data=made_up(f"phase-{number}", LATER_LENGTH))
         for number, (name, phase) in enumerate(config.phases.items())
     }
-    data = config.data or made_up("first", config.max_length or FIRST_LENGTH)
+    data = config.data if config.data or config.mixture else made_up("first", config.max_length or FIRST_LENGTH)
     return as_train_config(config, data=data, phases=phases)
 
 
 def _tokenizer(config: DraftConfig) -> Tokenizer:
-    if data := config.data or next((phase.data for phase in config.phases.values() if phase.data), None):
-        return load_shard_tokenizer(data)
+    if locations := config.shard_locations():
+        return load_shard_tokenizer(locations[0])
     if config.init:
         return load_tokenizer(config.init)
     return synthetic_tokenizer(config.vocab_size or VOCAB_SIZE)

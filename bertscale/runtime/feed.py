@@ -25,6 +25,10 @@ class Batch(Protocol):
     @property
     def tokens(self) -> Packed: ...
 
+    @property
+    def tokens_by_set(self) -> dict[str, int] | None:
+        """In a mixture, this has every set of the phase, with how many of the tokens came from it."""
+
     def num_targets(self) -> dict[str, int]:
         """Count each objective's targets. Its summed loss is divided by their total over the step."""
 

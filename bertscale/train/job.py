@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from bertscale.model.config import EncoderConfig
 from bertscale.runtime.feed import Evaluator, Load
+from bertscale.train.schedule import BatchSchedule
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,17 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class SetShare:
+    """A named set of a phase's mixture."""
+
+    name: str
+    share: float  # of the phase's tokens
+    size: int  # in tokens
+    earlier_epochs: float  # made over it by the phases before
+    dupe_factor: int  # the passes over its text that one epoch makes
+
+
+@dataclass(frozen=True)
 class Phase:
     """A phase is a stretch of steps with its own data, batch and schedule. Positions start from 0 in each."""
 
@@ -47,11 +60,21 @@ class Phase:
     # except to raise the value under `length_setting`, which says how long the phase is.
     identity: dict[str, Any]
     length_setting: str
+    # More of the identity: settings that are listed only if they are set. A stored run that lacks one ran without it.
+    optional_identity: dict[str, Any] = field(default_factory=dict)
+    initial_batch_size: int = 0  # it grows to `batch_size` over `batch_warmup_steps`
+    batch_warmup_steps: int = 0
+    encoder_config: EncoderConfig | None = None  # in place of the job's, from which it differs in no weight's shape
     # The rest is for estimates and warnings.
     output_share: float = 1.0  # the share of the tokens whose last hidden state is used
     logits_per_token: float = 0.0
     epoch_size: int | None = None  # in examples
     tokens_per_example: float | None = None  # their mean
+    sets: list[SetShare] = field(default_factory=list)
+
+    @cached_property
+    def batches(self) -> BatchSchedule:
+        return BatchSchedule(self.batch_size, self.initial_batch_size, self.batch_warmup_steps)
 
     @property
     def lr_setting(self) -> str:

@@ -1,7 +1,10 @@
-"""The learning rate over a phase: a linear warm-up, then a decay to zero in one of three ways."""
+"""The learning rate and the batch size over a phase. Each may warm up, and the learning rate then decays to zero."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from bertscale.config.loop import StepConfig
 
@@ -31,3 +34,45 @@ class Schedule:
     def ends_stable_stretch(self, index: int) -> bool:
         """Under wsd, a run that is made longer goes on from this step."""
         return self.settings.schedule == "wsd" and index + 1 == self.decay_start
+
+
+@dataclass(frozen=True)
+class BatchSchedule:
+    """The batch grows evenly from `initial_size` over the warm-up steps. A step's `index` counts from 0 in the phase.
+
+    Nothing here depends on the length of the phase, so a phase that is made longer keeps its past.
+    """
+
+    size: int
+    initial_size: int = 0
+    warmup_steps: int = 0
+
+    def positions(self, index: int) -> range:
+        """Return the positions of a step's examples."""
+        return range(self.examples_before(index), self.examples_before(index + 1))
+
+    def examples_before(self, index: int) -> int:
+        in_warmup = min(index, self.warmup_steps)
+        return int(self._warmup_starts[in_warmup]) + (index - in_warmup) * self.size
+
+    def index_of(self, position: int) -> int:
+        """Return the step that holds a position."""
+        after_warmup = position - self.examples_before(self.warmup_steps)
+        if after_warmup >= 0:
+            return self.warmup_steps + after_warmup // self.size
+        return int(self._warmup_starts.searchsorted(position, side="right")) - 1
+
+    def steps_for(self, tokens: int, tokens_per_example: float) -> int:
+        """Count the steps that it takes to reach this many tokens."""
+        tokens_in_warmup = self.examples_before(self.warmup_steps) * tokens_per_example
+        if tokens < tokens_in_warmup:
+            return self.index_of(math.ceil(tokens / tokens_per_example) - 1) + 1
+        return self.warmup_steps + math.ceil((tokens - tokens_in_warmup) / (self.size * tokens_per_example))
+
+    def step_around(self, position: int) -> range:
+        return self.positions(self.index_of(position))
+
+    @cached_property
+    def _warmup_starts(self) -> np.ndarray:
+        growth = (self.size - self.initial_size) * np.arange(self.warmup_steps) // max(1, self.warmup_steps)
+        return np.r_[0, np.cumsum(self.initial_size + growth)]

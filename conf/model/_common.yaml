@@ -1,5 +1,6 @@
 architecture: bert  # or modernbert: rotary positions, pre-norm, GeGLU, local and global attention
 local_attention: 128  # modernbert: the width in tokens of the sliding window that two layers in three use
+global_rope_theta: null  # modernbert: the rotary base of the global layers; 160,000 or that of init=, unless set
 frequency_bias: false  # start the output bias at each token's log frequency
 scaled_init: false  # initialize linear layers with a standard deviation of 1 / sqrt(fan-in), in place of 0.02
 max_position_embeddings: 512  # the longest example that the model can take

@@ -14,7 +14,7 @@ from bertscale.config.train import TrainConfig
 from bertscale.data.manifest import read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
-from bertscale.pretrain.batches import training_loader
+from bertscale.pretrain.run import pretraining_job
 from bertscale.runtime import hardware
 from bertscale.text.tokenizer import load_tokenizer, wordpiece
 from bertscale.train import schedule
@@ -159,7 +159,8 @@ def test_the_frequency_bias_starts_at_the_unigram_distribution(train, shards):
 @pytest.mark.parametrize("masks", ["token", "word", "span"])
 def test_fresh_masks_depend_on_the_position_alone(shards, masks):
     stream = ExampleStream(str(shards), read_manifest(str(shards)).train, [0, 0])
-    load = training_loader(stream, masks, 0.4, True, tiny.TOKENIZER)
+    words = [f"data={shards}", "output=run", f"objective.masks={masks}", "objective.mask_rate=0.4"]
+    load = pretraining_job(compose(TrainConfig, "train", [*tiny.SETTINGS, *words])).phases[0].load
     whole = load(0, 52)
     assert whole.tokens.input_ids.equal(torch.cat([load(0, 5).tokens.input_ids, load(5, 52).tokens.input_ids]))
     assert len(whole.masked_labels) / (len(whole.tokens.input_ids) - 3 * 52) == pytest.approx(0.4, abs=0.04)

@@ -60,11 +60,20 @@ class TrainingChecks:
         small = as_train_config(
             config,
             data=write_synthetic_shards(folder, synthetic_tokenizer(500), lengths),
+            mixture={},
+            mixture_exponent=None,
             init=None,
             phases={},
             model=_small_model(encoder),
             train=dataclasses.replace(
-                config.train, batch_size=4 * cluster.size, micro_batch_size=2, tokens=None, hours=None, compile=False
+                config.train,
+                batch_size=4 * cluster.size,
+                initial_batch_size=None,
+                batch_warmup_steps=None,
+                micro_batch_size=2,
+                tokens=None,
+                hours=None,
+                compile=False,
             ),
             deepspeed=config.deepspeed | fp16,
         )

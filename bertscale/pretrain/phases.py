@@ -1,0 +1,157 @@
+"""The phases of a pretraining run, as the step loop takes them."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from bertscale.config.train import PhaseConfig, TrainConfig, phase_key
+from bertscale.data.mixture import MixtureStream, ShardSet, example_shares
+from bertscale.errors import UserError
+from bertscale.model.config import EncoderConfig
+from bertscale.pretrain.batches import PAPER_MASK_RATE, training_loader
+from bertscale.pretrain.evaluate import check_length, validation
+from bertscale.pretrain.sets import data_key
+from bertscale.pretrain.streams import Streams
+from bertscale.text.tokenizer import Tokenizer
+from bertscale.train.job import Objective, Phase, SetShare
+from bertscale.train.schedule import BatchSchedule
+
+logger = logging.getLogger(__name__)
+
+
+def pretraining_phases(
+    config: TrainConfig,
+    sets_by_section: dict[str, list[ShardSet]],
+    tokenizer: Tokenizer,
+    encoder_config: EncoderConfig,
+    objectives: dict[str, Objective],
+) -> Iterator[Phase]:
+    next_sentence = "nsp" in objectives
+    streams = Streams(config.seed)
+    for number, (section, settings) in enumerate(_phase_settings(config, sets_by_section["train"]).items()):
+        sets = sets_by_section[section]
+        for one in sets:
+            check_length(one.location, one.manifest, encoder_config, config.init)
+        if settings.global_rope_theta:  # it holds for the later phases too
+            encoder_config = with_rope_theta(encoder_config, section, settings.global_rope_theta)
+        batches = _batch_schedule(config) if number == 0 else BatchSchedule(settings.batch_size)
+        stream = streams.next_phase(sets, batches, settings.steps)
+        mask_rate = _mask_rate(config, section, settings, sets)
+        identity = _identity(section, settings, sets) | {f"phase {number + 1}": section}
+        optional_identity = _optional_identity(config, section, settings, sets)
+        if number == 0:
+            identity |= _run_identity(config, next_sentence)
+        load = training_loader(
+            stream, [config.seed, number], config.objective.masks, mask_rate, next_sentence, tokenizer
+        )
+        yield Phase(
+            steps=settings.steps,
+            batch_size=batches.size,
+            initial_batch_size=batches.initial_size,
+            batch_warmup_steps=batches.warmup_steps,
+            micro_batch_size=settings.micro_batch_size,
+            lr=settings.lr,
+            warmup=settings.warmup,
+            max_length=max(one.manifest.max_length for one in sets),
+            load=load,
+            evaluate=validation(sets[0].location, sets[0].manifest, tokenizer, config.train.eval_examples, objectives),
+            identity=identity,
+            optional_identity=optional_identity,
+            length_setting=f"{section}.steps",
+            encoder_config=encoder_config,
+            output_share=mask_rate,
+            logits_per_token=mask_rate * encoder_config.vocab_size,
+            epoch_size=sum(one.examples for one in sets),
+            tokens_per_example=_tokens_per_example(sets),
+            sets=_shares(stream),
+        )
+
+
+def first_stream(config: TrainConfig, sets: list[ShardSet]) -> MixtureStream:
+    """Return the examples of the first phase, whose sets these are."""
+    return Streams(config.seed).next_phase(sets, _batch_schedule(config), config.train.steps)
+
+
+def with_rope_theta(encoder_config: EncoderConfig, section: str, theta: float) -> EncoderConfig:
+    if not hasattr(encoder_config, "global_rope_theta"):
+        raise UserError(
+            f"{phase_key(section, 'global_rope_theta')} is for rotary positions, "
+            f"which a {encoder_config.model_type} model does not have. Leave it out."
+        )
+    changes: dict[str, Any] = {"global_rope_theta": theta}
+    return dataclasses.replace(encoder_config, **changes)
+
+
+def _batch_schedule(config: TrainConfig) -> BatchSchedule:
+    """Only the first phase's batch warms up."""
+    train = config.train
+    return BatchSchedule(train.batch_size, train.initial_batch_size or 0, train.batch_warmup_steps or 0)
+
+
+def _phase_settings(config: TrainConfig, first_sets: list[ShardSet]) -> dict[str, PhaseConfig]:
+    """Return each phase's settings by its section, with `train.tokens` turned into the first phase's steps."""
+    sections = config.all_phases()
+    if config.train.tokens is None:
+        return sections
+    steps = _batch_schedule(config).steps_for(config.train.tokens, _tokens_per_example(first_sets))
+    later_steps = sum(phase.steps for phase in config.phases.values())
+    if later_steps:
+        logger.warning(f"train.tokens sets the first phase to {steps:,} steps. Later phases add {later_steps:,} more.")
+    return sections | {"train": dataclasses.replace(sections["train"], steps=steps)}
+
+
+def _tokens_per_example(sets: list[ShardSet]) -> float:
+    return math.fsum(share * one.tokens_per_example for share, one in zip(example_shares(sets), sets, strict=True))
+
+
+def _mask_rate(config: TrainConfig, section: str, settings: PhaseConfig, sets: list[ShardSet]) -> float:
+    """Stored masks may differ in rate from set to set. Then estimates go by the highest."""
+    if rate := settings.mask_rate or config.objective.mask_rate:
+        return rate
+    keys_by_rate = {one.manifest.settings.get("mask_rate", PAPER_MASK_RATE): data_key(section, one) for one in sets}
+    if len(keys_by_rate) > 1 and config.objective.masks != "stored":
+        rates = " and ".join(f"{key} has mask_rate={rate}" for rate, key in keys_by_rate.items())
+        raise UserError(f"Fresh masks need one rate, but {rates}. Set {phase_key(section, 'mask_rate')}.")
+    return float(max(keys_by_rate))
+
+
+def _shares(stream: MixtureStream) -> list[SetShare]:
+    return [
+        SetShare(one.name, one.share, one.tokens, cursor.start / one.examples, one.manifest.dupe_factor)
+        for one, cursor in zip(stream.sets, stream.cursors, strict=True)
+        if one.name is not None
+    ]
+
+
+def _identity(section: str, settings: PhaseConfig, sets: list[ShardSet]) -> dict[str, Any]:
+    shards = {data_key(section, one): f"shards {one.manifest.fingerprint} of {one.examples:,} examples" for one in sets}
+    names = ("steps", "batch_size", "warmup", "lr")
+    return shards | {phase_key(section, name): getattr(settings, name) for name in names}
+
+
+def _optional_identity(
+    config: TrainConfig, section: str, settings: PhaseConfig, sets: list[ShardSet]
+) -> dict[str, Any]:
+    values: dict[str, Any] = {"mixture_exponent": settings.mixture_exponent}
+    values["mixture"] = ", ".join(one.name for one in sets if one.name is not None) or None
+    values |= {f"mixture.{name}.weight": member.weight for name, member in settings.mixture.items()}
+    if section == "train":  # its mask rate and rotary base are the run's
+        values["initial_batch_size"] = config.train.initial_batch_size
+        values["batch_warmup_steps"] = config.train.batch_warmup_steps
+    else:
+        values["mask_rate"] = settings.mask_rate
+        values["global_rope_theta"] = settings.global_rope_theta
+    return {phase_key(section, name): value for name, value in values.items() if value is not None}
+
+
+def _run_identity(config: TrainConfig, next_sentence: bool) -> dict[str, Any]:
+    """Return what decides the whole run's result, beyond the settings that every job has."""
+    objective = dataclasses.asdict(config.objective) | {"pairs": next_sentence}
+    return {
+        **{f"objective.{key}": value for key, value in objective.items()},
+        "model.frequency_bias": config.model.frequency_bias,
+        "model.scaled_init": config.model.scaled_init,
+        "init": config.init,
+    }
