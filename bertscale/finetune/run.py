@@ -116,8 +116,8 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         objectives={"task": Objective()},
         num_parameters=count_parameters(lambda: TaskModel(encoder_config, data.head)),
         build_model=lambda: load_task_model(data.init, encoder_config, data.head, data.keeps_head),
-        save_config_and_tokenizer=lambda folder: save_task_config_and_tokenizer(
-            folder, encoder_config, data.tokenizer, data.head, **fields
+        save_config_and_tokenizer=lambda config, folder: save_task_config_and_tokenizer(
+            folder, config, data.tokenizer, data.head, **fields
         ),
         phases=[phase],
         eval_every=max(math.ceil(steps_per_epoch), 1),

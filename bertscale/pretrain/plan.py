@@ -13,14 +13,17 @@ from bertscale.config.train import TrainConfig
 from bertscale.errors import UserError
 from bertscale.pretrain.draft import draft_job
 from bertscale.pretrain.plan_device import Device, count_nodes, find_device, known_gpu
+from bertscale.runtime.pdsh import quote_for_pdsh
 from bertscale.train.compile.execution import choose_execution, gpu_step_model
 from bertscale.train.estimates.costs import Workload, training_flops
 from bertscale.train.estimates.memory import Footprint
+from bertscale.train.estimates.set_usage import SetUsage, set_usage, usage_table
 from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
 from bertscale.train.estimates.step_time import Execution, StepModel, StepTime
 from bertscale.train.job import Job, Phase
 
 SAMPLE_EXAMPLES = 1024
+MAX_MIXTURE_SAMPLE = 8192
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,16 @@ class StagePlan:
 @dataclass(frozen=True)
 class PhasePlan:
     steps: int
-    batch_size: int
+    batch_size: int  # after any warm-up
     max_length: int
     micro_batch_size: int
     tokens: float
     epochs: float | None  # over the shards, which hold `dupe_factor` passes over the text; None without shards
+    sets: list[SetUsage]  # empty with no mixture
     flops: float
     stages: list[StagePlan]
-    step_seconds: float | None
+    hours: float | None
+    step_seconds: float | None  # at the full batch size
     step_parts: StepTime | None  # None under `utilization=`
     utilization: float | None
 
@@ -66,6 +71,9 @@ class Plan:
         yield f"cluster   {ranks} x {device.name}, {device.memory / 1e9:.0f} GB each, in {device.precision}"
         for number, phase in enumerate(self.phases, start=1):
             yield f"\nphase {number}   {phase.steps:,} steps of {phase.batch_size:,} at length {phase.max_length}"
+            train = self.config.train
+            if number == 1 and train.batch_warmup_steps:
+                yield f"batch     grows from {train.initial_batch_size:,} over {train.batch_warmup_steps:,} steps"
             yield from self._phase_lines(phase)
         if self.hours is None:
             yield f"\ntime      unknown, as are the rates of {device.name}. Set measured=, or a similar gpu=."
@@ -79,7 +87,11 @@ class Plan:
 
     def _phase_lines(self, phase: PhasePlan) -> Iterator[str]:
         epochs = "if every example has the full length" if phase.epochs is None else f"{phase.epochs:.3g} epochs"
-        yield f"data      ~{phase.tokens:.3g} tokens, {epochs}"
+        if phase.sets:
+            yield f"data      ~{phase.tokens:.3g} tokens"
+            yield from (f"          {line}" for line in usage_table(phase.sets))
+        else:
+            yield f"data      ~{phase.tokens:.3g} tokens, {epochs}"
         yield f"work      ~{phase.flops:.3g} FLOPs"
         if phase.step_seconds is not None:
             share = f", ~{phase.utilization:.0%} of the peak rate" if phase.utilization else ""
@@ -125,9 +137,7 @@ def plan(config: PlanConfig, given: Sequence[str]) -> Plan | dict[str, Any]:
         warnings += batch_warnings(phase, config.num_gpus, on_gpu)
         warnings += epoch_warnings(phase, planned.steps)
     step_seconds = phases[0].step_seconds
-    hours = None
-    if step_seconds is not None:
-        hours = sum(phase.steps * (phase.step_seconds or 0) for phase in phases) / 3600
+    hours = None if step_seconds is None else sum(phase.hours or 0 for phase in phases)
     result = Plan(config, device, job.num_parameters, execution, phases, hours, step_seconds, warnings, command)
     if config.format == "json":
         return {key: value for key, value in dataclasses.asdict(result).items() if key != "config"}
@@ -143,33 +153,58 @@ def _plan_phase(
     step_model: StepModel | None,
     execution: Execution,
 ) -> PhasePlan:
-    sample = Workload.of(phase.load(0, min(phase.epoch_size or 64, SAMPLE_EXAMPLES)))
-    step_flops = phase.batch_size * training_flops(job, sample) / sample.examples
-    seconds_at_peak = step_flops / (config.num_gpus * device.peak_flops) if device.peak_flops else None
-    parts = None
-    step_seconds = None
-    if config.utilization and seconds_at_peak:
-        step_seconds = seconds_at_peak / config.utilization
-    elif step_model and not config.utilization:
-        parts = step_model.estimate(sample, phase.batch_size, micro_batch_size, execution)
-        step_seconds = parts.seconds
+    sample = Workload.of(phase.load(0, _sample_size(phase)))
+    flops_per_example = training_flops(job, sample) / sample.examples
+    seconds_at_peak = None
+    if device.peak_flops:
+        seconds_at_peak = phase.batch_size * flops_per_example / (config.num_gpus * device.peak_flops)
 
+    def time_step(batch_size: int) -> tuple[float | None, StepTime | None]:
+        if config.utilization and seconds_at_peak:
+            return seconds_at_peak * batch_size / phase.batch_size / config.utilization, None
+        if step_model and not config.utilization:
+            parts = step_model.estimate(sample, batch_size, micro_batch_size, execution)
+            return parts.seconds, parts
+        return None, None
+
+    step_seconds, parts = time_step(phase.batch_size)
     steps = max(1, int(job.hours * 3600 / step_seconds)) if job.hours and step_seconds else phase.steps
-    examples = steps * phase.batch_size
+    examples = phase.batches.examples_before(steps)
+    hours = None
+    if step_seconds is not None:
+        hours = sum(count * (time_step(size)[0] or 0) for size, count in _batch_sizes(phase, steps)) / 3600
+    tokens_per_example = phase.tokens_per_example if phase.sets else None
     footprints = [_footprint(config, device, job, phase, zero) for zero in _stages(config.zero)]
     return PhasePlan(
         steps=steps,
         batch_size=phase.batch_size,
         max_length=phase.max_length,
         micro_batch_size=micro_batch_size,
-        tokens=examples * sample.tokens / sample.examples,
+        tokens=examples * (tokens_per_example or sample.tokens / sample.examples),
         epochs=examples / phase.epoch_size if phase.epoch_size else None,
-        flops=steps * step_flops,
+        sets=set_usage(phase, steps),
+        flops=examples * flops_per_example,
         stages=[StagePlan(one.total(micro_batch_size), one.largest_micro_batch(device.memory)) for one in footprints],
+        hours=hours,
         step_seconds=step_seconds,
         step_parts=parts,
         utilization=seconds_at_peak / step_seconds if seconds_at_peak and step_seconds else None,
     )
+
+
+def _sample_size(phase: Phase) -> int:
+    """A mixture is sampled in whole steps where it can be, since part of a step may lack some of its sets."""
+    if phase.sets:
+        return min(phase.batches.step_around(SAMPLE_EXAMPLES - 1).stop, MAX_MIXTURE_SAMPLE)
+    return min(phase.epoch_size or 64, SAMPLE_EXAMPLES)
+
+
+def _batch_sizes(phase: Phase, steps: int) -> Iterator[tuple[int, int]]:
+    """Yield batch sizes, each with how many steps have it. The steps of a warm-up count as all of their mean size."""
+    in_warmup = min(steps, phase.batch_warmup_steps)
+    if in_warmup:
+        yield round(phase.batches.examples_before(in_warmup) / in_warmup), in_warmup
+    yield phase.batch_size, steps - in_warmup
 
 
 def _micro_batch_size(config: PlanConfig, device: Device, job: Job, phase: Phase) -> int:
@@ -203,10 +238,14 @@ def _command(config: PlanConfig, device: Device, given: Sequence[str]) -> str:
     train_keys = {field.name for field in dataclasses.fields(TrainConfig)}
     left_out = (plan_keys - train_keys) | {"output"}
     settings = [word for word in given if word.partition("=")[0].lstrip("+") not in left_out]
-    if not config.data:
+    if not (config.data or config.mixture):
         settings.append("data=SHARDS")
-    settings += [f"phases.{name}.data=SHARDS-{name}" for name, phase in config.phases.items() if not phase.data]
-    return shlex.join([*_launcher(config, device), "bertscale", "train", *settings, f"output={config.output}"])
+    settings += [f"phases.{name}.data=SHARDS-{name}" for name, phase in config.phases.items() if not phase.has_shards]
+    settings.append(f"output={config.output}")
+    launcher = _launcher(config, device)
+    if "--hostfile" in launcher:
+        settings = [quote_for_pdsh(word) for word in settings]
+    return shlex.join([*launcher, "bertscale", "train", *settings])
 
 
 def _launcher(config: PlanConfig, device: Device) -> list[str]:

@@ -69,8 +69,8 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
         objectives=objectives,
         num_parameters=count_parameters(lambda: PretrainingModel(encoder_config, next_sentence)),
         build_model=build_model,
-        save_config_and_tokenizer=lambda folder: save_config_and_tokenizer(
-            folder, encoder_config, saved_tokenizer, encoder_config.pretraining_class(next_sentence)
+        save_config_and_tokenizer=lambda encoder, folder: save_config_and_tokenizer(
+            folder, encoder, saved_tokenizer, encoder.pretraining_class(next_sentence)
         ),
         phases=phases,
         eval_every=config.train.eval_every,

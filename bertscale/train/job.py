@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -97,7 +97,7 @@ class Job:
     objectives: dict[str, Objective]
     num_parameters: int
     build_model: Callable[[], nn.Module]  # in fp32, with an encoder; called with torch's generator seeded
-    save_config_and_tokenizer: Callable[[Path], None]  # writes all of a model folder but its weights
+    save_config_and_tokenizer: Callable[[EncoderConfig, Path], None]  # writes all of a model folder but its weights
     phases: list[Phase]
     eval_every: int
     init: str | None
@@ -115,3 +115,10 @@ class Job:
                 return Position(number, step - 1)
             step -= phase.steps
         raise IndexError(step)
+
+    def encoder_config_at(self, step: int) -> EncoderConfig:
+        return self.phases[self.locate(step).phase].encoder_config or self.encoder_config
+
+    def config_writer(self, step: int) -> Callable[[Path], None]:
+        """Return a function that writes all of a model folder but its weights, for the model of this step."""
+        return partial(self.save_config_and_tokenizer, self.encoder_config_at(step))

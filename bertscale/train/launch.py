@@ -17,6 +17,7 @@ from bertscale.runtime.cluster import Cluster, join_cluster
 from bertscale.train import budget, divergence
 from bertscale.train.checkpoint import resuming, run_folder, store
 from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
+from bertscale.train.estimates.set_usage import describe_mixtures
 from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
 from bertscale.train.job import Job, Position
 from bertscale.train.progress import Progress
@@ -60,6 +61,8 @@ class Launch:
                 cluster.on_rank_zero(lambda: budget.store_pace(run, pace))
             if resumed and divergence.has_diverged(resumed, job, config):
                 raise divergence.high_loss_error(resumed, job, config)
+            for table in describe_mixtures(job):
+                logger.info(table)
             self._warn_of_waste(job)
             checkpoint = store.checkpoint_folder(run, resumed.step) if resumed else None
             progress = self._train(job, config, run, resumed or fresh, checkpoint)

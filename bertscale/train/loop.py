@@ -13,6 +13,7 @@ import numpy as np
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import Stopped
 from bertscale.model.loss import LossOutput
+from bertscale.model.stack import encoder_of
 from bertscale.monitor.run import Monitor
 from bertscale.runtime.faults import StopRequest
 from bertscale.runtime.feed import Batch, Feed, evaluator
@@ -48,6 +49,7 @@ class Loop:
         self._setup = setup
         self._job = setup.job
         self._engine = setup.engine
+        self._encoder = encoder_of(setup.engine.model)
         self._config = config
         self._run = run
         self._progress = progress
@@ -91,10 +93,12 @@ class Loop:
             self._update(warmup_steps=round(phase.warmup * phase.steps), before_decay=None)
             self._update(loss_watch=self._progress.loss_watch.in_new_phase())
         schedule = Schedule(phase.steps, self._progress.warmup_steps, self._config.train)
+        self._encoder.config = self._job.encoder_config_at(step)
         self._seed(step)
         result = self._stepper.step(feed, phase.lr * schedule.lr_factor(position.step_in_phase))
 
-        self._progress = self._progress.after(result, phase.batch_size)
+        batch_size = len(phase.batches.positions(position.step_in_phase))
+        self._progress = self._progress.after(result, batch_size)
         if schedule.ends_stable_stretch(position.step_in_phase):
             self._update(before_decay=step)
         if self._config.checkpoint.keep_every and step % self._config.checkpoint.keep_every == 0:
@@ -102,7 +106,7 @@ class Loop:
         self._unlogged_steps.append(result)
         if self._monitor:
             self._monitor.advance(step)
-        self._watch_loss(result)
+        self._watch_loss(result, batch_size)
         self._watch_for_skipped_steps(result)
         return result
 
@@ -142,10 +146,10 @@ class Loop:
     def _update(self, **changes: Any) -> None:
         self._progress = dataclasses.replace(self._progress, **changes)
 
-    def _watch_loss(self, result: StepResult) -> None:
+    def _watch_loss(self, result: StepResult, batch_size: int) -> None:
         loss = metrics.means(result.sums, loss_weights(self._job.objectives))["loss"]
         is_finetuning = self._job.kind == "finetune"
-        watch = self._progress.loss_watch.after(loss, self._last_checkpoint, self._phase().batch_size, is_finetuning)
+        watch = self._progress.loss_watch.after(loss, self._last_checkpoint, batch_size, is_finetuning)
         self._update(loss_watch=watch)
 
     def _note_best(self, evaluation: Evaluation) -> None:
@@ -202,6 +206,7 @@ class Loop:
         train["grad_norm"] = last.grad_norm
         train["skipped_steps"] = progress.skipped_steps
         train["tokens"] = progress.tokens
+        train |= metrics.under("tokens", progress.tokens_by_set)
         train["examples"] = progress.examples
         if self._engine.loss_scale:
             train["loss_scale"] = self._engine.loss_scale.value
@@ -226,7 +231,7 @@ class Loop:
         if self._monitor:
             self._monitor.sync()
         folder = store.checkpoint_folder(self._run, progress.step)
-        saving.save(folder, self._engine, progress, self._job.save_config_and_tokenizer, self._heartbeat)
+        saving.save(folder, self._engine, progress, self._job.config_writer(progress.step), self._heartbeat)
         retention = retention_at(progress, self._job, self._config.checkpoint)
         self._engine.cluster.on_rank_zero(lambda: prune(self._run, retention))
         self._last_checkpoint = progress.step

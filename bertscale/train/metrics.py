@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class StepResult:
     data_wait: float  # seconds, on the rank that waited longest
     busy: np.ndarray  # each rank's seconds of loading and of passes that cannot wait for other ranks
     memory: float  # peak bytes, on the rank with the most
+    tokens_by_set: dict[str, int] = field(default_factory=dict)  # of a mixture
 
     @property
     def has_finite_loss(self) -> bool:

@@ -16,6 +16,7 @@ class Progress:
     step: int = 0
     skipped_steps: int = 0
     tokens: int = 0
+    tokens_by_set: dict[str, int] = field(default_factory=dict)  # of every set that a mixture has had
     examples: int = 0
     unlogged: dict[str, float] = field(default_factory=dict)  # sums over the steps since the last logged one
     evaluation: dict[str, float] = field(default_factory=dict)  # the latest
@@ -37,11 +38,13 @@ class Progress:
 
     def after(self, result: StepResult, batch_size: int) -> Self:
         """Count a step. A loss that is not finite stays out of the sums, or it would hide the other steps' losses."""
+        tokens_by_set = {name: self.tokens_by_set.get(name, 0) + count for name, count in result.tokens_by_set.items()}
         return dataclasses.replace(
             self,
             step=self.step + 1,
             skipped_steps=self.skipped_steps + (0 if result.applied else 1),
             tokens=self.tokens + result.tokens,
+            tokens_by_set=self.tokens_by_set | tokens_by_set,
             examples=self.examples + batch_size,
             unlogged=metrics.add(self.unlogged, result.sums) if result.has_finite_loss else self.unlogged,
         )

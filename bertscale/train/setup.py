@@ -65,9 +65,9 @@ class Setup:
 
     def _share_of_step(self, position: Position) -> tuple[Load, list[MicroBatchRange]]:
         phase = self.job.phases[position.phase]
-        start = position.step_in_phase * phase.batch_size
+        examples = phase.batches.positions(position.step_in_phase)
         size = self.micro_batches.sizes[position.phase]
-        ranges = split_across_ranks(start, start + phase.batch_size, self.engine.cluster, size)
+        ranges = split_across_ranks(examples.start, examples.stop, self.engine.cluster, size)
         return phase.load, ranges
 
     def facts(self) -> dict[str, Any]:

@@ -47,12 +47,14 @@ class Stepper:
         sums = {f"{name}/targets": count for name, count in targets.items()} | loss_sums
 
         requests = self._requests()
+        tokens_by_set = _tokens_by_set(micro_batches)
         costs = {
             "tokens": sum(part.tokens for part in work),
             "flops": sum(training_flops(self._job, part) for part in work),
             "memory": peak_memory(self._cluster.device),
             "data_wait": data_wait,
             "busy": data_wait + self._stopwatch.take(),
+            **{f"tokens/{name}": count for name, count in tokens_by_set.items()},
         }
         update = self._engine.step(lr, {**sums, **requests, **costs})
         by_rank = update.scalars
@@ -63,6 +65,7 @@ class Stepper:
             sums={key: float(by_rank[key].sum()) for key in sums},
             requests={request for request in requests if by_rank[request].any()},
             tokens=int(by_rank["tokens"].sum()),
+            tokens_by_set={name: int(by_rank[f"tokens/{name}"].sum()) for name in tokens_by_set},
             flops=float(by_rank["flops"].sum()),
             seconds=time.perf_counter() - started,
             data_wait=float(by_rank["data_wait"].max()),
@@ -92,3 +95,12 @@ class Stepper:
             outputs = self._engine.forward(to_device(batch, self._cluster.device), training=True)
         self._engine.backward(weighted_loss(outputs, weights))
         return sums_of(outputs)
+
+
+def _tokens_by_set(micro_batches: list[MicroBatch]) -> dict[str, int]:
+    """Count this rank's tokens. A rank that has only a dummy names every set too, as the exchange of scalars needs."""
+    total: dict[str, int] = {}
+    for batch, is_dummy in micro_batches:
+        for name, count in (batch.tokens_by_set or {}).items():
+            total[name] = total.get(name, 0) + (0 if is_dummy else count)
+    return total

@@ -57,7 +57,7 @@ def check_speed(
     sample = Workload.of(phase.load(0, 64))
     per_rank = _STEP_SECONDS * rates.matmul_flops * sample.examples / training_flops(job, sample)
     batch_size = min(phase.batch_size, cluster.size * math.ceil(per_rank))
-    timed = dataclasses.replace(phase, batch_size=batch_size, micro_batch_size=sizes[0])
+    timed = dataclasses.replace(phase, batch_size=batch_size, batch_warmup_steps=0, micro_batch_size=sizes[0])
     hardware.reset_peak_memory(cluster.device)
     with prepared(dataclasses.replace(job, phases=[timed]), config, cluster, Progress(), None) as setup:
         results = _time_steps(setup)

@@ -114,7 +114,7 @@ class TrainingChecks:
             skipped = sum(not result.applied for result in _train(setup, range(2)))
             loss_scale = setup.engine.loss_scale
             progress = Progress(step=2, skipped_steps=skipped, loss_scale=loss_scale.state() if loss_scale else None)
-            saving.save(folder, setup.engine, progress, self.job.save_config_and_tokenizer, heartbeat=lambda: None)
+            saving.save(folder, setup.engine, progress, self.job.config_writer(0), heartbeat=lambda: None)
             saved = _master_weights(setup.engine)
             _train(setup, range(2, 4))
             unbroken = _master_weights(setup.engine)

@@ -13,6 +13,8 @@ from bertscale.train.job import Job
 from bertscale.train.progress import Progress
 from bertscale.train.schedule import Schedule
 
+# A later phase may differ in the settings whose keys have one of these parts.
+_PHASE_SETTINGS = {"data", "mixture", "mixture_exponent", "steps", "batch_size", "mask_rate", "global_rope_theta"}
 logger = logging.getLogger(__name__)
 
 
@@ -28,7 +30,7 @@ def identity(job: Job, config: LoopConfig, step: int) -> dict[str, Any]:
         **_section("optimizer", config.optimizer),
     }
     for phase in job.phases[: job.locate(step).phase + 1]:
-        settings |= phase.identity
+        settings |= phase.identity | phase.optional_identity
     return settings
 
 
@@ -77,24 +79,46 @@ def _go_back_before_decay(run: Path, step: int, job: Job, config: LoopConfig) ->
 
 
 def _check_same_run(run: Path, progress: Progress, job: Job, config: LoopConfig) -> bool:
-    """Refuse any change but a longer run, and return whether the run is longer."""
-    before = progress.identity
+    """Refuse any change but a longer phase, or one that ends here for the next. Return whether it is longer."""
+    begun = [phase for phase in job.phases if phase.length_setting in progress.identity]
+    before: dict[str, Any] = {key: None for phase in begun for key in phase.optional_identity} | progress.identity
     now = identity(job, config, job.steps)
     changes = _changes(before, now)
-    # Only the phase that the run stands in can grow: the steps of an earlier one are behind it.
-    length = next((phase.length_setting for phase in reversed(job.phases) if phase.length_setting in before), None)
+    # Only the phase that the run stands in can change in length: the steps of an earlier one are behind it.
+    length = begun[-1].length_setting if begun else None  # none has, in the folder of another kind of job
+    steps_taken = progress.step - sum(phase.steps for phase in begun[:-1])
+    ending = None
     extension = None
     if length in changes and now[length] > before[length]:
         extension = changes.pop(length)
+    elif length in changes and now[length] == steps_taken and job.steps > progress.step:
+        ending = changes.pop(length)
     if changes:
+        advice = ""
+        if length and job.kind == "pretrain" and any(_PHASE_SETTINGS & set(key.split(".")) for key in changes):
+            advice = _how_to_add_a_phase(length, steps_taken, before[length])
         raise UserError(
             f"{run} holds a run at step {progress.step:,} that was started with other settings or data:\n"
             + "\n".join(changes.values())
             + "\nRestore them to resume it, or name a new output= folder."
+            + advice
         )
+    if ending:
+        logger.info(f"The phase ends where it stopped, and the next one begins:\n{ending}")
     if extension:
         logger.info(f"The run is extended, and its learning rate follows the longer schedule from here:\n{extension}")
     return extension is not None
+
+
+def _how_to_add_a_phase(length: str, steps_taken: int, steps: int) -> str:
+    advice = (
+        "\nTo go on with other sets or settings, restore these and add a phase: phases.NAME.mixture.SET.data= (or "
+        "phases.NAME.data=), with phases.NAME.steps, batch_size, micro_batch_size, lr and warmup."
+    )
+    if steps_taken >= steps:
+        return advice
+    in_place = ", in place of any train.tokens or train.hours" if length == "train.steps" else ""
+    return f"{advice} To have it begin now, also set {length}={steps_taken}{in_place}."
 
 
 def _section(name: str, settings: Any) -> dict[str, Any]:

@@ -109,11 +109,13 @@ def latest_valid_checkpoint(run: Path) -> tuple[Path, Progress] | None:
 
 
 def saved_encoder_config(run: Path) -> EncoderConfig | None:
-    """Return the config of the encoder in a run's checkpoints, if it has any."""
+    """Return the config of the encoder that a run began with, if it has a checkpoint. A phase may have changed it."""
     for folder in list_checkpoints(run):
         with suppress(DamagedCheckpoint):
-            verify(folder, only="config.json")
-            return open_model(str(folder)).config
+            identity = verify(folder, only="config.json").identity
+            latest = open_model(str(folder)).config
+            fields = dataclasses.asdict(latest)
+            return type(latest)(**{name: identity.get(f"model.{name}", value) for name, value in fields.items()})
     return None
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from bertscale.train.estimates.set_usage import repeat_warnings
 from bertscale.train.job import Phase
 
 MIN_TOKENS_PER_GPU = 16_000  # in a step. Below this, the update and the collectives outweigh the passes
@@ -31,10 +32,13 @@ def batch_warnings(phase: Phase, ranks: int, on_gpu: bool) -> list[str]:
 
 
 def epoch_warnings(phase: Phase, steps: int) -> list[str]:
-    if not phase.epoch_size or steps * phase.batch_size <= MAX_EPOCHS * phase.epoch_size:
+    if phase.sets:
+        return repeat_warnings(phase, steps)
+    examples = phase.batches.examples_before(steps)
+    if not phase.epoch_size or examples <= MAX_EPOCHS * phase.epoch_size:
         return []
-    epochs = steps * phase.batch_size / phase.epoch_size
-    enough = max(1, MAX_EPOCHS * phase.epoch_size // phase.batch_size)
+    epochs = examples / phase.epoch_size
+    enough = max(1, phase.batches.index_of(MAX_EPOCHS * phase.epoch_size))
     return [
         f"{steps:,} steps of {phase.batch_size:,} make {epochs:,.0f} epochs over {phase.epoch_size:,} examples, "
         f"which the model will learn by heart. Add text, or train for at most {phase.length_setting}={enough}."
