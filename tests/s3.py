@@ -85,6 +85,7 @@ def seaweedfs(tmp_path_factory):
             assert server.poll() is None, (folder / "log").read_text()
             for bucket in ("bucket", "public"):
                 client(ports["s3.port"]).create_bucket(Bucket=bucket)
+            client(ports["s3.port"]).put_object(Bucket="bucket", Key="first", Body=b"waits for the server's volumes")
             yield ports["s3.port"]
         finally:
             server.kill()

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from bertscale import files
+from bertscale import files, storage
 from bertscale.errors import UserError, check_format_version
 from bertscale.hub import find_file
 from bertscale.model import names
@@ -67,11 +67,11 @@ class ModelFolder:
 
 
 def open_model(source: str) -> ModelFolder:
-    """Read and check the `config.json` of `source`, which is a folder or a Hub id."""
+    """Read and check the `config.json` of `source`, which is a folder, here or in a bucket, or a Hub id."""
     path = find_file(source, "config.json")
     if path is None:
-        inside = Path(source) / "model"
-        hint = f" Did you mean init={inside}?" if inside.is_dir() else ""
+        inside = f"{source.rstrip('/')}/model"
+        hint = f" Did you mean init={inside}?" if storage.exists(inside) else ""
         raise UserError(f"init={source} is not a model folder: it has no config.json.{hint}")
     try:
         fields = dict(json.loads(path.read_bytes()))

@@ -15,6 +15,7 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
+from bertscale import storage
 from bertscale.errors import UserError
 from bertscale.hub import find_file
 
@@ -217,12 +218,16 @@ def wordpiece(tokens: Sequence[str], config: Mapping[str, Any]) -> Tokenizer:
 
 
 def load_tokenizer(source: str) -> Tokenizer:
-    """Load the tokenizer of a Hub id, a folder, a vocab.txt or a tokenizer.json."""
-    path = Path(source).expanduser()
-    find = partial(find_file, str(path.parent) if path.is_file() else source)
-    if not path.exists() and path.suffix in (".txt", ".json"):
+    """Load the tokenizer of a Hub id, a folder, a vocab.txt or a tokenizer.json. The last three may be in a bucket."""
+    if storage.stat(source).is_file:
+        folder, _, name = storage.absolute(source).rpartition("/")
+        find = partial(find_file, folder or "/")
+        main = find(name)
+    elif source.endswith((".txt", ".json")) and not storage.exists(source):
         raise UserError(f"There is no file {source}.")
-    main = path if path.is_file() else find("tokenizer.json") or find("vocab.txt")
+    else:
+        find = partial(find_file, source)
+        main = find("tokenizer.json") or find("vocab.txt")
     if main is None:
         raise UserError(f"{source} has no tokenizer.json or vocab.txt, so it holds no tokenizer.")
     try:
