@@ -28,7 +28,7 @@ import torch
 import transformers
 
 import bertscale.api
-from bertscale.runtime.hardware import choose_precision
+from bertscale.runtime.hardware import choose_precision, keep_freed_memory
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 BATCH = 32
@@ -172,6 +172,7 @@ def heads(folder: Path, task: str, overrides: Sequence[str]) -> None:
 
 
 def main() -> None:
+    keep_freed_memory()  # as the command does, for the peer too
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=["speed", "scores", "heads"])
     parser.add_argument("folder", type=Path)

@@ -10,6 +10,7 @@ Host time is the CPU time of the training thread from one update to the next. Th
 
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -64,7 +65,8 @@ def measure(source: str, shards: str) -> dict[str, float]:
 
 
 def measure_apart(source: Path, shards: str) -> dict[str, float]:
-    done = subprocess.run([sys.executable, __file__, source, shards], capture_output=True, text=True)
+    environment = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "-1"}  # as the command tunes it
+    done = subprocess.run([sys.executable, __file__, source, shards], capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout)

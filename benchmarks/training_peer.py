@@ -19,6 +19,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+from bertscale import guest
 from bertscale.config.compose import compose
 from bertscale.config.train import PhaseConfig, TrainConfig
 from bertscale.data.examples import Examples
@@ -59,7 +60,8 @@ def steps(phase: PhaseConfig, seed: list[int]) -> Iterator[list[Examples]]:
 
 
 def main(variant: list[str], config: TrainConfig) -> None:
-    device = hardware.local_device()
+    with guest.as_command():  # the peer gets the same allocator
+        device = hardware.local_device()
     sizes = {name: value for name, value in vars(config.model).items() if type(value) is int}
     shape = transformers.BertConfig(vocab_size=load_shard_tokenizer(config.data).size, **sizes)
     shape._attn_implementation = "eager" if "eager" in variant else "sdpa"

@@ -1,7 +1,7 @@
 """The public Python functions, one for each command.
 
 Each takes the command's settings as typed (`"train.steps=100"`) or as keywords (`train={"steps": 100}`), and raises
-`UserError` where the command would print a message.
+`UserError` where the command would print a message. It leaves the global state of the process as it found it.
 
 A function checks its settings, then its paths, and only then imports the code that does the work. So `--help` is
 instant, a mistake is refused at once, and a machine that only shards needs no torch.
@@ -13,8 +13,11 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from bertscale.errors import UserError
+from bertscale.guest import as_guest
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from contextlib import AbstractContextManager
     from pathlib import Path
 
     from bertscale.pretrain.check.report import CheckReport
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from bertscale.train.launch import Outcome
 
 __all__ = [
+    "Predictor",
     "UserError",
     "check",
     "dashboard",
@@ -39,6 +43,7 @@ __all__ = [
 ]
 
 
+@as_guest()
 def demo(*overrides: str, **settings: Any) -> str:
     """Run the whole job on text that ships with Python: vocabulary, shards, training, filled-in masks.
 
@@ -51,9 +56,11 @@ def demo(*overrides: str, **settings: Any) -> str:
 
     from bertscale.demo import demo as run_demo
 
-    return run_demo(config)
+    with _borrowing_torch():
+        return run_demo(config)
 
 
+@as_guest()
 def vocab(*overrides: str, **settings: Any) -> str:
     """Train a WordPiece vocabulary on a corpus.
 
@@ -69,6 +76,7 @@ def vocab(*overrides: str, **settings: Any) -> str:
     return train_vocab(config)
 
 
+@as_guest()
 def shard(*overrides: str, **settings: Any) -> str:
     """Turn a corpus into Arrow shards of masked sentence pairs. Words that start with -- go to Beam.
 
@@ -89,6 +97,7 @@ def shard(*overrides: str, **settings: Any) -> str:
     return shard_corpus(config)
 
 
+@as_guest()
 def inspect(*overrides: str, **settings: Any) -> str | dict[str, Any]:
     """Verify shards, and show what became of the text.
 
@@ -104,6 +113,7 @@ def inspect(*overrides: str, **settings: Any) -> str | dict[str, Any]:
     return inspect_shards(config)
 
 
+@as_guest()
 def check(*overrides: str, **settings: Any) -> CheckReport:
     """Test that a machine or cluster computes correctly, and time a job on it. Launch it as you would the job.
 
@@ -118,9 +128,11 @@ def check(*overrides: str, **settings: Any) -> CheckReport:
 
     from bertscale.pretrain.check.command import check as run_check
 
-    return run_check(config)
+    with _borrowing_torch():
+        return run_check(config)
 
 
+@as_guest()
 def plan(*overrides: str, **settings: Any) -> Plan | dict[str, Any]:
     """Estimate the memory and the hours that a run needs, before it is queued.
 
@@ -135,9 +147,11 @@ def plan(*overrides: str, **settings: Any) -> Plan | dict[str, Any]:
 
     from bertscale.pretrain.plan import plan as run_plan
 
-    return run_plan(config, given=as_typed(overrides, settings))
+    with _borrowing_torch():
+        return run_plan(config, given=as_typed(overrides, settings))
 
 
+@as_guest()
 def train(*overrides: str, **settings: Any) -> Outcome:
     """Pretrain on shards, or resume. `deepspeed launch/train.py` runs the same job on many ranks.
 
@@ -152,9 +166,11 @@ def train(*overrides: str, **settings: Any) -> Outcome:
 
     from bertscale.pretrain.run import pretrain
 
-    return pretrain(config)
+    with _borrowing_torch():
+        return pretrain(config)
 
 
+@as_guest()
 def evaluate(*overrides: str, **settings: Any) -> dict[str, float]:
     """Score a model on the validation shards.
 
@@ -169,9 +185,11 @@ def evaluate(*overrides: str, **settings: Any) -> dict[str, float]:
 
     from bertscale.pretrain.evaluate import evaluate as run_evaluate
 
-    return run_evaluate(config)
+    with _borrowing_torch():
+        return run_evaluate(config)
 
 
+@as_guest()
 def finetune(*overrides: str, **settings: Any) -> dict[str, Any]:
     """Fine-tune a model on a labelled task, and score it.
 
@@ -186,9 +204,11 @@ def finetune(*overrides: str, **settings: Any) -> dict[str, Any]:
 
     from bertscale.finetune.run import finetune as run_finetune
 
-    return run_finetune(config)
+    with _borrowing_torch():
+        return run_finetune(config)
 
 
+@as_guest()
 def predict(*overrides: str, **settings: Any) -> dict[str, Any] | str:
     """Fill in [MASK], or apply a fine-tuned model, to a text or to each line of a file.
 
@@ -203,9 +223,11 @@ def predict(*overrides: str, **settings: Any) -> dict[str, Any] | str:
 
     from bertscale.finetune.predict import predict as run_predict
 
-    return run_predict(config)
+    with _borrowing_torch():
+        return run_predict(config)
 
 
+@as_guest()
 def export(*overrides: str, **settings: Any) -> Path:
     """Turn a checkpoint into a Hugging Face model folder.
 
@@ -220,9 +242,11 @@ def export(*overrides: str, **settings: Any) -> Path:
 
     from bertscale.train.checkpoint.export import export as run_export
 
-    return run_export(config)
+    with _borrowing_torch():
+        return run_export(config)
 
 
+@as_guest()
 def report(*overrides: str, **settings: Any) -> Path:
     """Write one self-contained HTML page about a run, or several laid over each other.
 
@@ -238,6 +262,7 @@ def report(*overrides: str, **settings: Any) -> Path:
     return run_report(config)
 
 
+@as_guest()
 def dashboard(*overrides: str, **settings: Any) -> str:
     """Create a W&B workspace for bertscale's metrics.
 
@@ -251,6 +276,38 @@ def dashboard(*overrides: str, **settings: Any) -> str:
     from bertscale.monitor.dashboard import dashboard as run_dashboard
 
     return run_dashboard(config)
+
+
+class Predictor:
+    """A model that stays loaded. It takes the settings of `predict`, except those that name texts or files.
+
+    predictor = Predictor(init="run/model")
+    predictor(["Paris is the [MASK] of France.", "Rome is in [MASK]."])
+    """
+
+    @as_guest()
+    def __init__(self, *overrides: str, **settings: Any) -> None:
+        from bertscale import preflight
+        from bertscale.config.compose import compose
+        from bertscale.config.finetune import PredictorConfig
+
+        config = compose(PredictorConfig, "predict", overrides, settings)
+        preflight.predict(config)
+
+        from bertscale.finetune.predict import LoadedModel
+
+        with _borrowing_torch():
+            self._model = LoadedModel(config)
+
+    def __call__(self, texts: Iterable[str], pairs: Iterable[str] | None = None) -> list[dict[str, Any]]:
+        """Return what `predict(text=, pair=)` would for each text. A question's pair is its passage."""
+        return self._model.predict_texts(texts, pairs)
+
+
+def _borrowing_torch() -> AbstractContextManager[None]:
+    from bertscale.runtime.torch_state import borrowing_torch
+
+    return borrowing_torch()
 
 
 def _split_beam_options(words: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]]:

@@ -7,14 +7,16 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from bertscale import __version__, api
+from bertscale import __version__, api, guest
 from bertscale.config.groups import describe
 from bertscale.errors import UserError, did_you_mean
+from bertscale.terminal import printable
 
 COMMANDS = {name: function for name, function in vars(api).items() if name in api.__all__ and name.islower()}
 HELP = {"-h", "--help"}
 
 
+@guest.as_command()
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. Results go to standard output, and progress and errors to standard error."""
     argv = sys.argv[1:] if argv is None else argv
@@ -25,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         result = _dispatch(words)
         if result is not None and _is_rank_zero():
-            print(_as_text(result), flush=True)
+            print(printable(_as_text(result), sys.stdout.encoding or "utf-8"), flush=True)
         status = getattr(result, "exit_status", 0)
         if status:
             sys.exit(status)
@@ -33,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (UserError, OSError) as error:
-        sys.stderr.write(f"bertscale: {error}\n")  # in one write, so that ranks' lines do not interleave
+        sys.stderr.write(printable(f"bertscale: {error}\n"))  # in one write, so that ranks' lines do not interleave
         sys.exit(getattr(error, "exit_status", 1))
     except KeyboardInterrupt:
         print("bertscale: interrupted.", file=sys.stderr)
@@ -103,4 +105,4 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)

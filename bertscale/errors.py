@@ -3,11 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from bertscale.terminal import printable
+
 
 class UserError(Exception):
     """Something is wrong with the input, the settings or the machine. The message names the cause and the remedy."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # a message may quote a file's name, a label or a text
 
 
 class Stopped(UserError):

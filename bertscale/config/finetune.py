@@ -83,3 +83,15 @@ class PredictConfig(TextConfig):
             raise UserError("`bertscale predict` needs either text=, or input=FILE and output=FILE.jsonl.")
         if self.pair and not self.text:
             raise UserError("pair= goes with text=. To name a column of input=, use pair_field=.")
+
+
+@dataclass(frozen=True)
+class PredictorConfig(PredictConfig):
+    """A model that is kept gets its texts later."""
+
+    def __post_init__(self) -> None:
+        for name in "text", "pair", "input", "output", "text_field", "pair_field":
+            if getattr(self, name) is not None:
+                raise UserError(f"A Predictor takes no {name}=. Call it with a list of texts, or use `predict`.")
+        if (self.format, self.encoding) != ("auto", "auto"):
+            raise UserError("A Predictor reads no files, so it takes no format= or encoding=.")

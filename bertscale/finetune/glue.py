@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bertscale.finetune.kind import Prediction
+from bertscale.errors import UserError
+from bertscale.finetune.kind import Item, Prediction
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,13 @@ GLUE = {
     "rte": GlueTask("RTE", labels=("entailment", "not_entailment"), submits_names=True),
     "wnli": GlueTask("WNLI", labels=("not_entailment", "entailment")),
 }
+
+
+def check_ids(items: Sequence[Item]) -> None:
+    """A submission is a table with no quoting, so an id must not hold what ends a cell or a row, or opens a quote."""
+    for item in items:
+        if isinstance(item.id, str) and (not item.id.isprintable() or '"' in item.id):
+            raise UserError(f"{item.place}: the id {item.id!r} cannot stand in a GLUE submission. Use plain ids.")
 
 
 def submission(glue: GlueTask, test_set: str, predictions: Sequence[Prediction]) -> tuple[str, str]:

@@ -1,11 +1,12 @@
-"""`bertscale predict`: a text, or every record of some files, through a model with any head."""
+"""`bertscale predict`: some texts, or every record of some files, through a model with any head."""
 
 import dataclasses
 import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -24,7 +25,7 @@ from bertscale.model.fill_mask import MaskFiller
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head, load_task_model, stored_head
 from bertscale.monitor.console import SECONDS_BETWEEN_LINES
-from bertscale.readers.inputs import find_inputs
+from bertscale.readers.inputs import InputFile, find_inputs
 from bertscale.readers.records import checked
 from bertscale.runtime import hardware
 from bertscale.runtime.cluster import Cluster
@@ -43,32 +44,106 @@ class _Predictor:
     check: Callable[[Item], object] = lambda item: None  # raises for an item that `apply` would refuse
 
 
+class LoadedModel:
+    """The model, its tokenizer and its task's settings, ready for any number of texts."""
+
+    def __init__(self, config: PredictConfig) -> None:
+        folder = open_model(config.init)
+        head = stored_head(folder)
+        self._config = config
+        self._task = _settings(config, folder, head)
+        self._kind = kind_of_head(head) if head else classification  # masked texts are read as those to classify are
+        with explaining_faults():
+            self._predictor = (
+                _task_predictor(config, folder, head, self._task) if head else _mask_predictor(config, folder)
+            )
+
+    def predict_text(self, text: str, pair: str | None) -> Prediction:
+        item = self._item(checked(text, "text="), checked(pair, "pair=") if pair else None)
+        [prediction] = self._predict([item], 1, "text=")
+        return prediction
+
+    def predict_texts(self, texts: Iterable[str], pairs: Iterable[str] | None) -> list[Prediction]:
+        texts = _list_of_texts(texts, "texts")
+        seconds = [None] * len(texts) if pairs is None else _list_of_texts(pairs, "pairs")
+        if len(seconds) != len(texts):
+            raise UserError(f"There are {len(texts):,} texts and {len(seconds):,} pairs. Give one pair for each text.")
+        items = []
+        for number, (text, pair) in enumerate(zip(texts, seconds, strict=True)):
+            with _naming(f"texts[{number}]"):
+                items.append(self._item(text, pair or None))
+                self._predictor.check(items[-1])
+        return list(self._predict(items, len(items), "the list"))
+
+    def predict_files(self, inputs: list[InputFile], output: Path) -> int:
+        """Write a line for each record, and return how many there are."""
+
+        def read() -> Iterator[Item]:
+            config = self._config
+            return read_items(self._kind, inputs, self._task, config.format, config.encoding, labelled=False)
+
+        total = 0
+        for item in read():  # a bad last row must not cost the whole job
+            with _naming(item.place):
+                self._predictor.check(item)
+            total += 1
+        with files.atomic(output) as partial, partial.open("w", encoding="utf-8") as file:
+            rows = self._predict(read(), total, "the input", add_ids=True)
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        return total
+
+    def _item(self, text: str, pair: str | None) -> Item:
+        return self._kind.typed_item(text, pair, self._task, self._config.init)
+
+    def _predict(self, items: Iterable[Item], total: int, what: str, add_ids: bool = False) -> Iterator[Prediction]:
+        """Yield a prediction for each item, and at the end warn of those that lost something."""
+        remaining = iter(items)
+        done = 0
+        shortfalls = Counter[str]()
+        last_line = time.monotonic()
+        while chunk := list(islice(remaining, self._config.batch_size * _BATCHES_HELD)):
+            with explaining_faults():
+                predictions, counts = self._predictor.apply(chunk)
+            yield from with_ids(chunk, predictions, done) if add_ids else predictions
+            done += len(chunk)
+            shortfalls += counts
+            if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                logger.info(f"{done:,} of {total:,} records")
+        warn_of_shortfalls(shortfalls, total, what)
+
+
 def predict(config: PredictConfig) -> dict[str, Any] | str:
     """Return the prediction for `text`, or a line that says what was written to `output`."""
-    if config.output and storage.is_remote(config.output):
+    if not config.output:
+        return LoadedModel(config).predict_text(config.text or "", config.pair)
+    if storage.is_remote(config.output):
         raise UserError(f"output={config.output}: predictions are written to a local file.")
-    if config.output and Path(config.output).exists():
+    if Path(config.output).exists():
         raise UserError(f"output={config.output} exists. Name a new file, or remove that one.")
     inputs = [file for pattern in config.input or () for file in find_inputs([pattern])]
-    folder = open_model(config.init)
-    head = stored_head(folder)
-    task = _settings(config, folder, head)
-    kind = kind_of_head(head) if head else classification  # masked texts are read as those to classify are
+    total = LoadedModel(config).predict_files(inputs, Path(config.output))
+    return f"{config.output}: {total:,} predictions"
 
-    def read() -> Iterator[Item]:
-        return read_items(kind, inputs, task, config.format, config.encoding, labelled=False)
 
-    with explaining_faults():
-        predictor = _task_predictor(config, folder, head, task) if head else _mask_predictor(config, folder)
-        if config.output:
-            total = sum(1 for _ in map(predictor.check, read()))  # a bad last row must not cost the whole job
-            _stream(predictor, read(), total, config.batch_size * _BATCHES_HELD, Path(config.output))
-            return f"{config.output}: {total:,} predictions"
-        text = checked(config.text or "", "text=")
-        pair = checked(config.pair, "pair=") if config.pair else None
-        [prediction], counts = predictor.apply([kind.typed_item(text, pair, task, config.init)])
-    warn_of_shortfalls(counts, 1, "text=")
-    return prediction
+def _list_of_texts(texts: Iterable[str], name: str) -> list[str]:
+    if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
+        raise UserError(f"{name} should be a list of texts, not one {type(texts).__name__}.")
+    listed = list(texts)
+    for number, text in enumerate(listed):
+        if not isinstance(text, str):
+            remedy = " Give the second texts as pairs=." if isinstance(text, tuple | list) else ""
+            raise UserError(f"{name}[{number}] is a {type(text).__name__}, not a text.{remedy}")
+        checked(text, f"{name}[{number}]")
+    return listed
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
 
 
 def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> TaskSettings:
@@ -83,22 +158,6 @@ def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> 
         trained_text_field=stored.get("text_field"),
         trained_pair_field=stored.get("pair_field"),
     )
-
-
-def _stream(predictor: _Predictor, items: Iterator[Item], total: int, chunk_size: int, output: Path) -> None:
-    done = 0
-    shortfalls = Counter[str]()
-    last_line = time.monotonic()
-    with files.atomic(output) as partial, partial.open("w", encoding="utf-8") as file:
-        for chunk in iter(lambda: list(islice(items, chunk_size)), []):
-            predictions, counts = predictor.apply(chunk)
-            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in with_ids(chunk, predictions, done))
-            done += len(chunk)
-            shortfalls += counts
-            if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
-                last_line = time.monotonic()
-                logger.info(f"{done:,} of {total:,} records")
-    warn_of_shortfalls(shortfalls, total, "the input")
 
 
 def inference(folder: ModelFolder, head: Head, precision: Precision, cluster: Cluster, batch_size: int) -> Evaluator:
@@ -129,12 +188,6 @@ def _mask_predictor(config: PredictConfig, folder: ModelFolder) -> _Predictor:
     filler.model.to(device, hardware.DTYPES[hardware.choose_precision(config.precision, device)])
     filler.model.encoder.register_forward_pre_hook(lambda _, inputs: (hardware.to_device(inputs[0], device),))
 
-    def encode(item: Item) -> list[int]:
-        try:
-            return filler.encode(item.text)
-        except UserError as error:
-            raise UserError(f"{item.place}: {error}" if config.input else str(error)) from error
-
     def prediction(item: Item, ids: list[int], masks: list[list[dict[str, Any]]]) -> Prediction:
         best = (candidates[0]["id"] for candidates in masks)
         filled = filler.tokenizer.decode([next(best) if i == mask_id else i for i in ids[1:-1]])
@@ -145,10 +198,10 @@ def _mask_predictor(config: PredictConfig, folder: ModelFolder) -> _Predictor:
         return {"text": item.text, "filled": filled, "masks": scores}
 
     def apply(items: list[Item]) -> tuple[list[Prediction], Counter[str]]:
-        ids = [encode(item) for item in items]
+        ids = [filler.encode(item.text) for item in items]
         masks = []
         for start in range(0, len(ids), config.batch_size):
             masks += filler.fill(ids[start : start + config.batch_size], config.top_k)
         return [prediction(*parts) for parts in zip(items, ids, masks, strict=True)], Counter()
 
-    return _Predictor(apply, check=encode)
+    return _Predictor(apply, check=lambda item: filler.encode(item.text))

@@ -7,6 +7,7 @@ from typing import Any
 
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
+from bertscale.finetune.glue import GLUE, check_ids
 from bertscale.finetune.head_choice import choose_head
 from bertscale.finetune.kind import Encoded, warn_of_shortfalls
 from bertscale.finetune.reading import read_items
@@ -76,6 +77,8 @@ def prepare(config: FinetuneConfig) -> Prepared:
     train = read(files.train, labelled=True)
     evals = {name: read(inputs, labelled=True) for name, inputs in files.eval.items()}
     tests = {name: read(inputs, labelled=False) for name, inputs in files.test.items()}
+    if config.task in GLUE:
+        check_ids([item for items in tests.values() for item in items])
     labels = kind.labels(train or [item for items in evals.values() for item in items], task)
     head, keeps_head = choose_head(init, task, labels, trains=config.train.epochs > 0)
     if not evals and config.holdout:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
+from bertscale import guest
 from bertscale.config.loop import Precision, StepConfig
 from bertscale.errors import UserError
 from bertscale.runtime.gpus import find_gpu
@@ -35,16 +36,21 @@ def _prepare_gpu() -> torch.device:
     index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
         raise UserError(f"This node has {torch.cuda.device_count()} GPUs, and was given more ranks than that.")
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        # Every micro-batch has other sizes, which would leave blocks of fixed size in fragments.
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    expand_gpu_segments(True)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
+def expand_gpu_segments(expand: bool) -> None:
+    """Every micro-batch has other sizes, which would leave blocks of fixed size in fragments. A user's choice wins."""
+    if torch.cuda.is_available() and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expand}")
+
+
 def _prepare_cpu() -> torch.device:
     _check_no_gpu_idles()
-    keep_freed_memory()
+    if guest.is_command():  # glibc cannot be told to tune itself again afterwards
+        keep_freed_memory()
     # oneDNN keeps a kernel for each matmul shape, and every micro-batch has new ones: 1.5 GB at its default.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
