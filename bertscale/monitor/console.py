@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 class ProgressDisplay:
     def __init__(self, start_step: int, total_steps: int) -> None:
+        self._start_step = start_step
         self._total_steps = total_steps
         self._first: tuple[int, float] | None = None  # pace is measured from here: the first step includes set-up
         self._last_line = -math.inf
@@ -38,7 +39,7 @@ class ProgressDisplay:
             self._bar.start()
 
     def advance(self, step: int) -> None:
-        if self._first is None:
+        if self._first is None and step > self._start_step:
             self._first = (step, time.monotonic())
         if self._live:
             self._bar.update(self._task, completed=step, description=self._status(step))
@@ -49,15 +50,16 @@ class ProgressDisplay:
         for key, form in _SHOWN.items():
             if key in row:
                 self._figures[key] = form.format(row[key])
-        due = time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES or step == self._total_steps
+        scores = _scores_by_set(row)
+        is_evaluated = bool(scores) and "train/loss" in row
+        due = time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES or step == self._total_steps or is_evaluated
         if self._live:
             self._bar.update(self._task, description=self._status(step))
         elif due and self._figures:
             self._last_line = time.monotonic()
             logger.info(f"{place}  {self._status(step)}")
-        scores = [f"{key.removeprefix('eval/')} {format_number(row[key])}" for key in row if key.startswith("eval/")]
-        if scores:
-            logger.info(f"{place}  eval: {'  '.join(scores)}")
+        for title, figures in scores.items():
+            logger.info(f"{place}  {title}: {'  '.join(figures)}")
 
     def close(self) -> None:
         if self._live:
@@ -71,3 +73,13 @@ class ProgressDisplay:
                 seconds_per_step = (time.monotonic() - first_time) / (step - first_step)
                 parts.append(f"{format_duration(seconds_per_step * (self._total_steps - step))} left")
         return "  ".join(parts)
+
+
+def _scores_by_set(row: Row) -> dict[str, list[str]]:
+    """Group `eval/SCORE` under "eval" and `eval/NAME/SCORE` under "eval NAME". Deeper keys are too many to show."""
+    scores: dict[str, list[str]] = {}
+    for key, value in row.items():
+        *title, score = key.split("/")
+        if key.startswith("eval/") and len(title) <= 2:
+            scores.setdefault(" ".join(title), []).append(f"{score} {format_number(value)}")
+    return scores

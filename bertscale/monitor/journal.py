@@ -132,6 +132,17 @@ def of_kind(kind: str, events: Iterable[Row]) -> list[Row]:
     return [event for event in events if event.get("event") == kind]
 
 
+def kept_until(start_step: int) -> int:
+    """Return the last step whose row a start keeps. A step 0 has no checkpoint, so it is run again too."""
+    return start_step if start_step > 0 else -1
+
+
+def unchanged_until(run: Path, step: int, since: float) -> int:
+    """A tracker took the rows up to `step` at the time `since`. Return how far no later start has run them again."""
+    later_starts = [start for start in of_kind("start", read_events(run)) if start["time"] > since]
+    return min([step, *(kept_until(start["step"]) for start in later_starts)])
+
+
 def drop_after(run: Path, step: int) -> None:
     """Remove the rows and filled-in masks of later steps, and any half-written line, so that both files can grow."""
     events = Reader(run / EVENTS).new_rows()

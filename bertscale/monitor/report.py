@@ -19,6 +19,7 @@ from bertscale.monitor.curves import Curve, thin
 from bertscale.monitor.formatting import abbreviate, format_metric
 from bertscale.monitor.journal import Row
 from bertscale.monitor.panels import SECTIONS, STEP, Panel
+from bertscale.terminal import printable
 
 REPORT = "report.html"
 NOT_CHARTED = {STEP, "train/examples", "eval/examples"}
@@ -73,10 +74,11 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
         tables={
             "Data": _side_by_side([{key: fact[key] for key in fact if key.endswith("data")} for fact in facts]),
             "Job": _side_by_side([{key: fact[key] for key in fact if not key.endswith("data")} for fact in facts]),
+            "Software and hardware": _side_by_side([run.start.get("provenance", {}) for run in runs]),
             "Settings": _side_by_side([run.start["settings"] for run in runs]),
         },
     )
-    write_text(output, page.encode(errors="replace").decode())  # a file's name may not be Unicode
+    write_text(output, printable(page))  # a file's name may not be Unicode
 
 
 @functools.cache

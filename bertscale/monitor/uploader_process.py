@@ -14,7 +14,7 @@ from bertscale.monitor.uploader import SECONDS_WHEN_STOPPED, UploaderArgs
 
 def _main(args: UploaderArgs) -> None:
     # A launcher signals a rank together with its children, and the rank then still has a last step to log.
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
         signal.signal(number, signal.SIG_IGN)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("bertscale: %(levelname)s %(message)s"))  # `Uploader` relays such lines

@@ -1,10 +1,9 @@
 """Copying a run's files into one W&B run. This runs in the uploader's process, never in the trainer's."""
 
+import functools
 import logging
 import math
 import os
-import shlex
-import shutil
 import signal
 import threading
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import wandb
 
 from bertscale.locks import locked
-from bertscale.monitor import journal
+from bertscale.monitor import journal, wandb_offline
 from bertscale.monitor.journal import Row
 from bertscale.monitor.panels import FILLS, STEP
 from bertscale.monitor.uploader import UploaderArgs
@@ -29,17 +28,26 @@ def follow(args: UploaderArgs, trainer_done: threading.Event) -> None:
     folder.mkdir(exist_ok=True)
     with locked(folder / ".lock", wait=True):  # a killed trainer's uploader may still be finishing
         start = journal.of_kind("start", journal.read_events(folder.parent))[-1]
-        run = _open_run(args, start, folder)
-        if run is not None:
-            _upload(run, args, start, trainer_done)
+        for log in wandb_offline.offline_logs(folder, start["wandb"]["id"]):
+            wandb_offline.mend(log)
+        earlier_logs = wandb_offline.offline_logs(folder, start["wandb"]["id"])
+        run = _open_run(args, start, folder, earlier_logs)
+        if run is None:
+            return
+        if run.offline:
+            last_row = wandb_offline.last_row(earlier_logs, args.project, args.entity)
+        else:
+            last_row = dict(run.summary) if run.resumed else {}
+        _upload(run, args, start, last_row, trainer_done)
 
 
-def _open_run(args: UploaderArgs, start: Row, folder: Path) -> wandb.Run | None:
+def _open_run(args: UploaderArgs, start: Row, folder: Path, earlier_logs: list[Path]) -> wandb.Run | None:
     """Open the W&B run online if that is allowed and works, and otherwise offline. Return None if W&B is disabled."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    # Tables are staged here rather than under a node's home, so that the run folder can be synced from anywhere.
+    # Artifacts are staged here, since a node's home may be small or read-only.
     os.environ.setdefault("WANDB_DATA_DIR", str(folder / "staged"))
     os.environ.pop("WANDB_SERVICE", None)
+    os.environ["WANDB_RUN_ID"] = start["wandb"]["id"]  # under `wandb agent`, the client takes its id only from here
     if args.mode != "auto":
         os.environ["WANDB_MODE"] = args.mode
     mode = wandb.setup().settings.mode  # `wandb offline` and `wandb disabled` leave theirs in a settings file
@@ -56,15 +64,14 @@ def _open_run(args: UploaderArgs, start: Row, folder: Path) -> wandb.Run | None:
         except wandb.Error as error:
             logger.warning(f"W&B could not go online: {' '.join(str(error).split())}")
             wandb.teardown()  # its service would refuse the same id a second time
-    # An offline run cannot be continued, so each start writes the whole history again, in place of the last one's.
-    for superseded in [*folder.glob(f"offline-run-*-{start['wandb']['id']}*"), folder / "staged"]:
-        shutil.rmtree(superseded, ignore_errors=True)
     run = _init(args, start, online=False)
-    logger.info(f"W&B is offline{reason}. To upload this run: wandb sync {shlex.quote(run.settings.sync_dir)}")
+    command = wandb_offline.sync_command(Path(run.settings.sync_file), bool(earlier_logs))
+    logger.info(f"W&B is offline{reason}. To upload this run: {command}")
     return run
 
 
 def _init(args: UploaderArgs, start: Row, online: bool) -> wandb.Run:
+    @functools.cache  # a second SIGINT would end the trainer before it has saved
     def stop_trainer() -> None:
         if os.getppid() == args.trainer_pid:
             logger.warning("Stop was pressed in W&B.")
@@ -75,11 +82,11 @@ def _init(args: UploaderArgs, start: Row, online: bool) -> wandb.Run:
         project=args.project,
         entity=args.entity,
         job_type=start["job"],
-        config=start["settings"] | {"facts": start["facts"]},
+        config=start["settings"] | {"facts": start["facts"], "provenance": start["provenance"]},
         allow_val_change=True,
         dir=args.run,
         mode="online" if online else "offline",
-        resume="allow" if online else None,
+        resume="allow",  # offline too: `wandb sync` then adds this log to the earlier ones
         settings=wandb.Settings(
             console="off",
             quiet=True,
@@ -92,34 +99,40 @@ def _init(args: UploaderArgs, start: Row, online: bool) -> wandb.Run:
     )
 
 
-def _upload(run: wandb.Run, args: UploaderArgs, start: Row, trainer_done: threading.Event) -> None:
+def _upload(run: wandb.Run, args: UploaderArgs, start: Row, last_row: Row, trainer_done: threading.Event) -> None:
+    """`last_row` is the last that W&B has from earlier processes, or is empty."""
     # W&B drops a row whose own step goes backwards, as ours does at a restart, so ours is an ordinary column.
     run.define_metric(STEP)
     run.define_metric("*", step_metric=STEP)
-    sent_until = min(run.summary.get(STEP, -1), args.last_step) if run.resumed else -1
-    alerted_until = args.launch_time if run.resumed else 0
+    folder = Path(args.run)
+    last_step = min(last_row.get(STEP, -1), args.last_step)
+    sent_until = journal.unchanged_until(folder, last_step, since=last_row.get("_timestamp", math.inf))
+    alerted_until = args.launch_time if last_row else 0
 
-    metrics = journal.Reader(Path(args.run) / journal.METRICS)
-    events = journal.Reader(Path(args.run) / journal.EVENTS)
+    metrics = journal.follow_metrics(folder, after=sent_until)
+    events = journal.Reader(folder / journal.EVENTS)
     fills: dict[int, list[Row]] = {}
-    finish = None
-    last_round = False
-    while not last_round:
-        last_round = trainer_done.wait(SECONDS_BETWEEN_READS)
-        rows = list(metrics.new_rows())  # first, since a row's fills are written before it
+    finish: Row = {}
+
+    def read_events() -> None:
         for event in events.new_rows():
             if event["event"] == "fills" and event["step"] > sent_until:
                 fills[event["step"]] = event["fills"]
             elif event["event"] == "alert" and event["time"] > alerted_until:
                 run.alert(event["title"], f"At step {event['step']:,}: {event['text']}", "WARN", wait_duration=300)
             elif event["event"] == "finish" and event["time"] >= start["time"]:
-                finish = event
-        for row in rows:
-            if row["step"] > sent_until:
-                values = {key: math.nan if value is None else value for key, value in row.items()}
-                if row["step"] in fills:
-                    values[FILLS] = _table(fills.pop(row["step"]))
-                run.log(values)
+                finish.update(event)
+
+    last_round = False
+    while not last_round:
+        last_round = trainer_done.wait(SECONDS_BETWEEN_READS)
+        for row in metrics.new_rows():
+            read_events()  # a row's fills are written before it
+            values = {key: math.nan if value is None else value for key, value in row.items()}
+            if row["step"] in fills:
+                values[FILLS] = _table(run, row["step"], fills.pop(row["step"]))
+            run.log(values)
+        read_events()
 
     if finish and finish["model"] and args.log_model:
         artifact = wandb.Artifact(f"model-{run.id}", type="model", metadata={STEP: finish["step"]})
@@ -128,6 +141,10 @@ def _upload(run: wandb.Run, args: UploaderArgs, start: Row, trainer_done: thread
     run.finish(exit_code=0 if finish else 1)
 
 
-def _table(fills: list[Row]) -> wandb.Table:
+def _table(run: wandb.Run, step: int, fills: list[Row]) -> wandb.Table:
     rows = [[fill["text"], " ".join(fill["expected"]), " ".join(fill["predicted"])] for fill in fills]
-    return wandb.Table(columns=["text", "expected", "predicted"], data=rows)
+    table = wandb.Table(columns=["text", "expected", "predicted"], data=rows)
+    if run.offline:
+        # Left to `log`, it would also become an artifact, whose absolute path stops the sync of a moved folder.
+        table.bind_to_run(run, FILLS, step)
+    return table

@@ -52,8 +52,21 @@ def offline_folder(run):
 
 def offline_history(run):
     """What `wandb leet history` prints of the run's one offline folder."""
-    command = [WANDB_CORE, "leet", "history", "--keys", "*", "--limit", "1000", offline_folder(run)]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    (history,) = offline_histories(run)
+    return history
+
+
+def offline_histories(run):
+    """What it prints of each offline folder that it can read, oldest first."""
+    command = [WANDB_CORE, "leet", "history", "--no-observability", "--keys", "*", "--limit", "1000"]
+    answers = [subprocess.run([*command, log], capture_output=True) for log in sorted(run.glob("wandb/off*/*.wandb"))]
+    return [json.loads(answer.stdout) for answer in answers if answer.returncode == 0]
+
+
+def offline_rows(run):
+    """The latest row of each step, over all offline folders."""
+    rows = [row for history in offline_histories(run) for row in without_wandb_keys(history["rows"])]
+    return list({row["step"]: row for row in rows}.values())
 
 
 def offline_records(run, kind):

@@ -18,13 +18,15 @@ def test_a_log_file_gets_a_line_every_half_minute_and_at_each_evaluation(said, m
     display = console.ProgressDisplay(start_step=1000, total_steps=1008)
     for step in range(1001, 1009):
         display.advance(step)
-        scores = {"eval/mlm_loss": 3.14159, "eval/examples": 20000} if step == 1005 else {}
+        scores = {"eval/mlm_loss": 3.14159, "eval/wiki/mlm_loss": 2.0, "eval/a/b/c": 1.0, "eval/examples": 20000}
+        scores = scores if step == 1005 else {}
         display.show({"step": step, "train/loss": 2.5, "perf/tokens_per_second": 12345.6, **scores})
     assert said.messages == [
         "step 1,001/1,008  loss 2.500  12,346 tokens/s",
         "step 1,004/1,008  loss 2.500  12,346 tokens/s  40s left",
+        "step 1,005/1,008  loss 2.500  12,346 tokens/s  30s left",
         "step 1,005/1,008  eval: mlm_loss 3.142  examples 20,000",
-        "step 1,007/1,008  loss 2.500  12,346 tokens/s  10s left",
+        "step 1,005/1,008  eval wiki: mlm_loss 2",
         "step 1,008/1,008  loss 2.500  12,346 tokens/s",
     ]
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -10,11 +11,13 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+import torch
 
+from bertscale import __version__
 from bertscale.train.metrics import StepResult, performance, under
 from tests import tiny
 from tests.helpers import ROOT, bertscale, is_gone, wait_for
-from tests.monitor.runs import events, offline_history, read_lines, without_wandb_keys
+from tests.monitor.runs import events, offline_histories, offline_history, offline_rows, read_lines
 from tests.monitor.stand_in import KEY
 
 STEPS = 60
@@ -46,16 +49,19 @@ def resumed(tmp_path_factory):
     wait_for(lambda: all(map(is_gone, children)))
     first = offline_history(run)
     done = bertscale(*words, env=env)
-    return SimpleNamespace(run=run, first=first, output=log.read_text() + done.stdout + done.stderr)
+    output = log.read_text() + done.stdout + done.stderr
+    return SimpleNamespace(run=run, first=first, output=output, command=trainer.args)
 
 
 def test_wandb_has_every_step_under_one_id_equal_to_metrics_jsonl(resumed):
-    rows, history = read_lines(resumed.run / "metrics.jsonl"), offline_history(resumed.run)
+    rows = read_lines(resumed.run / "metrics.jsonl")
+    first, second = offline_histories(resumed.run)
     assert [row["step"] for row in rows] == list(range(1, STEPS + 1))
-    assert without_wandb_keys(history["rows"]) == rows
-    assert history["run_id"] == resumed.first["run_id"]
+    assert offline_rows(resumed.run) == rows
+    assert second["run_id"] == first["run_id"]
     assert 10 <= events(resumed.run, "start")[1]["step"] < STEPS
-    assert [row["step"] for row in history["rows"] if "eval/filled_masks.nrows" in row] == list(range(6, STEPS + 1, 6))
+    with_fills = {row["step"] for row in first["rows"] + second["rows"] if "eval/filled_masks.nrows" in row}
+    assert with_fills == set(range(6, STEPS + 1, 6))
 
 
 def test_wandb_of_a_killed_trainer_takes_its_last_steps_before_it_ends(resumed):
@@ -66,7 +72,7 @@ def test_every_panel_of_the_workspace_names_a_metric_that_is_logged(resumed, ser
     bertscale("dashboard", "entity=team")
     sections = json.loads(server.sent("UpsertView2")[0]["spec"])["section"]["panelBankConfig"]["sections"]
     panels = [panel for section in sections for panel in section["panels"]]
-    logged = {key.partition(".")[0] for key in offline_history(resumed.run)["keys"]}
+    logged = {key.partition(".")[0] for key in resumed.first["keys"]}
     step = StepResult(True, 0.0, 0.0, {}, set(), 1, 1.0, 1.0, 0.0, np.ones(1), 0.0)
     logged |= under("perf", performance([step], peak_flops=1.0)).keys()  # as on a GPU, whose peak is known
 
@@ -88,6 +94,16 @@ def test_the_manual_names_every_logged_key(resumed):
 def test_no_key_is_written_to_the_run_folder_or_the_log(resumed):
     assert "wandb sync" in resumed.output and KEY not in resumed.output
     assert not [path for path in resumed.run.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_each_start_records_its_command_versions_and_hardware(resumed):
+    for start in events(resumed.run, "start"):
+        provenance = start["provenance"]
+        assert shlex.split(provenance["command"]) == resumed.command
+        assert provenance["versions"]["torch"] == torch.__version__
+        assert provenance["versions"]["bertscale"] == __version__
+        assert provenance["hardware"]["cores"] == os.cpu_count()
+    assert torch.__version__ in (resumed.run / "report.html").read_text(encoding="utf-8")
 
 
 def test_the_run_wrote_its_report(resumed):

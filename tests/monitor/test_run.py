@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import resource
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 
+from bertscale import guest
 from bertscale.errors import UserError
 from tests.monitor.runs import FILL, events, log_steps, monitor, read_lines
 
@@ -111,3 +113,22 @@ def test_the_trainers_process_imports_neither_wandb_nor_torch_for_monitoring():
     """With no torch there can be no device synchronisation either."""
     code = "import sys, bertscale.monitor.run; print(sorted({'wandb', 'torch'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_the_record_of_a_start_holds_no_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_first_secret")
+    monkeypatch.setenv("USE_TOKEN", "1")
+    words = ["init=hf_first_secret", "data=s3://id:second/secret@bucket/a", "deepspeed.comet.api_key=third_secret"]
+    monkeypatch.setattr(sys, "orig_argv", ["bertscale", "train", *words, "train.tokens=1", "tokenizer=a b"])
+    settings = {"input": ["s3://id:second/secret@bucket/a"], "deepspeed": {"comet": {"api_key": "third_secret"}}}
+    with guest.as_command(), monitor(tmp_path, settings=settings, facts={"data": "hf_first_secret"}) as run:
+        run.finish(None)
+    monkeypatch.setattr(sys, "orig_argv", ["python", "mine.py", "--login", "fourth_secret"])
+    with monitor(tmp_path) as run:
+        run.finish(None)
+
+    assert events(tmp_path, "start")[0]["provenance"]["command"] == (
+        "bertscale train 'init=***' 'data=s3://***@bucket/a' 'deepspeed.comet.api_key=***' "
+        "train.tokens=1 'tokenizer=a b'"
+    )
+    assert not [path for path in tmp_path.iterdir() if re.search(r"[_/]secret", path.read_text(encoding="utf-8"))]

@@ -3,6 +3,7 @@
 import json
 import math
 import multiprocessing
+import os
 import signal
 import socket
 import subprocess
@@ -19,8 +20,9 @@ from tests.monitor.runs import (
     log_steps,
     monitor,
     offline_folder,
-    offline_history,
+    offline_histories,
     offline_records,
+    offline_rows,
     read_lines,
     without_wandb_keys,
 )
@@ -30,7 +32,7 @@ from tests.monitor.stand_in import KEY
 def assert_offline_run_is_whole(run, steps):
     rows = read_lines(run / "metrics.jsonl")
     assert [row["step"] for row in rows] == list(range(1, steps + 1))
-    assert without_wandb_keys(offline_history(run)["rows"]) == rows
+    assert offline_rows(run) == rows
 
 
 def uploader_and_service(run, said):
@@ -40,22 +42,56 @@ def uploader_and_service(run, said):
     return process, service
 
 
-def test_a_resumed_offline_run_is_one_history_that_syncs_as_told(tmp_path, said, server):
-    with monitor(tmp_path, "offline") as first:
-        log_steps(first, 1, 15)
-    first_id = offline_history(tmp_path)["run_id"]
-    with monitor(tmp_path, "offline", start_step=10) as second:
-        log_steps(second, 11, 20, speed=200.0)
-        second.finish(None)
+def sync_as_told(said, written_in, moved_to):
+    command = next(text for text in reversed(said.messages) if "wandb sync" in text).partition("this run: ")[2]
+    command = command.replace(str(written_in), str(moved_to))
+    done = subprocess.run(f"{sys.executable} -m {command}", shell=True, capture_output=True, timeout=120, cwd=moved_to)
+    assert done.returncode == 0 and b"ERROR" not in done.stderr, done.stderr
 
-    assert_offline_run_is_whole(tmp_path, 20)
-    history = offline_history(tmp_path)
-    assert (history["run_id"], history["axes"]["train/loss"], history["state"]) == (first_id, "step", "finished")
+
+def test_each_offline_start_adds_only_its_own_rows_and_all_sync_as_one_run_from_elsewhere(tmp_path, said, server):
+    folder = tmp_path / "a run"
+    with monitor(folder, "offline") as first:
+        log_steps(first, 1, 14)
+        first.log(15, {"train/loss": 0.1}, [FILL])
+    (first_log,) = folder.glob("wandb/offline-run-*/*.wandb")
+    written = first_log.read_bytes()
+    with monitor(folder, "disabled", start_step=10) as unseen:  # it runs steps again that the first log has
+        log_steps(unseen, 11, 18, speed=200.0)
+    with monitor(folder, "offline", start_step=17) as last:
+        log_steps(last, 18, 20, speed=300.0)
+        last.finish(None)
+
+    assert first_log.read_bytes() == written
+    histories = offline_histories(folder)
+    assert [[row["step"] for row in one["rows"]] for one in histories] == [[*range(1, 16)], [*range(11, 21)]]
+    assert (histories[1]["axes"]["train/loss"], histories[1]["state"]) == ("step", "finished")
     assert not server.requests
 
-    words = said.messages[-1].partition("To upload this run: ")[2].split()
-    subprocess.run([sys.executable, "-m", *words], check=True, capture_output=True, timeout=120, cwd=tmp_path)
-    assert without_wandb_keys(server.history(first_id)) == read_lines(tmp_path / "metrics.jsonl")
+    moved = folder.rename(tmp_path / "b run")
+    sync_as_told(said, folder, moved)
+    (run_id,) = server.files
+    latest = {row["step"]: row for row in without_wandb_keys(server.history(run_id))}
+    assert list(latest.values()) == read_lines(moved / "metrics.jsonl")
+    assert [name for sent in server.sent("CreateRunFiles") for name in sent["files"] if "filled_masks" in name]
+
+
+def test_what_a_dead_node_did_not_flush_is_written_by_the_next_start(tmp_path, said, server):
+    with monitor(tmp_path, "offline") as first:
+        log_steps(first, 1, 400)
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    os.truncate(log, 32_768)  # W&B writes whole blocks, and a row may lie in two
+    empty = tmp_path / "wandb" / "offline-run-20200101_000000" / log.name  # of a start that died at once
+    empty.parent.mkdir()
+    empty.touch()
+    with monitor(tmp_path, "offline", start_step=400, total_steps=401) as second:
+        log_steps(second, 401, 401)
+        second.finish(None)
+
+    assert 1 < offline_histories(tmp_path)[1]["rows"][0]["step"] < 400
+    sync_as_told(said, tmp_path, tmp_path)
+    (run_id,) = server.files
+    assert without_wandb_keys(server.history(run_id)) == read_lines(tmp_path / "metrics.jsonl")
 
 
 def test_settings_facts_masks_alerts_and_the_model_reach_wandb(tmp_path):
@@ -67,10 +103,11 @@ def test_settings_facts_masks_alerts_and_the_model_reach_wandb(tmp_path):
 
     config = {item.key: json.loads(item.value_json) for item in offline_records(tmp_path, "run")[0].config.update}
     assert (config["optimizer"], config["facts"]) == ({"lr": 0.001}, {"data": {"documents": 7}})
+    assert config["provenance"] == events(tmp_path, "start")[0]["provenance"]
     (table,) = offline_folder(tmp_path).rglob("filled_masks*.table.json")
     assert json.loads(table.read_text())["data"] == [["the [MASK] sat on the [MASK]", "cat mat", "dog mat"]]
     assert [alert.title for alert in offline_records(tmp_path, "alert")] == ["Non-finite steps"]
-    (model,) = [artifact for artifact in offline_records(tmp_path, "artifact") if artifact.type == "model"]
+    (model,) = offline_records(tmp_path, "artifact")  # a table that was one too would have an absolute path
     assert [(file.path, file.size) for file in model.manifest.contents] == [("model.safetensors", 7)]
 
 
