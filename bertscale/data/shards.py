@@ -74,7 +74,8 @@ class OpenFiles:
     """Keeps the local files that were read last open. Many readers share one, since a process may open only so many."""
 
     def __init__(self) -> None:
-        self.get = functools.lru_cache(MAX_OPEN_FILES)(functools.partial(storage.open_file, mapped=True))
+        # They are not mapped: a mapped file that is cut in place kills its reader with a bus error.
+        self.get = functools.lru_cache(MAX_OPEN_FILES)(storage.open_file)
 
 
 class ShardReader:
@@ -120,9 +121,12 @@ class ShardReader:
 
     def _read(self, offset: int, size: int) -> bytes:
         try:
-            return self._open_files.get(self._name).read_at(size, offset)
+            data = self._open_files.get(self._name).read_at(size, offset)
         except OSError as error:
             raise UserError(f"The shard {self._name} could not be read: {error}") from error
+        if len(data) < size:
+            raise self._error("was emptied or cut while it was being read")
+        return data
 
     def _error(self, what: str) -> UserError:
         return UserError(f"The shard {self._name} {what}. Copy it again, or make the shards again.")

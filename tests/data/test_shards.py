@@ -144,6 +144,13 @@ def test_a_missing_cut_or_swapped_shard_is_named(folder, harm, message):
         first_reader(folder)
 
 
+def test_a_shard_that_is_emptied_in_place_while_it_is_open_is_named(folder):
+    reader = first_reader(folder)
+    (folder / "train/00000.arrow").write_bytes(b"")
+    with pytest.raises(UserError, match=r"train/00000\.arrow was emptied or cut .* Copy it again"):
+        reader.block(0)
+
+
 def test_a_folder_without_a_usable_manifest_says_why(folder):
     stored = json.loads((folder / "manifest.json").read_text())
     for text, message in [(json.dumps(stored | {"format_version": 2}), "format_version 2"), ("{", "damaged")]:
