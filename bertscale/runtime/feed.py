@@ -1,22 +1,31 @@
 """Splitting examples among ranks and micro-batches, and loading them ahead of need."""
 
 import itertools
+import logging
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from bertscale.errors import Stopped, UserError
 from bertscale.model.loss import LossOutput
 from bertscale.model.packing import Packed
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.hardware import pin, to_device
+from bertscale.storage import retries
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _THREADS = 8  # they hide an object store's latency
 _MICRO_BATCHES_AHEAD = 16
+_SECONDS_BEFORE_LATE = 0.5
+_WAITS_BEFORE_WARNING = 4
+_WAITS_BETWEEN_WARNINGS = 60
 
 
 class Batch(Protocol):
@@ -50,8 +59,15 @@ class MicroBatch(NamedTuple):
     is_dummy: bool
 
 
-Feed = Generator[list[MicroBatch], None, None]
-"""It yields this rank's micro-batches for one step after another."""
+class DataUnavailable(UserError):
+    """Some rank cannot load its examples. All ranks raise this together, so they can still save."""
+
+
+class _LoaderState(NamedTuple):
+    is_ready: bool
+    is_waiting_for_store: bool
+    is_told_to_stop: bool
+    failure: str | None
 
 
 class Evaluator(Protocol):
@@ -86,27 +102,88 @@ def split_across_ranks(start: int, stop: int, cluster: Cluster, micro_batch_size
     return ranges
 
 
-def load_ahead(groups: Iterable[tuple[Load, list[MicroBatchRange]]], cluster: Cluster) -> Feed:
-    """Yield each group's micro-batches. The next groups load while the caller works on this one."""
+class Feed:
+    """A feed yields this rank's micro-batches for one group after another. The next load while one is worked on."""
 
-    def fetch(load: Load, positions: MicroBatchRange) -> MicroBatch:
+    def __init__(self, groups: Iterable[tuple[Load, list[MicroBatchRange]]], cluster: Cluster) -> None:
+        self._groups = iter(groups)
+        self._cluster = cluster
+        self._loading: deque[list[Future[MicroBatch]]] = deque()
+        self._open = ExitStack()
+        self._pool = self._open.enter_context(retries.thread_pool(_THREADS, "loader"))
+
+    def __next__(self) -> list[MicroBatch]:
+        self._load_ahead()
+        if not self._loading:
+            raise StopIteration
+        return [future.result() for future in self._loading.popleft()]
+
+    def close(self) -> None:
+        self._open.close()
+
+    def is_next_ready(self) -> bool:
+        """Wait a moment at most for the next group, and say whether it has loaded without a fault."""
+        if not self._loading:
+            self._load_ahead()
+        futures = self._loading[0] if self._loading else []
+        done, unfinished = wait(futures, _SECONDS_BEFORE_LATE, FIRST_EXCEPTION)
+        return not unfinished and not any(future.exception() for future in done)
+
+    def wait_on_all_ranks(
+        self, heartbeat: Callable[[], None], is_told_to_stop: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Return once every rank has its next group, or raise the same exception on all. Every rank calls this.
+
+        A rank that waited alone would leave the others in a collective, where they could neither save nor stop.
+        """
+        for attempt in itertools.count(1):
+            is_ready = self.is_next_ready()
+            failure = None if is_ready else self._failure()
+            states = self._cluster.gather(
+                _LoaderState(is_ready, retries.is_waiting_for_store(), is_told_to_stop(), failure)
+            )
+            for rank, state in enumerate(states):
+                if state.failure:
+                    raise DataUnavailable(f"On rank {rank}: {state.failure}" if rank else state.failure)
+            if all(state.is_ready for state in states):
+                return
+            held_up = [rank for rank, state in enumerate(states) if state.is_waiting_for_store and not state.is_ready]
+            if not held_up:
+                continue
+            heartbeat()
+            if any(state.is_told_to_stop for state in states):
+                raise Stopped("Stopped while waiting for the object store.")
+            if attempt % _WAITS_BETWEEN_WARNINGS == _WAITS_BEFORE_WARNING:
+                logger.warning(f"Training waits for the object store to give rank {held_up[0]} its examples.")
+
+    def _failure(self) -> str | None:
+        """Say why a group could not be loaded. A fault of the program itself is raised here and now."""
+        for future in filter(Future.done, itertools.chain.from_iterable(self._loading)):
+            try:
+                future.result()
+            except (UserError, OSError) as error:
+                return str(error)
+        return None
+
+    def _load_ahead(self) -> None:
+        while sum(map(len, itertools.islice(self._loading, 1, None))) < _MICRO_BATCHES_AHEAD:
+            group = next(self._groups, None)
+            if group is None:
+                return
+            load, ranges = group
+            self._loading.append([self._pool.submit(self._fetch, load, positions) for positions in ranges])
+
+    def _fetch(self, load: Load, positions: MicroBatchRange) -> MicroBatch:
         batch = load(positions.start, positions.stop)
-        return MicroBatch(pin(batch, cluster.device), positions.is_dummy)
-
-    pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="loader")
-    waiting: deque[list[Future[MicroBatch]]] = deque()
-    try:
-        for load, ranges in groups:
-            waiting.append([pool.submit(fetch, load, positions) for positions in ranges])
-            while (len(waiting) - 1) * len(ranges) >= _MICRO_BATCHES_AHEAD:
-                yield [future.result() for future in waiting.popleft()]
-        while waiting:
-            yield [future.result() for future in waiting.popleft()]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        return MicroBatch(pin(batch, self._cluster.device), positions.is_dummy)
 
 
-def evaluator(forward: Callable[[Batch], dict[str, LossOutput]], cluster: Cluster, micro_batch_size: int) -> Evaluator:
+def evaluator(
+    forward: Callable[[Batch], dict[str, LossOutput]],
+    cluster: Cluster,
+    micro_batch_size: int,
+    heartbeat: Callable[[], None] = lambda: None,
+) -> Evaluator:
     """Return an evaluator that spreads its examples over the ranks of `cluster`."""
 
     @torch.no_grad()
@@ -115,10 +192,14 @@ def evaluator(forward: Callable[[Batch], dict[str, LossOutput]], cluster: Cluste
     ) -> list[T]:
         kept = []
         ranges = split_across_ranks(0, count, cluster, max(1, int(micro_batch_size / relative_length)))
-        for [micro_batch] in load_ahead(((load, [positions]) for positions in ranges), cluster):
-            outputs = forward(to_device(micro_batch.batch, cluster.device))
-            if not micro_batch.is_dummy:
-                kept.append(keep(micro_batch.batch, outputs))
+        groups = [(load, ranges[start : start + _THREADS]) for start in range(0, len(ranges), _THREADS)]
+        with closing(Feed(groups, cluster)) as feed:
+            for _ in groups:
+                feed.wait_on_all_ranks(heartbeat)
+                for micro_batch in next(feed):
+                    outputs = forward(to_device(micro_batch.batch, cluster.device))
+                    if not micro_batch.is_dummy:
+                        kept.append(keep(micro_batch.batch, outputs))
         return list(itertools.chain.from_iterable(cluster.gather(kept)))
 
     return run

@@ -20,7 +20,6 @@ from bertscale.runtime.feed import (
     Load,
     MicroBatchRange,
     count_micro_batches,
-    load_ahead,
     split_across_ranks,
 )
 from bertscale.runtime.gpus import find_gpu
@@ -61,7 +60,7 @@ class Setup:
         return Stepper(self.job, self.engine, heartbeat, requests)
 
     def feed(self, positions: Iterable[Position]) -> Feed:
-        return load_ahead(map(self._share_of_step, positions), self.engine.cluster)
+        return Feed(map(self._share_of_step, positions), self.engine.cluster)
 
     def _share_of_step(self, position: Position) -> tuple[Load, list[MicroBatchRange]]:
         phase = self.job.phases[position.phase]

@@ -33,11 +33,15 @@ class Stepper:
         self._cluster = engine.cluster
         self._heartbeat = heartbeat
         self._requests = requests
+        self._all_have_next_data = False
         self._stopwatch = Stopwatch(engine.cluster.device)
         self._loss_weights = engine.cluster.upload([job.objectives[name].weight for name in sorted(job.objectives)])
 
     def step(self, feed: Feed, lr: float) -> StepResult:
+        """Take a step. If it raises `DataUnavailable` or `Stopped`, it does so on all ranks and has changed nothing."""
         started = time.perf_counter()
+        if not self._all_have_next_data:
+            feed.wait_on_all_ranks(self._heartbeat, lambda: self._requests().get("stop", False))
         micro_batches = next(feed)
         data_wait = time.perf_counter() - started
 
@@ -45,6 +49,11 @@ class Stepper:
         targets = {name: sum(part.targets[name] for part in work) for name in self._job.objectives}
         loss_sums = self._accumulate(micro_batches, targets)
         sums = {f"{name}/targets": count for name, count in targets.items()} | loss_sums
+
+        # The ranks learn by this step's own exchange whether the next can begin, so it needs no other.
+        looked_ahead = time.perf_counter()
+        is_next_ready = feed.is_next_ready()
+        data_wait += time.perf_counter() - looked_ahead
 
         requests = self._requests()
         tokens_by_set = _tokens_by_set(micro_batches)
@@ -56,8 +65,9 @@ class Stepper:
             "busy": data_wait + self._stopwatch.take(),
             **{f"tokens/{name}": count for name, count in tokens_by_set.items()},
         }
-        update = self._engine.step(lr, {**sums, **requests, **costs})
+        update = self._engine.step(lr, {**sums, **requests, **costs, "is_next_ready": is_next_ready})
         by_rank = update.scalars
+        self._all_have_next_data = bool(by_rank["is_next_ready"].all())
         return StepResult(
             applied=update.applied,
             lr=lr,
