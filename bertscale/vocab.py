@@ -1,24 +1,25 @@
-"""`bertscale vocab`: train a vocabulary on a sample of a corpus, or append words to one that exists."""
+"""`bertscale vocab`: train a vocabulary on a corpus or a mixture of corpora, or append words to one that exists."""
 
-import heapq
 import logging
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from bertscale import storage
 from bertscale.config.corpus import VocabConfig
 from bertscale.errors import UserError
 from bertscale.files import atomic, require_empty
-from bertscale.readers.corpus import Document, FilePart, Tally, read_documents
+from bertscale.readers.corpus import FilePart, Tally, read_documents
 from bertscale.readers.detect import detect
-from bertscale.readers.inputs import find_inputs
+from bertscale.readers.inputs import InputFile, find_inputs
+from bertscale.readers.sampling import CorpusSample, mix, sample_corpus
 from bertscale.readers.word_list import read_word_list
-from bertscale.text.tokenizer import load_tokenizer
+from bertscale.text.encoding import CorpusEncoder
+from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.text.wordpiece_training import train_wordpiece
 
 log = logging.getLogger(__name__)
 
-_BYTES_TO_HOLD_A_DOCUMENT = 200
+_MEASURED_BYTES = 500_000  # of each set, for its tokens per word
 
 
 def train_vocab(config: VocabConfig) -> str:
@@ -26,16 +27,17 @@ def train_vocab(config: VocabConfig) -> str:
         raise UserError(f"output={config.output}: a vocabulary is small, and is written to a local folder.")
     output = Path(config.output)
     require_empty(output)
+    table = []
     if config.base and config.add:
         base = load_tokenizer(config.base)
         tokenizer = base.with_words(_read_words(config.add, config.encoding))
         result = f"Added {tokenizer.size - base.size:,} tokens to the {base.size:,} of {config.base}"
     else:
-        tokenizer = train_wordpiece(_sample_corpus(config), config)
+        tokenizer, table = _train_on_mixture(config) if config.mixture else (_train_on_input(config), [])
         result = f"Trained a vocabulary of {tokenizer.size:,} tokens"
     with atomic(output) as partial:
         tokenizer.save(partial)
-    return f"{result}: {output}"
+    return "\n".join([f"{result}: {output}", *table])
 
 
 def _read_words(location: str, encoding: str) -> list[str]:
@@ -47,33 +49,67 @@ def _read_words(location: str, encoding: str) -> list[str]:
     return words
 
 
-def _sample_corpus(config: VocabConfig) -> list[bytes]:
+def _train_on_input(config: VocabConfig) -> Tokenizer:
+    patterns = config.input or []
+    sample, read = _read_sample(find_inputs(patterns), config, f"The input {', '.join(patterns)}")
+    log.info(f"Read {read}. Training on {len(sample.texts):,} distinct ones, {sample.size / 1e6:.1f} MB.")
+    return train_wordpiece(sample.texts, config)
+
+
+def _train_on_mixture(config: VocabConfig) -> tuple[Tokenizer, list[str]]:
+    """Return the tokenizer, and the lines of a table of how well it suits each set."""
+    samples = _sample_sets(config)
+    shares = _shares(config, samples)
+    texts = mix(samples, shares, config.sample_bytes)
+    tokenizer = train_wordpiece([text for part in texts.values() for text in part], config)
+
+    encoder = CorpusEncoder(tokenizer)
+    width = max(map(len, ["set", *samples]))
+    table = [f"{'set':<{width}}   share  MB of text  times read  tokens per word  characters per token   [UNK]"]
+    for name, sample in samples.items():
+        times_read = sum(map(len, texts[name])) / sample.corpus_size
+        measured = [text.decode() for text in sample.fill(min(sample.size, _MEASURED_BYTES))]
+        lines = [line for text in measured for line in text.split("\n")]
+        ids, _, words = encoder.encode(lines)
+        tokens = max(len(ids), 1)
+        table.append(
+            f"{name:<{width}}  {shares[name]:6.1%}  {sample.corpus_size / 1e6:10,.2f}  {times_read:10,.2f}  "
+            f"{len(ids) / words.sum():15.2f}  {sum(map(len, lines)) / tokens:20.2f}  "
+            f"{(ids == tokenizer.unk_id).sum() / tokens:6.1%}"
+        )
+    return tokenizer, table
+
+
+def _sample_sets(config: VocabConfig) -> dict[str, CorpusSample]:
+    """Read each set once. Shares only fall as more sets are read, so no more is kept of one than its share so far."""
+    files = {name: find_inputs(config.mixture[name].data or []) for name in sorted(config.mixture)}
+    samples: dict[str, CorpusSample] = {}
+    for name in files:
+        samples[name], read = _read_sample(files[name], config, f"mixture.{name}.data")
+        log.info(f"{name}: read {read}.")
+        for earlier, share in _shares(config, samples).items():
+            samples[earlier] = samples[earlier].within(max(share * config.sample_bytes, _MEASURED_BYTES))
+    return samples
+
+
+def _shares(config: VocabConfig, samples: Mapping[str, CorpusSample]) -> dict[str, float]:
+    """Return the shares of the sets that have been read: by their weights, or else by their sizes."""
+    weights = {name: member.weight for name, member in config.mixture.items() if member.weight is not None}
+    if not weights:
+        exponent = 1 if config.mixture_exponent is None else config.mixture_exponent
+        weights = {name: sample.corpus_size**exponent for name, sample in samples.items()}
+    total = sum(sorted(weights.values()))
+    return {name: weights[name] / total for name in samples}
+
+
+def _read_sample(files: Sequence[InputFile], config: VocabConfig, subject: str) -> tuple[CorpusSample, str]:
+    """Return a sample of the files, and words for what was read. `subject` names the files in a refusal."""
     tally = Tally()
-    file_parts = [FilePart(source) for source in detect(find_inputs(config.input or []), config)]
-    sample = _sample(read_documents(file_parts, config, tally), int(config.sample_mb * 1e6))
+    file_parts = [FilePart(source) for source in detect(files, config)]
+    sample = sample_corpus(read_documents(file_parts, config, tally), config.sample_bytes)
     for fault in tally.faults:
         log.warning("Skipped %s.", fault)
-    if not sample:
-        raise UserError(f"The input {', '.join(config.input or [])} holds no text.")
+    if not sample.texts:
+        raise UserError(f"{subject} holds no text.")
     dropped = "".join(f", {count:,} dropped as {reason}" for reason, count in tally.dropped.items())
-    megabytes = sum(map(len, sample)) / 1e6
-    log.info(f"Read {tally.read:,} documents{dropped}. Training on {len(sample):,} distinct ones, {megabytes:.1f} MB.")
-    return sample
-
-
-def _sample(documents: Iterable[Document], budget: int) -> list[bytes]:
-    """Keep the distinct documents with the lowest keys that fit in `budget` bytes, whatever order they come in."""
-    texts: dict[int, bytes] = {}
-    highest_first: list[int] = []
-    size = 0
-    cutoff = 1 << 128  # no key from here on can be in the sample
-    for document in documents:
-        key = int.from_bytes(document.key)
-        if key < cutoff and key not in texts:
-            texts[key] = document.text.encode()
-            heapq.heappush(highest_first, -key)
-            size += max(len(texts[key]), _BYTES_TO_HOLD_A_DOCUMENT)
-            while size > budget and len(texts) > 1:
-                cutoff = -heapq.heappop(highest_first)
-                size -= max(len(texts.pop(cutoff)), _BYTES_TO_HOLD_A_DOCUMENT)
-    return list(texts.values())
+    return sample, f"{tally.read:,} documents{dropped}"

@@ -3,6 +3,9 @@ defaults:
   - _self_
 
 input: null  # a file, folder, glob or [list,of,them]; local, s3:// or gs://
+mixture: {}  # in place of input: several corpora, each as mixture.NAME.data=FILES and mixture.NAME.weight=W.
+             # Weights are shares of the bytes of text. Give every set one, or none; a set of weight 0 is only measured
+mixture_exponent: null  # sets with no weights count by their bytes of text to this power: 1 unless set
 output: ???  # a new folder
 size: 30522  # tokens, the five special ones included
 lowercase: true

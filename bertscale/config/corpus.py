@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, MinLen
 
+from bertscale.config.mixture import SetConfig, check_mixture
 from bertscale.config.types import Count, Fraction, NonNegativeInt, Positive, Text
 from bertscale.errors import UserError
 
@@ -47,8 +48,15 @@ class ReadConfig:
 
 
 @dataclass(frozen=True)
+class CorpusSetConfig(SetConfig):
+    data: Inputs | None = None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
 class VocabConfig(ReadConfig):
     input: Inputs | None
+    mixture: dict[str, CorpusSetConfig]
+    mixture_exponent: Fraction | None
     output: Text
     size: Annotated[int, Ge(16), Le(10_000_000)]
     lowercase: bool
@@ -60,10 +68,18 @@ class VocabConfig(ReadConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        trains = self.input and not self.base and not self.add
-        appends = self.base and self.add and not self.input
+        trains = bool(self.input) != bool(self.mixture) and not self.base and not self.add
+        appends = self.base and self.add and not self.input and not self.mixture
         if not (trains or appends):
-            raise UserError("`bertscale vocab` needs either input= (to train), or base= and add= (to append words).")
+            raise UserError(
+                "`bertscale vocab` needs either input= (to train), or mixture.NAME.data= (to train on weighted sets), "
+                "or base= and add= (to append words)."
+            )
+        check_mixture("", self.mixture, self.mixture_exponent)
+
+    @property
+    def sample_bytes(self) -> int:
+        return int(self.sample_mb * 1e6)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Settings of a mixture: named shard sets, and how much of the training text each gives."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bertscale.config.types import NonNegative, Text
@@ -24,7 +25,7 @@ def check_set_name(setting: str, name: str) -> None:
         )
 
 
-def check_mixture(prefix: str, mixture: dict[str, SetConfig], exponent: float | None) -> None:
+def check_mixture(prefix: str, mixture: Mapping[str, SetConfig], exponent: float | None) -> None:
     """Refuse settings that are missing or would be ignored. `prefix` is what their keys begin with."""
     for name, member in mixture.items():
         check_set_name(f"{prefix}mixture", name)
