@@ -31,7 +31,7 @@ def shard(config: ShardConfig) -> None:
 def check(config: CheckConfig) -> None:
     if _may_have_other_ranks():
         return
-    _require_shards_of_phases(config)
+    _require_data(config)
     _require_model(config.init)
 
 
@@ -41,21 +41,21 @@ def plan(config: PlanConfig) -> None:
             f"measured={config.measured} does not exist. Name a file that holds the output of "
             "`bertscale check format=json`."
         )
-    _require_shards_of_phases(config)
+    _require_data(config)
     _require_model(config.init)
 
 
 def train(config: TrainConfig) -> None:
     if _may_have_other_ranks():
         return
-    _require_shards_of_phases(config)
+    _require_data(config)
     may_resume = Path(config.output, "checkpoints").exists()
     if not may_resume:  # a run that has a checkpoint no longer needs init=
         _require_model(config.init)
 
 
 def evaluate(config: EvaluateConfig) -> None:
-    _require_shards(config.data)
+    _require_data(config)
     _require_model(config.init)
 
 
@@ -91,9 +91,10 @@ def _is_missing(location: str) -> bool:
     return not storage.is_remote(location) and not storage.exists(location)
 
 
-def _require_shards_of_phases(config: TrainConfig) -> None:
-    for location in config.shard_locations():
+def _require_data(config: TrainConfig | EvaluateConfig) -> None:
+    for location in [*config.shard_locations(), *config.validation.values()]:
         _require_shards(location)
+    _require_inputs(config.minimal_pairs.data or [])
 
 
 def _require_shards(location: str | None) -> None:

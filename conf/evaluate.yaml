@@ -1,6 +1,14 @@
+defaults:
+  - _scoring
+  - _self_
+
 init: ???  # a Hub id or model folder
-data: ???  # the folder that `bertscale shard` wrote
+data: null  # the folder that `bertscale shard` wrote; or set mixture, validation or minimal_pairs.data
+mixture: {}  # in place of data: a run's mixture.NAME.data=SHARDS and mixture.NAME.weight=W, for its overall loss too
+mixture_exponent: null  # sets with no weights count by their tokens of text to this power: 1 unless set
+minimal_pairs:
+  limit: null  # the most pairs to score, the same share of each file
 train:
-  eval_examples: 20000  # the most validation examples to score
+  eval_examples: 20000  # the most validation examples to score of each set
   micro_batch_size: 32  # examples in one forward pass
   precision: auto  # fp32, bf16, fp16, or auto: bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU

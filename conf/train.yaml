@@ -3,6 +3,7 @@ defaults:
   - optimizer: adamw
   - zero: stage1
   - _loop
+  - _scoring
   - _wandb
   - _self_
   - recipe: paper
@@ -25,7 +26,10 @@ train:
   batch_warmup_steps: null  # the steps that this takes
   warmup: 0.01  # the fraction of the steps over which the learning rate rises
   eval_every: 10000  # steps; the last step is always evaluated
-  eval_examples: 20000  # the most validation examples to score; 0 for none
+  eval_examples: 20000  # the most validation examples to score of each set; 0 for none
+  eval_at_start: false  # also score the model before its first step, in a row for step 0
+minimal_pairs:
+  limit: 2000  # the most pairs to score, the same share of each file; null for all
 objective:
   masks: stored  # those in the shards, or dynamic masking, drawn anew at every reading: token, word or span
   mask_rate: null  # the share of tokens that dynamic masking hides; that of the shards, unless set

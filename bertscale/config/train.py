@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le
 
+from bertscale.config.evaluation import MinimalPairsConfig, check_scored_names
 from bertscale.config.loop import LoopConfig, Precision, StepConfig
 from bertscale.config.mixture import SetConfig, check_mixture
 from bertscale.config.monitor import WandbConfig
@@ -62,6 +63,7 @@ class PretrainingStepConfig(StepConfig):
     hours: Positive | None
     eval_every: Count
     eval_examples: NonNegativeInt
+    eval_at_start: bool
     initial_batch_size: Count | None
     batch_warmup_steps: Annotated[int, Ge(1), Le(10_000_000)] | None
 
@@ -123,6 +125,8 @@ class TrainConfig(LoopConfig):
     train: PretrainingStepConfig
     objective: ObjectiveConfig
     phases: dict[str, PhaseConfig]
+    validation: dict[str, Text]
+    minimal_pairs: MinimalPairsConfig
 
     def __post_init__(self) -> None:
         if self.train.hours is not None and self.train.tokens is not None:
@@ -131,6 +135,9 @@ class TrainConfig(LoopConfig):
             raise UserError("train.hours needs a run of one phase. `bertscale plan` estimates the hours of several.")
         for section, phase in self.all_phases().items():
             self._check_phase(section, phase)
+            check_scored_names(self.validation, phase.mixture)
+        if self.validation and not self.train.eval_examples:
+            raise UserError("With train.eval_examples=0, no set under validation would be scored. Leave out either.")
 
     def _check_phase(self, section: str, phase: PhaseConfig) -> None:
         prefix = phase_key(section, "data").removesuffix("data")
@@ -194,8 +201,27 @@ class EvaluationStepConfig:
 @dataclass(frozen=True)
 class EvaluateConfig:
     init: Text
-    data: Text
+    data: Text | None
+    mixture: dict[str, SetConfig]
+    mixture_exponent: Fraction | None
+    validation: dict[str, Text]
+    minimal_pairs: MinimalPairsConfig
     train: EvaluationStepConfig
+
+    def __post_init__(self) -> None:
+        if self.data and self.mixture:
+            raise UserError("Set data= or mixture.NAME.data=, not both.")
+        if not (self.data or self.mixture or self.validation or self.minimal_pairs.data):
+            raise UserError(
+                "`bertscale evaluate` needs data=, or something else to score: validation.NAME=SHARDS for each of "
+                "several sets, or minimal_pairs.data=FILES."
+            )
+        check_mixture("", self.mixture, self.mixture_exponent)
+        check_scored_names(self.validation, self.mixture)
+
+    def shard_locations(self) -> list[str]:
+        """List the shards of the overall figures."""
+        return list(filter(None, [self.data, *(member.data for member in self.mixture.values())]))
 
 
 @dataclass(frozen=True)

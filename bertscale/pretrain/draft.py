@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bertscale.config.evaluation import MinimalPairsConfig
 from bertscale.config.plan import DraftConfig
 from bertscale.config.train import TrainConfig
 from bertscale.data.manifest import load_shard_tokenizer
@@ -43,6 +44,13 @@ def as_train_config(config: TrainConfig, **changes: Any) -> TrainConfig:
     return TrainConfig(**settings | changes)
 
 
+def without_scoring(config: TrainConfig) -> TrainConfig:
+    """Made-up shards have no validation examples, and may have a made-up tokenizer."""
+    train = dataclasses.replace(config.train, eval_examples=0, eval_at_start=False)
+    no_pairs = MinimalPairsConfig(None, limit=None, good_field=None, bad_field=None, format="auto", encoding="auto")
+    return dataclasses.replace(config, train=train, validation={}, minimal_pairs=no_pairs)
+
+
 def _with_shards(config: DraftConfig, folder: Path) -> TrainConfig:
     if all(phase.has_shards for phase in config.all_phases().values()):
         return as_train_config(config)
@@ -59,7 +67,7 @@ def _with_shards(config: DraftConfig, folder: Path) -> TrainConfig:
         for number, (name, phase) in enumerate(config.phases.items())
     }
     data = config.data if config.data or config.mixture else made_up("first", config.max_length or FIRST_LENGTH)
-    return as_train_config(config, data=data, phases=phases)
+    return without_scoring(as_train_config(config, data=data, phases=phases))
 
 
 def _tokenizer(config: DraftConfig) -> Tokenizer:

@@ -1,49 +1,112 @@
-"""Scoring a model on validation shards: during pretraining, and as `bertscale evaluate`."""
+"""What a model is scored on, in each phase of pretraining and by `bertscale evaluate`."""
 
-import itertools
-from collections.abc import Callable
-from typing import Any
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from bertscale.config.train import EvaluateConfig
-from bertscale.data.manifest import Manifest, load_shard_tokenizer, read_manifest
-from bertscale.data.order import ExampleStream
+from bertscale.config.train import EvaluateConfig, TrainConfig
+from bertscale.data.manifest import Manifest, read_manifest
+from bertscale.data.mixture import ShardSet
 from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
 from bertscale.model.fill_mask import load_masked_model
 from bertscale.model.folder import open_model
-from bertscale.model.loss import LossOutput, sums_of
-from bertscale.model.pretraining import PretrainingBatch
-from bertscale.pretrain.batches import collate
+from bertscale.pretrain.minimal_pairs import EncodedPairs, load_minimal_pairs, score_minimal_pairs
 from bertscale.pretrain.objectives import pretraining_objectives
+from bertscale.pretrain.sets import data_key, weigh
+from bertscale.pretrain.validation import Validation
 from bertscale.runtime import hardware
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.faults import explaining_faults
 from bertscale.runtime.feed import Evaluator, evaluator
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.train import metrics
-from bertscale.train.job import Evaluation, Objective, loss_weights
+from bertscale.train.job import Evaluation, Objective
 
-NUM_FILLS = 8
+logger = logging.getLogger(__name__)
+
+_USUAL_LENGTH = 128  # what `train.micro_batch_size` is taken to be for, where there are no shards
+_FEW_DOCUMENTS = 10
+
+
+@dataclass(frozen=True)
+class Scorer:
+    validation: Validation
+    pairs: EncodedPairs | None
+    max_length: int  # of the examples that the evaluator's micro-batches are sized for
+
+    def __call__(self, run: Evaluator) -> Evaluation:
+        held_out = self.validation.score(run, self.max_length)
+        if self.pairs is None:
+            return held_out
+        return replace(held_out, metrics=held_out.metrics | score_minimal_pairs(self.pairs, run, self.max_length))
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, float]:
-    manifest = read_manifest(config.data)
-    tokenizer = load_shard_tokenizer(config.data)
     folder = open_model(config.init)
-    if load_tokenizer(config.init).fingerprint != tokenizer.fingerprint:
-        raise other_tokenizer(config.data, config.init)
-    check_length(config.data, manifest, folder.config, config.init)
+    tokenizer = load_tokenizer(config.init)
+    manifests = {location: read_manifest(location) for location in config.shard_locations()}
+    weighed = weigh(config.data, config.mixture, config.mixture_exponent, manifests)
+    for one in weighed:
+        if one.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
+            raise other_tokenizer(one.location, config.init)
+        check_length(one.location, one.manifest, folder.config, config.init)
+        if not _has_validation(one):
+            raise UserError(_nothing_held_out(data_key("train", one), one))
+    sets = [*weighed, *_scored_only(config.validation, tokenizer, folder.config, config.init)]
+    pairs = None
+    if config.minimal_pairs.data:
+        pairs = load_minimal_pairs(config.minimal_pairs, tokenizer, folder.config.max_position_embeddings)
+
+    pair_tasks = {one.manifest.settings.get("pair_task") for one in sets if has_pairs(one.manifest)}
+    next_sentence = bool(pair_tasks) and all(has_pairs(one.manifest) for one in weighed)
     with explaining_faults():
-        model = load_masked_model(folder, has_pairs(manifest))
+        model = load_masked_model(folder, next_sentence)
         objectives = pretraining_objectives(folder.config, model.next_sentence)
-        validate = validation(config.data, manifest, tokenizer, config.train.eval_examples, objectives)
-        if validate is None:
-            raise UserError(f"data={config.data} has no validation examples. Shard the corpus with holdout= above 0.")
+        validation = Validation(sets, config.train.eval_examples, tokenizer, objectives, pair_tasks)
+        score = Scorer(validation, pairs, max((one.manifest.max_length for one in sets), default=_USUAL_LENGTH))
         device = hardware.local_device()
         precision = hardware.choose_precision(config.train.precision, device)
         model.to(device, hardware.DTYPES[precision])
-        evaluation = validate(evaluator(model, Cluster(0, 1, device), config.train.micro_batch_size))
+        evaluation = score(evaluator(model, Cluster(0, 1, device), config.train.micro_batch_size))
     return metrics.under("eval", evaluation.metrics)
+
+
+def phase_scorers(
+    config: TrainConfig,
+    sets_by_section: dict[str, list[ShardSet]],
+    tokenizer: Tokenizer,
+    encoder_config: EncoderConfig,
+    objectives: dict[str, Objective],
+) -> dict[str, Scorer | None]:
+    """Return what scores each phase, or None where there is nothing to score.
+
+    A named set is still scored after its last phase, since that is when it is forgotten.
+    """
+    cap = config.train.eval_examples
+    scored_only = list(_scored_only(config.validation, tokenizer, encoder_config, config.init))
+    pairs = None
+    if config.minimal_pairs.data:
+        pairs = load_minimal_pairs(config.minimal_pairs, tokenizer, encoder_config.max_position_embeddings)
+    if cap:
+        _say_what_validation_lacks(sets_by_section)
+
+    pair_tasks = {one.manifest.settings.get("pair_task") for own in sets_by_section.values() for one in own}
+    scorers: dict[str, Scorer | None] = {}
+    by_name: dict[str | None, ShardSet] = {}
+    for section, own in sets_by_section.items():
+        earlier = {name: replace(one, share=0.0) for name, one in by_name.items() if name}
+        by_name = earlier | {one.name: one for one in own}
+        sets = [one for one in (*by_name.values(), *scored_only) if cap and _has_validation(one)]
+        validation = Validation(sets, cap, tokenizer, objectives, pair_tasks)
+        max_length = max(one.manifest.max_length for one in own)
+        scorers[section] = Scorer(validation, pairs, max_length) if sets or pairs else None
+    if config.train.eval_at_start and scorers["train"] is None:
+        raise UserError(
+            "train.eval_at_start=true has nothing to score. It needs validation examples and train.eval_examples "
+            "above 0, or minimal_pairs.data=."
+        )
+    return scorers
 
 
 def has_pairs(manifest: Manifest) -> bool:
@@ -68,56 +131,48 @@ def check_length(data: str, manifest: Manifest, encoder_config: EncoderConfig, i
         )
 
 
-def validation(
-    data: str, manifest: Manifest, tokenizer: Tokenizer, cap: int, objectives: dict[str, Objective]
-) -> Callable[[Evaluator], Evaluation] | None:
-    """Return a function that scores a model, or None if there are no validation examples.
-
-    It scores the same examples, with their stored masks, whatever the run's seed.
-    """
-    count = min(cap, sum(file.rows for file in manifest.validation))
-    stream = ExampleStream(data, manifest.validation, seed=[])
-
-    def load(start: int, stop: int) -> PretrainingBatch:
-        return collate(stream.read(start, stop), next_sentence="nsp" in objectives)
-
-    def validate(run: Evaluator) -> Evaluation:
-        total: dict[str, float] = {}
-        predicted: list[int] = []
-        for sums, predictions in run(load, count, _sums_and_predictions):
-            total = metrics.add(total, sums)
-            predicted += predictions
-        scores = metrics.means(total, loss_weights(objectives)) | {"examples": count}
-        first_examples = load(0, min(count, NUM_FILLS))
-        return Evaluation(scores, _fills(first_examples, predicted, tokenizer))
-
-    return validate if count else None
+def _scored_only(
+    locations: Mapping[str, str], tokenizer: Tokenizer, encoder_config: EncoderConfig, init: str | None
+) -> Iterator[ShardSet]:
+    """Open the sets of `validation.NAME=`, and refuse one that cannot be scored."""
+    for name, location in sorted(locations.items()):
+        one = ShardSet(name, location, read_manifest(location), share=0.0)
+        if one.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"The shards in validation.{name}={location} were made with another tokenizer than the model's, so "
+                "their ids mean other words to it. Shard that text with the same tokenizer=."
+            )
+        check_length(location, one.manifest, encoder_config, init)
+        if not _has_validation(one):
+            raise UserError(_nothing_held_out(f"validation.{name}", one))
+        yield one
 
 
-def _sums_and_predictions(
-    batch: PretrainingBatch, results: dict[str, LossOutput]
-) -> tuple[dict[str, float], list[int]]:
-    sums: dict[str, float] = {f"{name}/targets": count for name, count in batch.num_targets().items()}
-    sums |= {key: float(value) for key, value in sums_of(results).items()}
-    return sums, results["mlm"].outputs.tolist()
+def _has_validation(one: ShardSet) -> bool:
+    return any(file.rows for file in one.manifest.validation)
 
 
-def _fills(batch: PretrainingBatch, predicted: list[int], tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    """Return each example's text, with what its masks hide and what the model took them for."""
-    ids = batch.tokens.input_ids.tolist()
-    assert batch.tokens.output_indices is not None
-    labels = batch.masked_labels.tolist()
-    targets = zip(labels, predicted[: len(labels)], strict=True)
-    masked_indices = batch.tokens.output_indices[batch.masked].tolist()
-    answers = dict(zip(masked_indices, targets, strict=True))
-    fills = []
-    for start, stop in itertools.pairwise(batch.tokens.spans.cu_seqlens.tolist()):
-        shown = [answers[index] for index in range(start, stop) if ids[index] == tokenizer.mask_id]
-        fills.append(
-            {
-                "text": tokenizer.decode(ids[start:stop]),
-                "expected": [tokenizer.backend.id_to_token(label) for label, _ in shown],
-                "predicted": [tokenizer.backend.id_to_token(guess) or "" for _, guess in shown],
-            }
+def _nothing_held_out(key: str, one: ShardSet) -> str:
+    remedy = "Shard the corpus with holdout= above 0."
+    if one.manifest.settings.get("holdout"):
+        remedy = "Its corpus is one document, and holdout= needs two. Shard it with a layout= that parts the text."
+    return f"{key}={one.location} has no validation examples. {remedy}"
+
+
+def _say_what_validation_lacks(sets_by_section: dict[str, list[ShardSet]]) -> None:
+    first_uses: dict[str, tuple[str, ShardSet]] = {}
+    for section, own in sets_by_section.items():
+        for one in own:
+            first_uses.setdefault(one.location, (data_key(section, one), one))
+    few = []
+    for key, one in first_uses.values():
+        documents = one.manifest.counts.get("documents", {}).get("validation")
+        if not _has_validation(one):
+            logger.warning(f"{_nothing_held_out(key, one)} As it is, no held-out loss covers it.")
+        elif documents and documents < _FEW_DOCUMENTS:
+            few.append(f"{key} ({documents})")
+    if few:
+        logger.info(
+            f"Few documents are held out of {', '.join(few)}, so a language or source may have no validation text. "
+            "For more, shard with a higher holdout=."
         )
-    return fills

@@ -11,7 +11,7 @@ from bertscale.data.mixture import MixtureStream, ShardSet, example_shares
 from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
 from bertscale.pretrain.batches import PAPER_MASK_RATE, training_loader
-from bertscale.pretrain.evaluate import check_length, validation
+from bertscale.pretrain.evaluate import check_length, phase_scorers
 from bertscale.pretrain.sets import data_key
 from bertscale.pretrain.streams import Streams
 from bertscale.text.tokenizer import Tokenizer
@@ -29,6 +29,7 @@ def pretraining_phases(
     objectives: dict[str, Objective],
 ) -> Iterator[Phase]:
     next_sentence = "nsp" in objectives
+    scorers = phase_scorers(config, sets_by_section, tokenizer, encoder_config, objectives)
     streams = Streams(config.seed)
     for number, (section, settings) in enumerate(_phase_settings(config, sets_by_section["train"]).items()):
         sets = sets_by_section[section]
@@ -56,7 +57,7 @@ def pretraining_phases(
             warmup=settings.warmup,
             max_length=max(one.manifest.max_length for one in sets),
             load=load,
-            evaluate=validation(sets[0].location, sets[0].manifest, tokenizer, config.train.eval_examples, objectives),
+            evaluate=scorers[section],
             identity=identity,
             optional_identity=optional_identity,
             length_setting=f"{section}.steps",

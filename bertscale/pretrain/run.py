@@ -74,6 +74,7 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
         ),
         phases=phases,
         eval_every=config.train.eval_every,
+        eval_at_start=config.train.eval_at_start,
         init=config.init,
         facts=_facts(sets),
         hours=config.train.hours,

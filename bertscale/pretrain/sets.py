@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterable
 
 from bertscale import storage
-from bertscale.config.train import PhaseConfig, TrainConfig, phase_key
+from bertscale.config.mixture import SetConfig
+from bertscale.config.train import TrainConfig, phase_key
 from bertscale.data.manifest import Manifest, read_manifest
 from bertscale.data.mixture import ShardSet
 from bertscale.errors import UserError
@@ -19,7 +20,10 @@ def open_sets(config: TrainConfig) -> dict[str, list[ShardSet]]:
     for location, manifest in manifests.items():
         if not any(file.rows for file in manifest.train):
             raise UserError(f"{location} has no training examples.")
-    sets = {section: _weigh(settings, manifests) for section, settings in config.all_phases().items()}
+    sets = {
+        section: weigh(settings.data, settings.mixture, settings.mixture_exponent, manifests)
+        for section, settings in config.all_phases().items()
+    }
     _check_tokenizers(sets)
     for section, members in sets.items():
         _check_pair_task_of_phase(section, members)
@@ -33,14 +37,17 @@ def data_key(section: str, one: ShardSet) -> str:
     return phase_key(section, "data" if one.name is None else f"mixture.{one.name}.data")
 
 
-def _weigh(settings: PhaseConfig, manifests: dict[str, Manifest]) -> list[ShardSet]:
-    if settings.data:
-        return [ShardSet(None, settings.data, manifests[settings.data], share=1.0)]
-    locations = {name: str(settings.mixture[name].data) for name in sorted(settings.mixture)}
-    weights = {name: member.weight for name, member in settings.mixture.items() if member.weight is not None}
+def weigh(
+    data: str | None, mixture: dict[str, SetConfig], exponent: float | None, manifests: dict[str, Manifest]
+) -> list[ShardSet]:
+    """Return the one set of `data`, or those of `mixture` with their shares. `manifests` are by location."""
+    if data:
+        return [ShardSet(None, data, manifests[data], share=1.0)]
+    locations = {name: str(mixture[name].data) for name in sorted(mixture)}
+    weights = {name: member.weight for name, member in mixture.items() if member.weight is not None}
     if not weights:
-        exponent = 1 if settings.mixture_exponent is None else settings.mixture_exponent
-        weights = {name: _text_size(manifests[location]) ** exponent for name, location in locations.items()}
+        power = 1 if exponent is None else exponent
+        weights = {name: _text_size(manifests[location]) ** power for name, location in locations.items()}
     total = sum(sorted(weights.values()))
     return [
         ShardSet(name, location, manifests[location], weights[name] / total) for name, location in locations.items()

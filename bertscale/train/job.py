@@ -102,6 +102,7 @@ class Job:
     eval_every: int
     init: str | None
     facts: dict[str, Any] = field(default_factory=dict)  # for W&B and the report
+    eval_at_start: bool = False
     hours: float | None = None  # if set, it decides the steps of the one phase
 
     @property

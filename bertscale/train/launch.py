@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -33,7 +34,9 @@ class Outcome:
     evaluation: dict[str, float]  # at the last step
 
     def __str__(self) -> str:
-        scores = "".join(f", {name} {value:.5g}" for name, value in self.evaluation.items())
+        """Give the overall scores, and the main one of each set and of the minimal pairs."""
+        shown = [key for key in self.evaluation if re.fullmatch(r"[^/]+(/mlm_loss|/accuracy)?", key)]
+        scores = "".join(f", {key} {self.evaluation[key]:.5g}" for key in shown)
         return f"{self.model}: {self.steps:,} steps{scores}"
 
 

@@ -64,6 +64,8 @@ class Loop:
 
     def train(self) -> Progress:
         """Go on to the job's last step, which is evaluated and saved."""
+        if self._job.eval_at_start and self._progress.step == 0 < self._job.steps:
+            self._log({}, self._evaluate())
         steps = range(self._progress.step + 1, self._job.steps + 1)
         feed = self._setup.feed(map(self._job.locate, steps))
         for step in steps:

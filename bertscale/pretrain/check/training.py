@@ -14,7 +14,7 @@ from bertscale.config.train import ModelConfig, TrainConfig
 from bertscale.model.config import EncoderConfig
 from bertscale.pretrain.check import kernels
 from bertscale.pretrain.check.report import Finding
-from bertscale.pretrain.draft import as_train_config
+from bertscale.pretrain.draft import as_train_config, without_scoring
 from bertscale.pretrain.run import pretraining_job
 from bertscale.pretrain.synthetic import synthetic_tokenizer, write_synthetic_shards
 from bertscale.runtime import hardware
@@ -58,7 +58,7 @@ class TrainingChecks:
         lengths = np.random.default_rng(0).integers(8, _LENGTH + 1, 256)
         fp16 = {"fp16": config.deepspeed.get("fp16", {}) | {"initial_scale_power": 8}} if precision == "fp16" else {}
         small = as_train_config(
-            config,
+            without_scoring(as_train_config(config)),
             data=write_synthetic_shards(folder, synthetic_tokenizer(500), lengths),
             mixture={},
             mixture_exponent=None,
