@@ -82,3 +82,5 @@ class LoopConfig:
     checkpoint: CheckpointConfig
     faults: FaultsConfig
     wandb: WandbConfig
+    tensorboard: bool
+    tracker: Text | None

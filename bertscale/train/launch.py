@@ -13,6 +13,7 @@ from typing import Any
 
 from bertscale.config.loop import LoopConfig
 from bertscale.monitor.run import Monitor
+from bertscale.monitor.trackers import check_trackers
 from bertscale.runtime import faults, hardware
 from bertscale.runtime.cluster import Cluster, join_cluster
 from bertscale.train import budget, divergence
@@ -132,6 +133,7 @@ def launched(config: LoopConfig) -> Iterator[Launch]:
     """
     stop = faults.StopRequest()
     with joined(config) as cluster, faults.catching_signals(stop):
+        cluster.on_rank_zero(lambda: check_trackers(config.tensorboard, config.tracker))
         yield Launch(cluster, stop)
 
 
@@ -145,4 +147,6 @@ def _monitor(job: Job, config: LoopConfig, run: Path, facts: dict[str, Any], ste
         start_step=step,
         total_steps=job.steps,
         parent=Path(job.init) if job.init else None,
+        tensorboard=config.tensorboard,
+        tracker=config.tracker,
     )

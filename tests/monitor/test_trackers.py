@@ -1,5 +1,6 @@
 """TensorBoard, read back by its own reader, and a function of the user's."""
 
+import contextlib
 import math
 import shutil
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
+from bertscale import api
 from bertscale.errors import UserError
 from bertscale.monitor.trackers import check_trackers
 from tests import tiny
@@ -129,3 +131,20 @@ def test_a_name_that_cannot_be_called_is_refused(users_module, name, message):
     with pytest.raises(UserError, match=message):
         check_trackers(tensorboard=False, tracker=name)
     assert sys.path == path
+
+
+def train_in(folder, *words):
+    with contextlib.chdir(folder):
+        api.train("data=shards", "output=run", *tiny.SETTINGS, *words)
+
+
+def test_trackers_can_be_added_to_a_stored_run(tmp_path, users_module, ranks):
+    tiny.make_shards(tmp_path / "shards")
+    with pytest.raises(UserError, match="cannot be imported"):
+        ranks(2).each(train_in, tmp_path, "tracker=absent:record")
+    assert not (tmp_path / "run").exists()
+    ranks(2).each(train_in, tmp_path, "train.steps=2")
+    ranks(2).each(train_in, tmp_path, "train.steps=4", "tensorboard=true", "tracker=my_tracking:record")
+
+    assert read_lines(tmp_path / "received.jsonl") == read_lines(tmp_path / "run" / "metrics.jsonl")[2:]
+    assert_tensorboard_equals_metrics(tmp_path / "run")
