@@ -311,11 +311,14 @@ def _borrowing_torch() -> AbstractContextManager[None]:
 
 
 def _split_beam_options(words: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]]:
-    """Return the words that are settings, and those that go to Beam."""
-    for word, following in pairwise(words):
+    """Return the words that are settings or Hydra's flags, and those that go to Beam."""
+    from bertscale.config.arguments import parse_arguments
+
+    arguments = parse_arguments(words)
+    for word, following in pairwise(arguments.words):
         is_bare_value = not following.startswith("-") and "=" not in following
         if word.startswith("--") and is_bare_value:
             raise UserError("Join each Beam option to its value, as in --runner=DaskRunner.")
-    overrides = tuple(word for word in words if not word.startswith("--"))
-    beam_options = [word for word in words if word.startswith("--")]
+    overrides = (*arguments.flags(), *(word for word in arguments.words if not word.startswith("--")))
+    beam_options = [word for word in arguments.words if word.startswith("--")]
     return overrides, beam_options

@@ -8,12 +8,19 @@ import textwrap
 from collections.abc import Sequence
 
 from bertscale import __version__, api, guest
-from bertscale.config.groups import describe
-from bertscale.errors import UserError, did_you_mean
+from bertscale.config.arguments import parse_arguments
+from bertscale.config.help import describe
+from bertscale.errors import ShowSettings, UserError, did_you_mean
 from bertscale.terminal import printable
 
 COMMANDS = {name: function for name, function in vars(api).items() if name in api.__all__ and name.islower()}
 HELP = {"-h", "--help"}
+FILES_AND_SWEEPS = """\
+files and sweeps:
+  config=FILE          start from a YAML file, such as RUN/config.yaml; what is typed wins
+  --config-dir DIR     look here too for --config-name NAME, +experiment=NAME and a group's options
+  --cfg job            print the settings and do nothing else; with --resolve, after interpolation
+  --multirun           train or fine-tune once for each combination of key=a,b, in folders under output="""
 
 
 @guest.as_command()
@@ -61,6 +68,24 @@ def _dispatch(words: list[str]) -> object:
         raise UserError(f"'{name}' is not a command.{did_you_mean(name, COMMANDS)} See `bertscale --help`.")
     if HELP & set(overrides):
         return _help(name)
+    try:
+        return _run(name, overrides)
+    except ShowSettings as settings:
+        return str(settings)
+
+
+def _run(name: str, overrides: list[str]) -> object:
+    arguments = parse_arguments(overrides)
+    if arguments.multirun:
+        from bertscale import sweep
+
+        return sweep.multirun(name, arguments)
+    # A script that an agent runs may call bertscale with folders of its own choice, and then types no dashes.
+    has_agents_words = any(word.startswith("--") for word in arguments.words)
+    if has_agents_words and name in ("train", "finetune") and {"WANDB_SWEEP_ID", "WANDB_RUN_ID"} <= os.environ.keys():
+        from bertscale import sweep
+
+        return sweep.agent_trial(name, overrides)
     return COMMANDS[name](*overrides)
 
 
@@ -90,6 +115,7 @@ def _help(name: str) -> str:
         f"usage: bertscale {name} key=value ...\n\n{summary}\n\nexample:\n  {example}\n\n"
         "settings, with their defaults (??? must be given; write a nested one as section.key=value):\n"
         + textwrap.indent(describe(name), "  ")
+        + f"\n\n{FILES_AND_SWEEPS}"
     )
 
 

@@ -27,6 +27,10 @@ class Diverged(UserError):
     exit_status = 65  # EX_DATAERR, by which a job script knows not to queue it again
 
 
+class ShowSettings(Exception):
+    """`--cfg job` asked for a command's settings in place of its work. They are the message, as YAML."""
+
+
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest of `known`, or "" when none is near."""
     nearest = difflib.get_close_matches(typed, list(known), n=1, cutoff=0.5)

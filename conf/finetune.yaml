@@ -24,4 +24,4 @@ train:
   batch_size: 32  # the global batch size: examples per step, over all ranks; 48 for squad2
   warmup: 0.1  # the fraction of the steps over which the learning rate rises
 optimizer:
-  lr: 2.0e-5  # in place of the optimizer's own, below; 5e-5 for squad, squad2 and ner; small models want far more
+  lr: 2.0e-5  # the peak learning rate, with any optimizer; 5e-5 for squad, squad2 and ner; small models want far more

@@ -77,7 +77,7 @@ def test_help_imports_nothing_heavy():
     ("words", "message"),
     [
         ("trian", "Did you mean 'train'"),
-        ("train --data=shards", "write data=shards"),
+        ("train --data shards", "written as data=VALUE"),
         ("shard --runner DaskRunner", "as in --runner=DaskRunner"),
         ("train output=run", "needs data=, or mixture.NAME.data="),
         ("inspect data=nowhere", "nowhere does not exist"),

@@ -1,185 +1,239 @@
-"""From `key=value` words to a checked, frozen dataclass. No Hydra object leaves this file.
-
-Hydra chooses the config groups. Values are read by the type that the schema gives them, not by Hydra's override
-grammar, which trips on paths with spaces, commas, `=` or brackets, and takes `1e5` for a float.
-"""
+"""From files, `key=value` words and keywords to a checked, frozen dataclass. docs/settings.md has the rules."""
 
 import dataclasses
-import functools
 import os
 import re
-import types
-import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
-import hydra
 import pydantic
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from bertscale.config.groups import CONF, choices, groups_of
-from bertscale.errors import UserError, did_you_mean
+from bertscale.config import interpolation, values
+from bertscale.config.arguments import Arguments, Word, parse_arguments, parse_word
+from bertscale.config.schema import type_of
+from bertscale.config.sources import Sources
+from bertscale.config.values import Setting
+from bertscale.errors import ShowSettings, UserError, did_you_mean
 
 Schema = TypeVar("Schema")
 
-# These read command-line words, which are not YAML: a path in a list may hold `: `, `#` or `*` without quotes.
-_LIST_ITEM = re.compile(r"""\s*"[^"]*"|\s*'[^']*'|[^,]+""")
-_QUOTED = re.compile(r"""(["'])(?P<text>(?:(?!\1).)*)\1""")
-_SCIENTIFIC_NOTATION = re.compile(r"[\d.]+e\+?\d{1,2}", re.IGNORECASE)
+SWEEP_SECTION = "hydra.sweeper.params."
+
+
+class MissingSettings(UserError):
+    """A setting that has no default was not given."""
 
 
 def compose(
     schema: type[Schema], command: str, overrides: Sequence[str] = (), settings: Mapping[str, Any] | None = None
 ) -> Schema:
-    """Start from conf/`command`.yaml, then apply `overrides` as typed on a command line, then Python `settings`."""
-    given = [*map(_split, overrides), *_flatten(settings or {})]
-    groups = groups_of(command)
-    chosen = {}
-    for key, value in given:
-        if key in groups:
-            if value not in choices(key):
-                raise UserError(f"{key}={value} is not known. Choose one of: {', '.join(choices(key))}.")
-            chosen[key] = value
-    defaults = _defaults(command, *(f"{group}={choice}" for group, choice in chosen.items()))
-    config = OmegaConf.create(defaults)
-    try:
-        for key, value in given:
-            if key in groups:
-                continue
-            annotation = _type_of(schema, key)
-            if annotation is None:
-                known = [*dict(_flatten(defaults)), *groups]
-                raise UserError(f"'{key}' is not a setting of `bertscale {command}`.{_suggestion(key, known)}")
-            OmegaConf.update(config, key, _parse_value(value, annotation), merge=False)
-        for key in OmegaConf.missing_keys(config):  # a recipe may ask for shards, which `plan` can do without
-            if type(None) in _union_members(_type_of(schema, key)):
-                OmegaConf.update(config, key, None)
-        if missing := sorted(OmegaConf.missing_keys(config)):
-            wanted = " and ".join(f"{key}=" for key in missing)
-            raise UserError(f"`bertscale {command}` needs {wanted}. See `bertscale {command} --help`.")
-        return pydantic.TypeAdapter(schema).validate_python(_to_dict(config, resolve=True))
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    except pydantic.ValidationError as error:
-        raise UserError(_explain(error)) from error
+    """Start from conf/`command`.yaml. Apply the user's files, then `overrides` as typed, then Python `settings`."""
+    arguments = parse_arguments(overrides)
+    if arguments.multirun:
+        raise UserError("--multirun is for the commands `bertscale train` and `bertscale finetune`.")
+    merged = merge(schema, command, arguments, settings or {})
+    merged = {key: setting for key, setting in merged.items() if not key.startswith(SWEEP_SECTION)}
+    if arguments.cfg:
+        raise ShowSettings(_as_yaml(schema, merged, arguments))
+    return _validate(schema, command, _resolve(schema, merged), _unanswered(merged) if command == "train" else [])
 
 
 def as_typed(overrides: Sequence[str], settings: Mapping[str, Any]) -> list[str]:
     """Return the words of a command line that would set the same."""
-    return [*overrides, *(f"{key}={'null' if value is None else value}" for key, value in _flatten(settings))]
+    return [*overrides, *(f"{key}={'null' if value is None else value}" for key, value in values.flatten(settings))]
 
 
-@functools.cache
-def _defaults(command: str, *chosen: str) -> dict[str, Any]:
-    with hydra.initialize_config_dir(str(CONF), version_base=None):
-        return _to_dict(hydra.compose(command, list(chosen)), resolve=False)
+def find_sources(schema: type, command: str, arguments: Arguments, keywords: Mapping[str, Any]) -> Sources:
+    """Return the folders and the file that `--config-dir`, `--config-name` and `config=` name."""
+    folders = [Path(folder).expanduser() for folder in arguments.config_dirs]
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"--config-dir {folder}: there is no such folder.")
+    typed = [word.text for word in map(parse_word, arguments.words) if word.key == "config"]
+    files = [Path(text).expanduser() for text in typed]
+    if keyword := keywords.get("config"):
+        if not isinstance(keyword, str | os.PathLike):
+            raise UserError("config= is the path of a YAML file. Give other settings as keywords of their own.")
+        files = [Path(keyword).expanduser()]
+    if arguments.config_name:
+        files.append(_find_by_name(arguments.config_name, folders))
+    if len(files) > 1:
+        raise UserError("Name one file, by config= or --config-name. Its defaults list can include others.")
+    if files and files[0].is_dir():
+        raise UserError(f"config={files[0]} is a folder. Name a file, such as {files[0] / 'config.yaml'}.")
+    return Sources(schema, command, folders, files[0] if files else None)
 
 
-def _to_dict(config: Any, resolve: bool) -> dict[str, Any]:
-    return typing.cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve))
-
-
-def _split(override: str) -> tuple[str, str]:
-    key, equals, value = override.partition("=")
-    if key.startswith("--"):
-        raise UserError(f"Settings have no dashes in front: write {key.lstrip('-')}={value or 'VALUE'}.")
-    if not equals:
-        raise UserError(f"'{override}' is not of the form key=value. Put a value that holds spaces in quotes.")
-    return key.lstrip("+"), value
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+def merge(schema: type, command: str, arguments: Arguments, keywords: Mapping[str, Any]) -> dict[str, Setting]:
+    """Return each setting by its key, with no interpolation resolved yet."""
+    sources = find_sources(schema, command, arguments, keywords)
+    choices: dict[str, Word] = {}
+    given: list[Setting] = []
+    for word in map(parse_word, arguments.words):
+        if word.key == "config":
+            continue
+        is_nested_parameter = word.prefix == "--" and word.text.startswith("{")
+        if sources.is_choice(word.key, word.text) and not is_nested_parameter:
+            choices[word.key] = word
         else:
-            yield prefix + key, value
+            given += values.from_word(schema, word)
+    for key, value in values.flatten({key: value for key, value in keywords.items() if key != "config"}):
+        if key in sources.groups or (type_of(schema, key) is None and sources.is_choice(key, value)):
+            choices[key] = Word("+", key, str(value))
+        else:
+            given += values.from_python(schema, key, value)
+
+    keeps_hydras_order = bool(arguments.config_name) and sources.has_defaults_list()
+    from_files = sources.settings(list(choices.values()), choices_win=not keeps_hydras_order)
+    own = [setting for setting in from_files if setting.place]
+    variables = {setting.key for setting in own if setting.key.startswith("_")}
+    known = [setting.key for setting in from_files if not setting.place] + list(sources.groups)
+    unknown = [setting for setting in [*own, *given] if setting.key not in variables and not _is_known(schema, setting)]
+    if unknown:
+        raise UserError("\n".join(_explain_unknown(setting, command, known) for setting in unknown))
+    return values.overlay([*from_files, *given])
 
 
-def _suggestion(key: str, known: list[str]) -> str:
+def _find_by_name(name: str, folders: Sequence[Path]) -> Path:
+    for folder in folders:
+        if (path := folder / f"{name.removesuffix('.yaml')}.yaml").is_file():
+            return path
+    raise UserError(f"--config-name {name}: no folder that --config-dir names holds {name.removesuffix('.yaml')}.yaml.")
+
+
+def _is_known(schema: type, setting: Setting) -> bool:
+    kind = type_of(schema, setting.key)
+    if kind is None:
+        return setting.place is not None and setting.key.startswith(SWEEP_SECTION)
+    is_interpolation = not setting.is_literal and str(setting.value).startswith("${")
+    return not kind.is_section or is_interpolation
+
+
+def _explain_unknown(setting: Setting, command: str, known: list[str]) -> str:
     """Offer the nearest setting. A right name in the wrong section (`lr`, `train.lr`) is nearer than any respelling."""
+    key = setting.key
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     inside = [name for name in known if name.startswith(f"{key}.")]
     candidates = same_leaf or inside
-    return f" Did you mean '{candidates[0]}'?" if candidates else did_you_mean(key, known)
+    if key.startswith("hydra."):
+        hint = " Of Hydra's own settings, only hydra.sweeper.params in a file is used."
+    elif key == "experiment":
+        hint = " Name the folder that holds experiment/ with --config-dir."
+    elif setting.place and key.partition(".")[2] in known:
+        hint = f" For '{key.partition('.')[2]}', a file in a group needs `# @package _global_` as its first line."
+    else:
+        hint = f" Did you mean '{candidates[0]}'?" if candidates else did_you_mean(key, known)
+    return setting.blame(f"'{key}' is not a setting of `bertscale {command}`.{hint}")
 
 
-def _union_members(annotation: Any) -> list[Any]:
-    """List the types that an annotation allows: `Count | None` gives [int, NoneType]."""
-    origin = typing.get_origin(annotation)
-    if origin is typing.Annotated:
-        return _union_members(typing.get_args(annotation)[0])
-    if origin in (typing.Union, types.UnionType):
-        return [member for part in typing.get_args(annotation) for member in _union_members(part)]
-    return [annotation]
+def _resolve(schema: type, merged: Mapping[str, Setting]) -> dict[str, Setting]:
+    """Resolve the interpolations, and leave out the variables that only served them."""
+    filled = dict(merged)
+    for key, setting in merged.items():
+        kind = type_of(schema, key)
+        if setting.is_missing and kind and kind.is_optional:  # a recipe may ask for shards, which `plan` can do without
+            filled[key] = Setting(key, None)
+    resolved = {}
+    for key, setting in interpolation.resolve(filled).items():
+        kind = type_of(schema, key)
+        if kind is None:
+            continue
+        value = setting.value
+        if str in kind.members and isinstance(value, int | float) and not merged[key].is_literal:
+            value = str(value)  # as in `name: ${seed}`
+        resolved[key] = dataclasses.replace(setting, value=value if setting.is_missing else values.fit(value, kind))
+    return resolved
 
 
-def _item_type(members: list[Any]) -> Any:
-    """Return the type of the items, if one of these types is a list or a tuple, and otherwise None."""
-    for member in members:
-        if typing.get_origin(member) in (list, tuple):
-            return typing.get_args(member)[0]
-    return None
+def _unanswered(merged: Mapping[str, Setting]) -> list[str]:
+    """Return the keys that ask for a value. A mixture stands in for the `data` beside it."""
+    mixed = {key.partition("mixture.")[0] + "data" for key in merged if "mixture." in key}
+    return [key for key, setting in merged.items() if setting.is_missing and key not in mixed]
 
 
-def _type_of(schema: Any, key: str) -> Any:
-    """Return the type of the single value at a dotted key, or None if the schema has none there."""
-    annotation = schema
-    for name in key.split("."):
-        if dataclasses.is_dataclass(annotation):
-            annotation = typing.get_type_hints(annotation).get(name)
-        elif typing.get_origin(annotation) is dict:
-            annotation = typing.get_args(annotation)[1]
-        elif annotation is not Any:
-            return None
-    return None if dataclasses.is_dataclass(annotation) else annotation
-
-
-def _parse_value(value: Any, annotation: Any) -> Any:
-    """Undo what a command line does to a value. Pydantic then turns text into numbers and booleans."""
-    members = _union_members(annotation)
-    item_type = _item_type(members)
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if isinstance(value, list | tuple):
-        return [_parse_value(item, item_type or Any) for item in value]
-    if not isinstance(value, str):
-        return value
-    if value == "null" and type(None) in members:
-        return None
-    if item_type is not None:
-        return [_parse_value(item, item_type) for item in _split_list(value)]
-    if Any in members or any(typing.get_origin(member) is dict for member in members):
-        return _parse_yaml(value)
-    if quoted := _QUOTED.fullmatch(value):
-        return quoted["text"]
-    if int in members and _SCIENTIFIC_NOTATION.fullmatch(value):
-        return float(value)
-    return os.path.expanduser(value) if value.startswith("~/") else value  # noqa: PTH111 (Path would tidy a glob)
-
-
-def _split_list(text: str) -> list[str]:
-    """Split `[a,b]` into its items. Anything else is one item, and so is the name of a file that exists."""
-    if text.startswith("[") and text.endswith("]") and not os.path.lexists(text):
-        return [item.strip() for item in _LIST_ITEM.findall(text[1:-1])]
-    return [text]
-
-
-def _parse_yaml(text: str) -> Any:
-    """Read a value whose type the schema leaves open. What is not YAML stays text."""
+def _validate(schema: type[Schema], command: str, settings: Mapping[str, Setting], unanswered: list[str]) -> Schema:
+    """Build the dataclass, or say all that is missing or wrong. `unanswered` may be None, as far as its type says."""
+    given = {key: setting for key, setting in settings.items() if not setting.is_missing}
+    missing = set(settings) - set(given)
+    mistakes = {}
     try:
-        return _to_dict(OmegaConf.create(f"value: {text}"), resolve=False)["value"]
-    except yaml.YAMLError:
-        return text
+        config = pydantic.TypeAdapter(schema).validate_python(_nest({key: given[key].value for key in given}))
+    except UserError as error:  # a rule about several settings
+        if not missing:
+            raise UserError(_blame_rule(str(error), given)) from error
+    except pydantic.ValidationError as error:
+        for problem in error.errors():
+            key = _key_at(schema, problem["loc"])
+            if problem["type"] == "missing":
+                missing.add(key)
+            elif not _waits_for_value(setting := given.get(key, Setting(key, None))):
+                reason = problem["msg"].replace("Input", "it")
+                mistakes.setdefault(key, setting.blame(f"{key}={problem['input']}: {reason}."))
+    lines = list(mistakes.values())
+    if missing:
+        wanted = " and ".join(f"{key}=" for key in sorted(missing.union(unanswered)))
+        lines.append(f"`bertscale {command}` needs {wanted}. See `bertscale {command} --help`.")
+    if lines:
+        raise (MissingSettings if missing else UserError)("\n".join(lines))
+    return config
 
 
-def _explain(error: pydantic.ValidationError) -> str:
-    """Say in one line what is wrong with the first setting that Pydantic refused."""
-    first = error.errors()[0]
-    # Past the field names, a location holds list indices and the branches of a union.
-    key = ".".join(part for part in first["loc"] if isinstance(part, str) and re.fullmatch(r"[a-z_0-9]+", part))
-    if first["type"] == "missing":
-        return f"{key}= is needed too."
-    return f"{key}={first['input']}: {first['msg'].replace('Input', 'it')}."
+def _waits_for_value(setting: Setting) -> bool:
+    """An interpolation is left unresolved only where it refers to a missing setting, which is reported itself."""
+    return not setting.is_literal and "${" in str(setting.value)
+
+
+def _key_at(schema: type, location: Sequence[str | int]) -> str:
+    """Past the names of a setting, Pydantic's location holds list indices and the branches of a union."""
+    names = [str(part) for part in location]
+    while len(names) > 1 and type_of(schema, ".".join(names)) is None:
+        names.pop()
+    return ".".join(names)
+
+
+def _blame_rule(message: str, settings: Mapping[str, Setting]) -> str:
+    """Put before a message the line of a user's file that sets the first key in it."""
+    for key in re.findall(r"\w+(?:\.[\w-]+)+|\w+(?==)", message):
+        if key in settings and settings[key].place:
+            return settings[key].blame(message)
+    return message
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        node = nested
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    return nested
+
+
+def _as_yaml(schema: type, merged: Mapping[str, Setting], arguments: Arguments) -> str:
+    """Write what `--cfg job` prints. It is a file that `config=` takes."""
+    settings = _resolve(schema, merged) if arguments.resolve else merged
+    typed = {key: _with_type(schema, setting) for key, setting in settings.items()}
+    package = arguments.package
+    if package in typed and isinstance(typed[package].value, str):
+        return str(typed[package].value)
+    shown: Any = _nest({key: interpolation.as_written(setting) for key, setting in typed.items()})
+    for name in package.split(".") if package else []:
+        if not isinstance(shown, dict) or name not in shown:
+            raise UserError(f"--package {package} is not a section of the settings.")
+        shown = shown[name]
+    return yaml.safe_dump(shown, sort_keys=False).removesuffix("...\n").rstrip("\n")
+
+
+def _with_type(schema: type, setting: Setting) -> Setting:
+    """Turn a string into the number or boolean that it stands for. A wrong value is shown as it was given."""
+    kind = type_of(schema, setting.key)
+    if kind is None or kind.is_text or kind.is_section:
+        return setting
+    try:
+        value = pydantic.TypeAdapter(kind.annotation).validate_python(values.fit(setting.value, kind))
+    except pydantic.ValidationError:
+        return setting
+    return dataclasses.replace(setting, value=value)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from annotated_types import Ge, Gt, Le, MinLen
 
 from bertscale.config.mixture import SetConfig, check_mixture
-from bertscale.config.types import Count, Fraction, NonNegativeInt, Positive, Text
+from bertscale.config.types import Count, Fraction, Name, NonNegativeInt, Positive, Text
 from bertscale.errors import UserError
 
 Inputs = Annotated[list[Text], MinLen(1)]
@@ -30,7 +30,7 @@ class ReadConfig:
 
     format: Format
     layout: Literal["auto", "sentences", "lines", "file", "book", "wikitext", "stream"]
-    text_field: Text | None
+    text_field: Name | None
     encoding: Text
     on_bad_record: Literal["stop", "skip"]
     max_record_mb: Annotated[Positive, Le(1000)]

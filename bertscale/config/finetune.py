@@ -7,7 +7,7 @@ from annotated_types import Ge
 
 from bertscale.config.corpus import Format, check_encoding
 from bertscale.config.loop import LoopConfig, Precision, StepConfig
-from bertscale.config.types import BelowOne, Count, NonNegative, NonNegativeInt, Text
+from bertscale.config.types import BelowOne, Count, Name, NonNegative, NonNegativeInt, Prose, Text
 from bertscale.errors import UserError
 
 Length = Annotated[int, Ge(8)]
@@ -17,8 +17,8 @@ Length = Annotated[int, Ge(8)]
 class TextConfig:
     """How a task's texts are read and cut up."""
 
-    text_field: Text | None
-    pair_field: Text | None
+    text_field: Name | None
+    pair_field: Name | None
     format: Format
     encoding: Text
     max_length: Length | None
@@ -49,7 +49,7 @@ class FinetuneConfig(LoopConfig, TextConfig):
     eval_file: list[Text] | None
     test_file: list[Text] | None
     holdout: BelowOne
-    label_field: Text | None
+    label_field: Name | None
     seeds: list[NonNegativeInt]
     model: DropoutConfig
     train: FinetuningStepConfig
@@ -69,8 +69,8 @@ class FinetuneConfig(LoopConfig, TextConfig):
 @dataclass(frozen=True)
 class PredictConfig(TextConfig):
     init: Text
-    text: Text | None
-    pair: Text | None
+    text: Prose | None
+    pair: Prose | None
     input: list[Text] | None
     output: Text | None
     top_k: Count

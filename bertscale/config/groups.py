@@ -1,6 +1,5 @@
 """The config groups and defaults that conf/ offers. They are read without Hydra, so that `--help` is instant."""
 
-import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ CONF = Path(bertscale.conf.__file__).resolve().parent
 
 
 @dataclass(frozen=True)
-class _Default:
+class Default:
     """An entry of Hydra's defaults list is a group with its choice, or the name of a file to include."""
 
     name: str
@@ -20,19 +19,20 @@ class _Default:
 
 
 @dataclass(frozen=True)
-class _ConfigFile:
-    defaults: list[_Default]
+class ConfigFile:
+    defaults: list[Default]
     body: str  # the file as written, comments included, without what only Hydra reads
+    is_global: bool  # an option whose keys go to the top level, not under its group
 
 
 def groups_of(command: str) -> dict[str, str]:
     """Return each config group of a command, with its default choice."""
     groups: dict[str, str] = {}
-    for default in _read(command).defaults:
-        if default.choice is None:
-            groups |= groups_of(default.name)
-        else:
+    for default in read_config_file(command).defaults:
+        if default.choice is not None:
             groups[default.name] = default.choice
+        elif default.name != "_self_":
+            groups |= groups_of(default.name)
     return groups
 
 
@@ -40,46 +40,28 @@ def choices(group: str) -> list[str]:
     return sorted(path.stem for path in (CONF / group).glob("[!_]*.yaml"))
 
 
-def describe(name: str) -> str:
-    """Return a config file as written, comments included, followed by the files that it draws on."""
-    file = _read(name)
-    sections = [file.body]
-    for default in file.defaults:
-        if default.choice is None:
-            sections.append(describe(str(Path(name).with_name(default.name))))
-        elif not default.name.startswith("/"):  # a recipe's override of a group that is described elsewhere
-            sections.append(_describe_group(default.name, default.choice))
-    return "\n".join(section for section in sections if section)
-
-
-def _describe_group(group: str, choice: str) -> str:
-    heading = f"{group}: {choice}  # one of: {', '.join(choices(group))}"
-    settings = "" if choice == "???" else describe(f"{group}/{choice}")
-    return f"{heading}\n{textwrap.indent(settings, '  ')}".strip()
-
-
-def _read(name: str) -> _ConfigFile:
+def read_config_file(name: str) -> ConfigFile:
     """Parse a file into nodes, whose line numbers let the defaults list be cut out without losing any comment."""
     text = (CONF / f"{name}.yaml").read_text(encoding="utf-8")
     lines = text.split("\n")
     root = yaml.compose(text, yaml.SafeLoader)
-    defaults = []
+    defaults = [Default("_self_")]
     for key, value in root.value if root else []:
         if key.value == "defaults":
-            defaults = [_parse_default(entry) for entry in value.value if entry.value != "_self_"]
+            defaults = [_parse_default(entry) for entry in value.value]
             end = _last_line(value) + 1
             while end < len(lines) and not lines[end]:
                 end += 1
             del lines[key.start_mark.line : end]
     body = "\n".join(line for line in lines if not line.startswith("# @package "))
-    return _ConfigFile(defaults, body.strip())
+    return ConfigFile(defaults, body.strip(), is_global="# @package _global_" in lines)
 
 
-def _parse_default(entry: yaml.Node) -> _Default:
+def _parse_default(entry: yaml.Node) -> Default:
     if isinstance(entry, yaml.ScalarNode):
-        return _Default(entry.value)
+        return Default(entry.value)
     group, choice = entry.value[0]
-    return _Default(group.value.removeprefix("override "), choice.value)
+    return Default(group.value.removeprefix("override "), choice.value)
 
 
 def _last_line(node: yaml.Node) -> int:

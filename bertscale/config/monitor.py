@@ -5,15 +5,15 @@ from typing import Annotated, Literal
 
 from annotated_types import MinLen
 
-from bertscale.config.types import Positive, Text
+from bertscale.config.types import Name, Positive, Text
 
 
 @dataclass(frozen=True)
 class WandbConfig:
     mode: Literal["auto", "online", "offline", "disabled"]
-    project: Text
-    entity: Text | None
-    name: Text | None
+    project: Name
+    entity: Name | None
+    name: Name | None
     log_model: bool
     stall_minutes: Positive
 
@@ -26,6 +26,6 @@ class ReportConfig:
 
 @dataclass(frozen=True)
 class DashboardConfig:
-    entity: Text
-    project: Text
-    name: Text
+    entity: Name
+    project: Name
+    name: Name

@@ -1,6 +1,7 @@
 import pytest
 
 from bertscale.config import groups
+from bertscale.config.help import describe
 
 SPELLINGS = {
     "indented": "defaults:\n  - _more\n  - _self_\n  - size: small\n\n",
@@ -14,16 +15,17 @@ def test_any_spelling_of_the_defaults_list_is_read_and_other_comments_are_kept(t
     monkeypatch.setattr(groups, "CONF", tmp_path)
     (tmp_path / "size").mkdir()
     (tmp_path / "size/large.yaml").write_text("width: 8\n")
-    (tmp_path / "size/small.yaml").write_text("# @package _global_\nwidth: 2  # of a layer\n")
-    (tmp_path / "_more.yaml").write_text("# Only a comment.\n")
+    (tmp_path / "size/small.yaml").write_text("width: 2  # of a layer\n")
+    (tmp_path / "_more.yaml").write_text("# Above a key.\ndepth: 1\n")
     (tmp_path / "command.yaml").write_text(f"# Before.\n{defaults}# After.\nseed: 0  # any number\n")
 
     assert groups.groups_of("command") == {"size": "small"}
-    assert groups.describe("command").splitlines() == [
+    assert describe("command").splitlines() == [
         "# Before.",
         "# After.",
         "seed: 0  # any number",
-        "# Only a comment.",
+        "# Above a key.",
+        "depth: 1",
         "size: small  # one of: large, small",
         "  width: 2  # of a layer",
     ]

@@ -12,11 +12,11 @@ import yaml
 
 from bertscale import files
 from bertscale.config.loop import LoopConfig
+from bertscale.config.sources import FORMAT_VERSION
 from bertscale.errors import UserError, check_format_version
 from bertscale.locks import LockHeld, locked
 from bertscale.runtime.cluster import Cluster
 
-FORMAT_VERSION = 1
 CONFIG = "config.yaml"
 LOCK = ".lock"
 _SECONDS_TO_APPEAR = 70  # NFS may remember for a minute that a file is absent
@@ -81,4 +81,7 @@ def _stored_config(run: Path) -> dict[str, Any] | None:
 
 def write_config(run: Path, config: LoopConfig) -> None:
     stored = {"format_version": FORMAT_VERSION} | dataclasses.asdict(config)
-    files.write_text(run / CONFIG, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
+    text = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
+    if "\x85" in text:  # PyYAML would read this character back as a space, unless it is escaped
+        text = yaml.safe_dump(stored, sort_keys=False)
+    files.write_text(run / CONFIG, text)

@@ -1,0 +1,240 @@
+"""Many runs from one command: `--multirun`, and the trials of `wandb agent`."""
+
+import dataclasses
+import json
+import logging
+import math
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bertscale import api, files
+from bertscale.config.arguments import Arguments
+from bertscale.config.combinations import Combination, combinations
+from bertscale.config.compose import MissingSettings, compose
+from bertscale.config.finetune import FinetuneConfig
+from bertscale.config.loop import LoopConfig
+from bertscale.config.train import TrainConfig
+from bertscale.config.values import flatten
+from bertscale.errors import Stopped, UserError, check_format_version
+from bertscale.monitor import journal
+from bertscale.monitor.report import REPORT, write_report
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RECORD = "sweep.json"
+SCHEMAS: dict[str, type[LoopConfig]] = {"train": TrainConfig, "finetune": FinetuneConfig}
+
+
+@dataclass
+class Trial:
+    """A trial is one combination of a sweep, with what has become of it."""
+
+    combination: Combination
+    config: LoopConfig | None = None  # None if its settings were refused
+    scores: dict[str, float | None] | None = None  # None until it has finished
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    trials: list[Trial]
+    report: Path | None
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if any(trial.failure for trial in self.trials) else 0
+
+    def __str__(self) -> str:
+        names = list(dict.fromkeys(name for trial in self.trials for name in trial.scores or {}))
+        rows = [["run", *names]]
+        for trial in self.trials:
+            scores = [(trial.scores or {}).get(name) for name in names]
+            rows.append([trial.combination.name, *("-" if score is None else f"{score:.5g}" for score in scores)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        notes = [f"{trial.combination.name} failed: {trial.failure}" for trial in self.trials if trial.failure]
+        if self.report:
+            notes.append(f"Report: {self.report}")
+        return "\n".join([*lines, "", *notes])
+
+
+@dataclass
+class Record:
+    """This is OUTPUT/sweep.json. Every rank holds a copy, and rank 0 writes it."""
+
+    group: str  # in W&B
+    finished: dict[str, dict[str, Any]] = field(default_factory=dict)  # each run's settings and scores, by its name
+    failed_starts: dict[str, int] = field(default_factory=dict)
+
+
+def multirun(command: str, arguments: Arguments) -> SweepResult:
+    """Run each combination in turn, on all ranks, in its own folder under `output=`."""
+    if command not in SCHEMAS or arguments.cfg:
+        raise UserError("--multirun is for `bertscale train` and `bertscale finetune`, and does not go with --cfg.")
+    trials = [_compose_trial(command, found) for found in combinations(SCHEMAS[command], command, arguments)]
+    configs = [trial.config for trial in trials if trial.config]
+    if not configs:
+        raise UserError(trials[0].failure)
+    if len({config.output for config in configs}) > 1:
+        raise UserError("Under --multirun, output= is the one folder that holds the runs, and may not vary with them.")
+    for trial in trials:
+        if trial.failure:
+            logger.warning(f"{trial.combination} will not run: {trial.failure}")
+    sweep = Sweep(command, configs[0])
+    sweep.run([trial for trial in trials if trial.config])
+    return SweepResult(trials, sweep.report(trials))
+
+
+def agent_trial(command: str, words: Sequence[str]) -> object:
+    """Run what `wandb agent` asks for. All its trials have the same `output=`, so each gets a folder inside that."""
+    try:
+        output = compose(SCHEMAS[command], command, words).output
+    except MissingSettings:  # if another setting is missing too, the command says so
+        output = f"sweeps/{os.environ['WANDB_SWEEP_ID']}"
+    return getattr(api, command)(*words, output=f"{output}/{os.environ['WANDB_RUN_ID']}")
+
+
+class Sweep:
+    """A sweep is the runs in one folder. Every rank makes the same calls on it."""
+
+    def __init__(self, command: str, config: LoopConfig) -> None:
+        from bertscale.train.checkpoint.run_folder import require_file_system
+        from bertscale.train.launch import joined
+
+        require_file_system(config.output)
+        self._command = command
+        with joined(config) as cluster:
+            self._cluster = cluster
+            self._output = cluster.on_rank_zero(lambda: Path(config.output))
+            self._record = cluster.on_rank_zero(lambda: _read_record(self._output))
+
+    def run(self, trials: Sequence[Trial]) -> None:
+        """Those that have failed before go last, so that one which takes the job down cannot keep the others back."""
+        queue = sorted(trials, key=lambda trial: self._record.failed_starts.get(trial.combination.name, 0))
+        with _wandb_group(self._record.group):
+            for number, trial in enumerate(queue, 1):
+                trial.scores = self._cluster.on_rank_zero(lambda trial=trial: self._recorded_scores(trial))  # type: ignore[misc]
+                state = "" if trial.scores is None else " is finished already"
+                logger.info(f"Run {number} of {len(queue)}: {trial.combination}{state}")
+                if trial.scores is None:
+                    self._run_trial(trial)
+
+    def report(self, trials: Sequence[Trial]) -> Path | None:
+        """Lay all runs that logged anything over each other. Fine-tuning with `seeds=` has them one level down."""
+        if not self._cluster.is_rank_zero:
+            return None
+        runs = []
+        for trial in trials:
+            folder = self._output / trial.combination.name
+            runs += [run for run in [folder, *sorted(folder.glob("seed-*"))] if (run / journal.METRICS).is_file()]
+        if not runs:
+            return None
+        write_report(runs, self._output / REPORT)
+        return self._output / REPORT
+
+    def _recorded_scores(self, trial: Trial) -> dict[str, float | None] | None:
+        """Return a run's scores, if it finished with these settings and its result is still there."""
+        recorded = self._record.finished.get(trial.combination.name)
+        result = self._output / trial.combination.name / ("model" if self._command == "train" else "results.json")
+        if recorded is None or not result.exists():
+            return None
+        # A key that a later release adds is no change, but a new entry such as a phase is.
+        settings = _settings(trial)
+        is_same = all(settings.get(key) == value for key, value in recorded["settings"].items())
+        return recorded["scores"] if is_same else None
+
+    def _run_trial(self, trial: Trial) -> None:
+        name = trial.combination.name
+        record = self._record
+        record.finished.pop(name, None)
+        record.failed_starts[name] = record.failed_starts.get(name, 0) + 1  # now, since a crash leaves no time
+        self._save_record()
+        try:
+            trial.scores = self._train(trial)
+        except Stopped:
+            record.failed_starts[name] -= 1
+            self._save_record()
+            raise
+        except Exception as error:
+            if self._cluster.size > 1 and not _is_raised_on_every_rank(error):
+                raise
+            is_expected = isinstance(error, UserError | OSError)
+            trial.failure = str(error) if is_expected else repr(error)
+            logger.warning(f"{trial.combination} failed: {trial.failure}", exc_info=not is_expected)
+        else:
+            del record.failed_starts[name]
+            record.finished[name] = {"settings": _settings(trial), "scores": trial.scores}
+            self._save_record()
+
+    def _train(self, trial: Trial) -> dict[str, float | None]:
+        assert trial.config is not None
+        name = trial.combination.name
+        prefix = trial.config.wandb.name or os.environ.get("WANDB_NAME")
+        own: dict[str, Any] = {"output": self._output / name, "wandb": {"name": f"{prefix}-{name}" if prefix else None}}
+        if self._command == "train":
+            results: dict[str, Any] = api.train(*trial.combination.words, **own).evaluation
+        else:
+            results = api.finetune(*trial.combination.words, **own)
+        return {
+            key: value if math.isfinite(value) else None
+            for key, value in results.items()
+            if isinstance(value, int | float) and key != "format_version" and "examples" not in key
+        }
+
+    def _save_record(self) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION} | dataclasses.asdict(self._record), indent=2)
+        self._cluster.on_rank_zero(lambda: files.write_shared(self._output / RECORD, text.encode()))
+
+
+def _compose_trial(command: str, combination: Combination) -> Trial:
+    try:
+        return Trial(combination, compose(SCHEMAS[command], command, combination.words))
+    except UserError as error:
+        return Trial(combination, failure=str(error))
+
+
+def _settings(trial: Trial) -> dict[str, Any]:
+    """Return what decides a run, as JSON holds it. Sections that the user names are kept whole."""
+    assert trial.config is not None
+    settings: dict[str, Any] = {}
+    for name, value in dataclasses.asdict(trial.config).items():
+        is_section = dataclasses.is_dataclass(getattr(trial.config, name))
+        if name not in ("output", "wandb"):
+            settings |= dict(flatten({name: value})) if is_section else {name: value}
+    return dict(json.loads(json.dumps(settings)))
+
+
+def _read_record(output: Path) -> Record:
+    path = output / RECORD
+    if not path.is_file():
+        files.require_empty(output)
+        return Record(group=f"{output.resolve().name[:64]}-{uuid.uuid4().hex[:12]}")
+    try:
+        stored = json.loads(path.read_bytes())
+        check_format_version(stored.get("format_version"), FORMAT_VERSION, str(path))
+        return Record(stored["group"], stored["finished"], stored["failed_starts"])
+    except (ValueError, KeyError, AttributeError) as error:
+        raise UserError(f"{path} is not the record of a sweep. Name a new output= folder.") from error
+
+
+def _is_raised_on_every_rank(error: Exception) -> bool:
+    """The ranks agree on a refusal. After a fault of the machine, such as a lack of memory, they are out of step."""
+    return isinstance(error, UserError) and not isinstance(error.__cause__, RuntimeError | MemoryError)
+
+
+@contextmanager
+def _wandb_group(group: str) -> Iterator[None]:
+    """Put the runs in one group, unless the user has named one. They cannot share an id."""
+    before = {name: os.environ.pop(name, None) for name in ("WANDB_RUN_GROUP", "WANDB_RUN_ID")}
+    os.environ["WANDB_RUN_GROUP"] = before["WANDB_RUN_GROUP"] or group
+    try:
+        yield
+    finally:
+        del os.environ["WANDB_RUN_GROUP"]
+        os.environ.update({name: value for name, value in before.items() if value is not None})
