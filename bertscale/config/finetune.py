@@ -7,7 +7,7 @@ from annotated_types import Ge
 
 from bertscale.config.corpus import Format, check_encoding
 from bertscale.config.loop import LoopConfig, Precision, StepConfig
-from bertscale.config.types import BelowOne, Count, Name, NonNegative, NonNegativeInt, Prose, Text
+from bertscale.config.types import BatchSize, BelowOne, Count, Name, NonNegative, NonNegativeInt, Prose, Text
 from bertscale.errors import UserError
 
 Length = Annotated[int, Ge(8)]
@@ -74,7 +74,7 @@ class PredictConfig(TextConfig):
     input: list[Text] | None
     output: Text | None
     top_k: Count
-    batch_size: Count
+    batch_size: BatchSize
     precision: Precision
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Gt, Le
 
 from bertscale.config.monitor import WandbConfig
-from bertscale.config.types import BelowOne, Count, Fraction, NonNegative, NonNegativeInt, Positive, Text
+from bertscale.config.types import BatchSize, BelowOne, Count, Fraction, NonNegative, NonNegativeInt, Positive, Text
 from bertscale.errors import UserError
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -58,7 +58,7 @@ class FaultsConfig:
 class StepConfig:
     """Every job has this part of the `train` section."""
 
-    batch_size: Count
+    batch_size: BatchSize
     micro_batch_size: Count | Literal["auto"]
     warmup: Fraction
     schedule: Literal["linear", "cosine", "wsd"]

@@ -9,7 +9,7 @@ from bertscale.config.evaluation import MinimalPairsConfig, check_scored_names
 from bertscale.config.loop import LoopConfig, Precision, StepConfig
 from bertscale.config.mixture import SetConfig, check_mixture
 from bertscale.config.monitor import WandbConfig
-from bertscale.config.types import BelowOne, Count, Fraction, NonNegativeInt, Positive, Text
+from bertscale.config.types import BatchSize, BelowOne, Count, Fraction, NonNegativeInt, Positive, Text
 from bertscale.errors import UserError
 
 MaskRate = Annotated[float, Gt(0), Le(1)]
@@ -34,11 +34,11 @@ def phase_key(section: str, name: str) -> str:
 @dataclass(frozen=True)
 class ModelConfig:
     architecture: Literal["bert", "modernbert"]
-    num_hidden_layers: Count
-    hidden_size: Count
+    num_hidden_layers: Annotated[Count, Le(2**10)]
+    hidden_size: Annotated[Count, Le(2**16)]
     num_attention_heads: Count
-    intermediate_size: Count
-    max_position_embeddings: Count
+    intermediate_size: Annotated[Count, Le(2**18)]
+    max_position_embeddings: Annotated[Count, Le(2**20)]
     dropout: BelowOne
     local_attention: Count
     frequency_bias: bool
@@ -102,7 +102,7 @@ class PhaseConfig:
     mixture: dict[str, SetConfig] = field(default_factory=dict)
     mixture_exponent: Fraction | None = None
     steps: NonNegativeInt
-    batch_size: Count
+    batch_size: BatchSize
     micro_batch_size: Count | Literal["auto"]
     lr: Positive
     warmup: Fraction
