@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 15  # where there is no terminal to draw a bar on
 _MIN_PAUSE_SECONDS = 0.25
+_MAX_PAUSE_SECONDS = 300
 
 
 class _Status(NamedTuple):
@@ -50,14 +51,14 @@ def show_progress(job: ShardingJob, tasks: Sequence[TokenizeTask]) -> Iterator[N
         pause = _MIN_PAUSE_SECONDS
         while not stop.wait(pause):
             started = time.monotonic()
-            with suppress(OSError):  # the job itself reports storage that fails
+            with suppress(OSError, storage.StoreError):  # the job itself reports storage that fails
                 status = _read_status(job, receipts)
                 draw(status)
                 if bar.disable and started - last_line > _SECONDS_BETWEEN_LINES:
                     logger.info(f"{status.stage}: {status.done} of {status.total}")
                     last_line = started
             # Listing many receipts is slow, so it gets at most a twentieth of the time.
-            pause = max(_MIN_PAUSE_SECONDS, 20 * (time.monotonic() - started))
+            pause = min(max(_MIN_PAUSE_SECONDS, 20 * (time.monotonic() - started)), _MAX_PAUSE_SECONDS)
 
     watcher = threading.Thread(target=watch, daemon=True)
     with bar:
@@ -66,7 +67,7 @@ def show_progress(job: ShardingJob, tasks: Sequence[TokenizeTask]) -> Iterator[N
             yield
         finally:
             stop.set()
-            watcher.join()
+            watcher.join(timeout=1)  # it may be waiting out a store that throttles
 
 
 def _read_status(job: ShardingJob, receipts: set[str]) -> _Status:
