@@ -113,12 +113,11 @@ def list_entries(folder: str, recursive: bool = False) -> dict[str, fs.FileInfo]
     return dict(sorted(found.items()))
 
 
-def open_file(location: str, mapped: bool = False) -> pa.NativeFile:
+def open_file(location: str) -> pa.NativeFile:
     """Open a file's stored bytes for reading at any offset. On an object store each read is a ranged request."""
     if is_remote(location):
         return _open_object(location)[0]
-    path = str(_local(location))
-    return pa.memory_map(path) if mapped else fs.LocalFileSystem().open_input_file(path)
+    return fs.LocalFileSystem().open_input_file(str(_local(location)))
 
 
 def read_bytes(location: str) -> bytes:

@@ -4,7 +4,8 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from bertscale.model.loss import LossOutput
 from bertscale.model.stack import encoder_of
 from bertscale.monitor.run import Monitor
 from bertscale.runtime.faults import StopRequest
-from bertscale.runtime.feed import Batch, Feed, evaluator
+from bertscale.runtime.feed import Batch, DataUnavailable, Feed, evaluator
 from bertscale.runtime.hardware import seed_generators
 from bertscale.train import divergence, metrics
 from bertscale.train.checkpoint import resuming, saving, store
@@ -66,8 +67,17 @@ class Loop:
         """Go on to the job's last step, which is evaluated and saved."""
         if self._job.eval_at_start and self._progress.step == 0 < self._job.steps:
             self._log({}, self._evaluate())
+        if self._progress.unlogged and self._should_evaluate():
+            self._make_up_evaluation()
         steps = range(self._progress.step + 1, self._job.steps + 1)
-        feed = self._setup.feed(map(self._job.locate, steps))
+        with closing(self._setup.feed(map(self._job.locate, steps))) as feed:
+            self._take(steps, feed)
+        if self._job.steps == 0:
+            self._log({}, self._evaluate())
+            self._save()
+        return self._progress
+
+    def _take(self, steps: range, feed: Feed) -> None:
         for step in steps:
             result = self._step(step, feed)
             evaluation = self._evaluate() if self._should_evaluate() else None
@@ -83,10 +93,29 @@ class Loop:
             if "stop" in result.requests and step < self._job.steps:
                 where = f"step {step:,} of {self._job.steps:,}"
                 raise Stopped(f"Stopped and saved at {where}. Run the same command to resume.")
-        if self._job.steps == 0:
-            self._log({}, self._evaluate())
+
+    @contextmanager
+    def _saving_if_data_fails(self) -> Iterator[None]:
+        """All ranks give up on their data together and between two steps, so the last whole step can be saved."""
+        try:
+            yield
+        except (DataUnavailable, Stopped) as error:
+            step = self._progress.step
+            if step == 0:
+                raise
+            if step > self._last_checkpoint:
+                self._save()
+            where = f"step {step:,} of {self._job.steps:,}"
+            raise type(error)(f"{error} The run is saved at {where}. Run the same command to resume.") from error
+
+    def _make_up_evaluation(self) -> None:
+        """An evaluated step is always logged, so one that was saved before it was logged has lost its evaluation."""
+        self._encoder.config = self._job.encoder_config_at(self._progress.step)
+        if evaluation := self._evaluate():
+            self._note_best(evaluation)
+            losses = metrics.means(self._progress.unlogged, loss_weights(self._job.objectives))
+            self._log(metrics.under("train", losses), evaluation)
             self._save()
-        return self._progress
 
     def _step(self, step: int, feed: Feed) -> StepResult:
         position = self._job.locate(step)
@@ -97,7 +126,8 @@ class Loop:
         schedule = Schedule(phase.steps, self._progress.warmup_steps, self._config.train)
         self._encoder.config = self._job.encoder_config_at(step)
         self._seed(step)
-        result = self._stepper.step(feed, phase.lr * schedule.lr_factor(position.step_in_phase))
+        with self._saving_if_data_fails():
+            result = self._stepper.step(feed, phase.lr * schedule.lr_factor(position.step_in_phase))
 
         batch_size = len(phase.batches.positions(position.step_in_phase))
         self._progress = self._progress.after(result, batch_size)
@@ -196,7 +226,8 @@ class Loop:
         if evaluate is None:
             return None
         micro_batch_size = self._setup.micro_batches.sizes[self._job.locate(self._progress.step).phase]
-        evaluation = evaluate(evaluator(forward, self._engine.cluster, micro_batch_size))
+        with self._saving_if_data_fails():
+            evaluation = evaluate(evaluator(forward, self._engine.cluster, micro_batch_size, self._heartbeat))
         self._update(evaluation=evaluation.metrics)
         return evaluation
 
