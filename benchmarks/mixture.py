@@ -7,9 +7,11 @@ their weights fall off as the sizes of languages do.
 """
 
 import argparse
+import gc
 import resource
 import statistics
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +23,13 @@ from bertscale.config.train import TrainConfig
 from bertscale.data.shards import write_shards
 from bertscale.pretrain.run import pretraining_job
 from bertscale.pretrain.synthetic import synthetic_examples, synthetic_tokenizer
+from bertscale.train.job import Phase
 
 LENGTH = 128
 SHARDS = 20
 ROWS = 256  # in a shard
 BATCH_SIZE = 256
+PARTS = ["load", "memory", "start", "command"]
 
 
 def make_sets(work: Path, count: int) -> list[Path]:
@@ -49,23 +53,37 @@ def mixture_settings(folders: list[Path]) -> list[str]:
     return settings
 
 
+def first_phase(settings: list[str]) -> Phase:
+    return pretraining_job(compose(TrainConfig, "train", [*settings, "output=unused"])).phases[0]
+
+
 def tokens_per_second(settings: list[str], micro_batch_size: int, steps: int) -> float:
     """From shards that are not yet open to the model's tensors, checksums included."""
-    [phase] = pretraining_job(compose(TrainConfig, "train", [*settings, "output=unused"])).phases
+    phase = first_phase(settings)
     started = time.process_time()
     starts = range(0, steps * BATCH_SIZE, micro_batch_size)
     tokens = sum(len(phase.load(start, start + micro_batch_size).tokens.input_ids) for start in starts)
-    seconds = time.process_time() - started
+    return tokens / (time.process_time() - started)
+
+
+def held_after_loading(settings: list[str], steps: int) -> str:
+    """The files and the memory that a loader holds on to."""
     process = psutil.Process()
-    PEAKS["open files"] = max(PEAKS["open files"], process.num_fds())
-    return tokens / seconds
+    phase = first_phase(settings)
+    gc.collect()
+    files = process.num_fds()
+    tracemalloc.start()
+    for step in range(steps):
+        phase.load(step * BATCH_SIZE, (step + 1) * BATCH_SIZE)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return f"{process.num_fds() - files} open files, {peak / 1e6:.0f} MB"
 
 
 def seconds_to_first_batch(settings: list[str]) -> float:
     """From the settings as typed, with every import done."""
     started = time.process_time()
-    [phase] = pretraining_job(compose(TrainConfig, "train", [*settings, "output=unused"])).phases
-    phase.load(0, BATCH_SIZE)
+    first_phase(settings).load(0, BATCH_SIZE)
     return time.process_time() - started
 
 
@@ -81,16 +99,13 @@ def seconds_of_command(settings: list[str]) -> float:
     return used() - before
 
 
-PEAKS = {"open files": 0}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path, help="keeps the shards between runs")
     parser.add_argument("--sets", type=int, default=100)
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--parts", nargs="+", choices=["load", "start", "command"], default=["load", "start", "command"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     folders = make_sets(options.work, options.sets)
     cases = {"1 set": [f"data={folders[0]}"], f"{options.sets} sets": mixture_settings(folders)}
@@ -103,7 +118,9 @@ def main() -> None:
                 words = [*settings, f"objective.masks={masks}"]
                 rates = [tokens_per_second(words, micro_batch_size, options.steps) for _ in repeats]
                 print(f"  {name:<10} {spread(rates)}", flush=True)
-        print(f"most open files: {PEAKS['open files']}")
+    if "memory" in options.parts:
+        for name, settings in cases.items():
+            print(f"memory: {name}: {held_after_loading(settings, options.steps)}", flush=True)
     for part, measure in (("start", seconds_to_first_batch), ("command", seconds_of_command)):
         if part in options.parts:
             one, many = (statistics.median(measure(settings) for _ in repeats) for settings in cases.values())

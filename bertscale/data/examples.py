@@ -57,9 +57,14 @@ class Examples:
             next_sentence_label=self.next_sentence_label[rows],
         )
 
+    def slice(self, start: int, stop: int) -> "Slice":
+        tokens = slice(self.offsets.item(start), self.offsets.item(stop))
+        targets = slice(self.masked_offsets.item(start), self.masked_offsets.item(stop))
+        return Slice(self, slice(start, stop), tokens, targets)
+
     @staticmethod
     def concatenate(parts: Sequence["Examples"]) -> "Examples":
-        return Examples.of_slices([Slice(part, 0, len(part)) for part in parts])
+        return Examples.of_slices([part.slice(0, len(part)) for part in parts])
 
     @staticmethod
     def of_slices(slices: Sequence["Slice"]) -> "Examples":
@@ -68,29 +73,21 @@ class Examples:
         def join(arrays: list[np.ndarray]) -> np.ndarray:
             return np.concatenate(arrays) if arrays else np.zeros(0, np.int32)
 
-        by_row = [(part, slice(start, stop)) for part, start, stop in slices]
-        by_token = [(part, slice(part.offsets[start], part.offsets[stop])) for part, start, stop in slices]
-        by_target = [
-            (part, slice(part.masked_offsets[start], part.masked_offsets[stop])) for part, start, stop in slices
-        ]
         return Examples(
-            input_ids=join([part.input_ids[tokens] for part, tokens in by_token]),
-            offsets=offsets_of(join([part.lengths[rows] for part, rows in by_row])),
-            first_length=join([part.first_length[rows] for part, rows in by_row]),
-            masked_positions=join([part.masked_positions[targets] for part, targets in by_target]),
-            masked_labels=join([part.masked_labels[targets] for part, targets in by_target]),
-            masked_offsets=offsets_of(join([part.num_masked[rows] for part, rows in by_row])),
-            next_sentence_label=join([part.next_sentence_label[rows] for part, rows in by_row]),
+            input_ids=join([part.input_ids[tokens] for part, _, tokens, _ in slices]),
+            offsets=offsets_of(join([part.lengths[rows] for part, rows, _, _ in slices])),
+            first_length=join([part.first_length[rows] for part, rows, _, _ in slices]),
+            masked_positions=join([part.masked_positions[targets] for part, _, _, targets in slices]),
+            masked_labels=join([part.masked_labels[targets] for part, _, _, targets in slices]),
+            masked_offsets=offsets_of(join([part.num_masked[rows] for part, rows, _, _ in slices])),
+            next_sentence_label=join([part.next_sentence_label[rows] for part, rows, _, _ in slices]),
         )
 
 
 class Slice(NamedTuple):
-    """It stands for the rows of `examples` from `start` up to `stop`."""
+    """It says where some neighbouring rows of `examples` lie in its arrays."""
 
     examples: Examples
-    start: int
-    stop: int
-
-    @property
-    def tokens(self) -> int:
-        return int(self.examples.offsets[self.stop] - self.examples.offsets[self.start])
+    rows: slice
+    tokens: slice
+    targets: slice

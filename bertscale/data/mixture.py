@@ -141,6 +141,6 @@ class MixtureStream:
             stream, offset = self.cursors[number]
             for part in stream.slices(offset + first, offset + end):
                 parts.append(part)
-                tokens[number] += part.tokens
+                tokens[number] += part.tokens.stop - part.tokens.start
         by_name = {one.name: count for one, count in zip(self.sets, tokens, strict=True) if one.name is not None}
         return Examples.of_slices(parts), by_name

@@ -90,8 +90,8 @@ class ExampleStream:
         self.order = Order([file.rows for file in files], seed)
         self._reader = _shared_cache(lambda shard: ShardReader(location, files[shard], open_files), 2 * WINDOW_SHARDS)
         self._block = _shared_cache(lambda shard, block: self._reader(shard).block(block), cached_blocks)
-        # The last block that was read, shuffled, and its first position. A small set of a mixture returns to it often.
-        self._latest = (0, Examples.concatenate([]))
+        # The last block that was read, shuffled, and its positions. A small set of a mixture returns to it often.
+        self._latest = (range(0), Examples.concatenate([]))
 
     def read(self, start: int, stop: int) -> Examples:
         return Examples.of_slices(list(self.slices(start, stop)))
@@ -99,14 +99,14 @@ class ExampleStream:
     def slices(self, start: int, stop: int) -> Iterator[Slice]:
         """Yield the examples from `start` up to `stop`, a block at a time."""
         while start < stop:
-            first, examples = self._latest
-            if not first <= start < first + len(examples):
+            held, examples = self._latest
+            if start not in held:
                 shard, block, rows = next(self.order.locate(start, start + BLOCK_ROWS))
-                first = start
+                held = range(start, start + len(rows))
                 examples = self._block(shard, block).take(rows)
-                self._latest = (first, examples)
-            end = min(stop, first + len(examples))
-            yield Slice(examples, start - first, end - first)
+                self._latest = (held, examples)
+            end = min(stop, held.stop)
+            yield examples.slice(start - held.start, end - held.start)
             start = end
 
 

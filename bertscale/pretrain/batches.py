@@ -17,7 +17,10 @@ PAPER_MASK_RATE = 0.15
 
 def collate(examples: Examples, next_sentence: bool) -> PretrainingBatch:
     masked = examples.masked_indices
-    output_indices = np.union1d(examples.offsets[:-1], masked)  # [CLS] and the masked positions
+    is_output = np.zeros(len(examples.input_ids), bool)
+    is_output[examples.offsets[:-1]] = True  # [CLS]
+    is_output[masked] = True
+    output_indices = np.flatnonzero(is_output)
     return PretrainingBatch(
         tokens=pack(examples.input_ids, examples.offsets, examples.first_length, output_indices),
         masked=as_long(output_indices.searchsorted(masked)),

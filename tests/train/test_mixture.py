@@ -17,7 +17,10 @@ from bertscale.errors import UserError
 from bertscale.pretrain.run import pretraining_job
 from bertscale.text.tokenizer import wordpiece
 from tests import oracle, tiny
+from tests.cuda_branches import on_cuda_branches
 from tests.ranks import Command
+from tests.s3 import upload
+from tests.step_counts import counts_per_step
 
 COMMON = [*tiny.SETTINGS, "checkpoint.every=1", "checkpoint.keep=99", "train.micro_batch_size=2"]
 MIXTURE = "mixture.short.data={short} mixture.short.weight=1 mixture.long.data={long} mixture.long.weight=3"
@@ -337,8 +340,8 @@ def test_a_plan_gives_each_sets_share_tokens_and_epochs(words, job):
     assert "data=SHARDS" not in plan.command
 
 
-def test_a_run_starts_by_showing_its_sets_and_from_their_mixed_frequencies(words, sets, tmp_path):
-    settings = f"{MIXTURE} mixture.short.data={{dense}} train.batch_size=600 train.steps=1 model.frequency_bias=true"
+def test_a_run_shows_its_sets_at_the_start_and_in_the_report(words, sets, tmp_path):
+    settings = f"{MIXTURE} mixture.short.data={{dense}} train.batch_size=600 train.steps=1"
     run = tmp_path / "run"
     with Command(
         1, tmp_path / "log", "train", *words(f"{settings} train.micro_batch_size=600"), f"output={run}"
@@ -346,3 +349,34 @@ def test_a_run_starts_by_showing_its_sets_and_from_their_mixed_frequencies(words
         assert job.statuses() == [0], job.log.read_text()
     assert re.search(r"long +75.00%", job.log.read_text()) and "mixture.short repeats" in job.log.read_text()
     assert read_manifest(str(sets["dense"])).fingerprint in (run / "report.html").read_text()
+
+
+def test_the_frequency_bias_starts_at_the_frequencies_of_the_mixture(job, tmp_path):
+    for name, token in (("a", 10), ("b", 20)):
+        examples = tiny.make_examples([13] * 200)
+        examples.input_ids[examples.input_ids > 4] = examples.masked_labels[:] = token
+        tiny.write_shards(tmp_path / name, tiny.TOKENIZER, 13, [examples], [])
+    settings = f"mixture.a.data={tmp_path}/a mixture.a.weight=1 mixture.b.data={tmp_path}/b mixture.b.weight=3"
+    model = job(f"{settings} model.frequency_bias=true").build_model()
+    assert model.decoder.bias.exp()[[10, 20]].tolist() == pytest.approx([0.25, 0.75], abs=0.02)
+
+
+def test_sets_in_a_bucket_give_the_same_examples(job, sets, s3_bucket):
+    remote = f"mixture.long.data={upload(sets['long'], s3_bucket)}"
+    assert shown(job(f"{MIXTURE} train.steps=30 {remote}").phases[0]) == shown(
+        job(f"{MIXTURE} train.steps=30").phases[0]
+    )
+
+
+@pytest.mark.long
+def test_counting_each_sets_tokens_adds_no_wait_and_no_collective(ranks, words):
+    plain, mixture = (
+        ranks(2).each(on_cuda_branches, counts_per_step, *words(data)) for data in ("data={long}", MIXTURE)
+    )
+    for key in ("waits", "collectives"):
+        assert [found[key] for found in mixture] == [found[key] for found in plain]
+
+
+def test_check_passes_on_a_mixture(ranks, words):
+    [report] = ranks(1).each(api.check, *words(EVERYTHING))
+    assert report.passed and report.tokens_per_second > 0
