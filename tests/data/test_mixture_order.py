@@ -110,9 +110,13 @@ def test_a_rank_reads_few_blocks_beyond_its_own_rows(sets, batch_size, ranks):
 
 @pytest.fixture(scope="module")
 def sets(tmp_path_factory):
+    """Each set's examples have a length of their own, so that none is in two sets."""
     root = tmp_path_factory.mktemp("sets")
-    sizes = [(3,), (70, 1), (2,) * 20, (5, 8)]
-    folders = [str(tiny.make_shards(root / str(seed), train, (), seed=seed)) for seed, train in enumerate(sizes)]
+    folders = []
+    for length, sizes in enumerate([(3,), (70, 1), (2,) * 20, (5, 8)], start=10):
+        train = [tiny.make_examples([length] * size, seed=seed) for seed, size in enumerate(sizes)]
+        shards.write_shards(root / str(length), tiny.TOKENIZER, length, train, [])
+        folders.append(str(root / str(length)))
     return [(folder, read_manifest(folder)) for folder in folders]
 
 
