@@ -18,6 +18,7 @@ from bertscale.model.fill_mask import MaskFiller
 from bertscale.model.folder import open_model
 from bertscale.pipelines.shard_corpus import shard_corpus
 from bertscale.pretrain.run import pretrain
+from bertscale.storage.local_copies import require_local
 from bertscale.vocab import train_vocab
 
 VOCABULARY = ["size=2048"]
@@ -37,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 def demo(config: DemoConfig) -> str:
     """Run every stage. Each is skipped or resumed if an earlier demo got that far."""
+    require_local("output", config.output, "the demo trains, and a run folder must be local.")
     folder = Path(config.output)
     corpus = folder / "python-prose.jsonl"
     tokenizer = folder / "tokenizer"

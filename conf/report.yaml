@@ -1,2 +1,2 @@
-run: ???  # a run folder, finished or running; or several, as [run-a,run-b], to lay them over each other
-output: null  # the page to write: RUN/report.html for one run, ./report.html for several
+run: ???  # a run folder, finished or running, or its mirror; or several, as [run-a,run-b], to lay them over each other
+output: null  # the page to write, here or in a bucket: RUN/report.html for one local run, else ./report.html

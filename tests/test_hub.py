@@ -9,6 +9,8 @@ from huggingface_hub import constants
 
 from bertscale import hub
 from bertscale.errors import UserError
+from bertscale.runtime.cluster import join_cluster
+from bertscale.runtime.hub_commits import build_from_same_commits
 from bertscale.text.tokenizer import load_tokenizer
 from tests.faulty_server import Answer, FaultyServer
 from tests.release_1.cases import STORED
@@ -110,3 +112,16 @@ def test_a_tokenizer_in_a_bucket_is_named_by_its_folder_or_its_file(gcs):
         load_tokenizer("gs://bucket/absent")
     with pytest.raises(UserError, match=r"There is no file gs://bucket/absent/vocab\.txt"):
         load_tokenizer("gs://bucket/absent/vocab.txt")
+
+
+def read_config_on_own_node(urls, folder):
+    cluster = join_cluster(60)
+    with pytest.MonkeyPatch.context() as patch:
+        use_hub(patch, urls[cluster.rank], folder / str(cluster.rank))
+        return build_from_same_commits(cluster, lambda: hub.find_file("me/bert", "config.json").read_text())
+
+
+def test_all_ranks_take_the_commit_that_rank_0_saw(ranks, tmp_path):
+    with Hub() as before, Hub() as after:
+        after.revisions["main"] = NEW
+        assert ranks(2).each(read_config_on_own_node, [before.url, after.url], tmp_path) == ["old", "old"]

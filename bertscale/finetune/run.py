@@ -25,6 +25,8 @@ from bertscale.model.folder import open_model
 from bertscale.model.heads import TaskModel, load_task_model, save_task_config_and_tokenizer
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.feed import Evaluator
+from bertscale.runtime.hub_commits import build_from_same_commits
+from bertscale.train.checkpoint.run_folder import require_file_system
 from bertscale.train.estimates.costs import count_parameters
 from bertscale.train.job import Evaluation, Job, Objective, Phase
 from bertscale.train.launch import Launch, launched
@@ -37,11 +39,12 @@ Scores = dict[str, float | None]  # None where a score is undefined, as a correl
 
 
 def finetune(config: FinetuneConfig) -> dict[str, Any]:
+    require_file_system(config.output)
     with launched(config) as launch:
         cluster = launch.cluster
         if config.seeds:
             cluster.on_rank_zero(lambda: _check_folder_of_seeds(config.output))
-        data = cluster.on_every_rank(lambda: prepare(config))
+        data = build_from_same_commits(cluster, lambda: prepare(config))
         if not config.seeds:
             return _write_results(config, data, cluster, _run(launch, config, data))
         by_seed = {}

@@ -4,6 +4,7 @@ import functools
 import json
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from bertscale import storage
 from bertscale.config.monitor import ReportConfig
 from bertscale.errors import UserError
 from bertscale.files import write_text
@@ -19,6 +21,7 @@ from bertscale.monitor.curves import Curve, thin
 from bertscale.monitor.formatting import abbreviate, format_metric
 from bertscale.monitor.journal import Row
 from bertscale.monitor.panels import SECTIONS, STEP, Panel
+from bertscale.storage.local_copies import local_copy, publishing
 from bertscale.terminal import printable
 
 REPORT = "report.html"
@@ -49,19 +52,24 @@ class RunRecord:
         return self.starts[-1] if self.starts else {"settings": {}, "facts": {}}
 
 
-def report(config: ReportConfig) -> Path:
-    folders = [Path(run) for run in config.run]
-    output = Path(config.output or (folders[0] / REPORT if len(folders) == 1 else REPORT))
-    if output.is_dir() or output.suffix not in (".html", ".htm"):
-        raise UserError(f"output={output} is not the name of a page. Name a file that ends in .html.")
-    write_report(folders, output)
-    return output
+def report(config: ReportConfig) -> Path | str:
+    """Return where the page is: a `Path`, or the URI of a file in a bucket."""
+    [first, *others] = config.run
+    output = config.output or (REPORT if others or storage.is_remote(first) else f"{first}/{REPORT}")
+    with ExitStack() as stack:
+        page = stack.enter_context(publishing(output))
+        if page.is_dir() or page.suffix not in (".html", ".htm"):
+            raise UserError(f"output={page} is not the name of a page. Name a file that ends in .html.")
+        folders = [stack.enter_context(local_copy(run, [journal.METRICS, journal.EVENTS])) for run in config.run]
+        write_report(folders, page, config.run)
+    return output if storage.is_remote(output) else page
 
 
-def write_report(folders: Sequence[Path], output: Path) -> None:
+def write_report(folders: Sequence[Path], output: Path, locations: Sequence[str] = ()) -> None:
+    """`locations` are where the folders came from. They tell apart runs of the same name."""
     names = [folder.resolve().name for folder in folders]
     if len(set(names)) < len(names):
-        names = [str(folder) for folder in folders]
+        names = list(map(str, locations or folders))
     runs = [_load(folder, name) for folder, name in zip(folders, names, strict=True)]
     facts = [run.start["facts"] for run in runs]
     page = _template().render(

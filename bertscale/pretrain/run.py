@@ -17,6 +17,7 @@ from bertscale.pretrain.evaluate import has_pairs, other_tokenizer
 from bertscale.pretrain.objectives import pretraining_objectives
 from bertscale.pretrain.phases import first_stream, pretraining_phases, with_rope_theta
 from bertscale.pretrain.sets import data_key, open_sets
+from bertscale.runtime.hub_commits import build_from_same_commits
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.train.checkpoint.store import saved_encoder_config
 from bertscale.train.estimates.costs import count_parameters
@@ -32,7 +33,7 @@ def pretrain(config: TrainConfig) -> Outcome:
         return pretraining_job(config, saved_encoder_config(Path(config.output)) if config.init else None)
 
     with launched(config) as launch:
-        return launch.run(launch.cluster.on_every_rank(job), config)
+        return launch.run(build_from_same_commits(launch.cluster, job), config)
 
 
 def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> Job:

@@ -25,6 +25,7 @@ def local_copy(folder: str, names: Iterable[str]) -> Iterator[Path]:
         yield Path(folder)
         return
     with _standing_in_for(folder) as copy:
+        copy.mkdir()
         for name in names:
             with suppress(FileNotFoundError):
                 storage.download(f"{storage.absolute(folder)}/{name}", copy / name)
