@@ -37,6 +37,7 @@ __all__ = [
     "plan",
     "predict",
     "report",
+    "rewind",
     "shard",
     "train",
     "vocab",
@@ -229,7 +230,7 @@ def predict(*overrides: str, **settings: Any) -> dict[str, Any] | str:
 
 @as_guest()
 def export(*overrides: str, **settings: Any) -> Path:
-    """Turn a checkpoint into a Hugging Face model folder.
+    """Turn a checkpoint, or the average of several, into a Hugging Face model folder.
 
     bertscale export run=run output=model
     """
@@ -244,6 +245,24 @@ def export(*overrides: str, **settings: Any) -> Path:
 
     with _borrowing_torch():
         return run_export(config)
+
+
+@as_guest()
+def rewind(*overrides: str, **settings: Any) -> str:
+    """Take a run back to a kept checkpoint. Its next start goes on from there, and may have another learning rate.
+
+    bertscale rewind run=run step=20000
+    """
+    from bertscale import preflight
+    from bertscale.config.compose import compose
+    from bertscale.config.train import RewindConfig
+
+    config = compose(RewindConfig, "rewind", overrides, settings)
+    preflight.rewind(config)
+
+    from bertscale.train.checkpoint.rewind import rewind as run_rewind
+
+    return run_rewind(config)
 
 
 @as_guest()

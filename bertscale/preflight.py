@@ -15,7 +15,7 @@ from bertscale import hub, storage
 from bertscale.config.corpus import ShardConfig
 from bertscale.config.finetune import FinetuneConfig, PredictConfig
 from bertscale.config.plan import CheckConfig, PlanConfig
-from bertscale.config.train import EvaluateConfig, ExportConfig, TrainConfig
+from bertscale.config.train import EvaluateConfig, ExportConfig, RewindConfig, TrainConfig
 from bertscale.data.manifest import read_manifest
 from bertscale.errors import UserError
 from bertscale.readers.inputs import find_inputs
@@ -78,6 +78,11 @@ def predict(config: PredictConfig) -> None:
 def export(config: ExportConfig) -> None:
     if not Path(config.run).exists():
         raise UserError(f"run={config.run} holds no checkpoint: there is no such folder.")
+
+
+def rewind(config: RewindConfig) -> None:
+    if _is_missing(config.run):
+        raise UserError(f"run={config.run} does not exist.")
 
 
 def _may_have_other_ranks() -> bool:

@@ -1,3 +1,4 @@
 run: ???  # a run folder, or one of its checkpoints/step-N folders
 output: ???  # a new or empty folder
-step: null  # the checkpoint to take; the latest valid one, unless set
+step: null  # the checkpoint to take; the latest valid one, unless set. best: the one that checkpoint.keep_best kept;
+            # [100,200,300]: the average of those steps' weights

@@ -228,6 +228,22 @@ class EvaluateConfig:
 class ExportConfig:
     run: Text
     output: Text
+    step: NonNegativeInt | Literal["best"] | list[NonNegativeInt | Literal["best"]] | None
+
+    def __post_init__(self) -> None:
+        if self.step == []:
+            raise UserError("step=[] names no checkpoint.")
+
+    @property
+    def steps(self) -> list[int | str]:
+        if self.step is None:
+            return []
+        return list(self.step) if isinstance(self.step, list) else [self.step]
+
+
+@dataclass(frozen=True)
+class RewindConfig:
+    run: Text
     step: NonNegativeInt | None
 
 

@@ -1,10 +1,10 @@
 """Stopping a run that has diverged, and saying how to go back."""
 
 import math
-import shlex
 
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import Diverged
+from bertscale.train.checkpoint.rewind import rewind_command
 from bertscale.train.job import Job
 from bertscale.train.progress import Progress
 
@@ -59,6 +59,6 @@ def _how_to_go_back(progress: Progress, job: Job, config: LoopConfig) -> str:
     where = "the last good checkpoint" if watch.good_checkpoint else "the start, since no checkpoint is from before"
     return (
         f"Go back to {where}:\n"
-        f"  bertscale rewind {shlex.quote(f'run={config.output}')} step={watch.good_checkpoint}\n"
+        f"  {rewind_command(config.output, watch.good_checkpoint)}\n"
         f"Then start the run as before, with a lower {phase.lr_setting} than {phase.lr:g}."
     )

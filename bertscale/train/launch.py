@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from bertscale.config.loop import LoopConfig
+from bertscale.errors import UserError
 from bertscale.monitor.run import Monitor
 from bertscale.monitor.trackers import check_trackers
 from bertscale.runtime import faults, hardware
 from bertscale.runtime.cluster import Cluster, join_cluster
 from bertscale.train import budget, divergence
-from bertscale.train.checkpoint import resuming, run_folder, store
+from bertscale.train.checkpoint import history, resuming, run_folder, store
 from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
 from bertscale.train.estimates.set_usage import describe_mixtures
 from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
@@ -52,6 +53,8 @@ class Launch:
         """Train, or resume, in `config.output`. Every rank calls this."""
         cluster = self.cluster
         resuming.check_ranks_agree(job, config, cluster)
+        if config.checkpoint.keep_best and not any(phase.evaluate for phase in job.phases):
+            raise UserError("checkpoint.keep_best=true needs validation examples, and train.eval_examples above 0.")
         with run_folder.claim(config.output, cluster, config.faults.timeout) as run:
             fresh = Progress()
             pace = None
@@ -69,7 +72,8 @@ class Launch:
                 logger.info(table)
             self._warn_of_waste(job)
             checkpoint = store.checkpoint_folder(run, resumed.step) if resumed else None
-            progress = self._train(job, config, run, resumed or fresh, checkpoint)
+            start = history.brought_up_to_date(resumed or fresh, cluster.on_rank_zero(lambda: history.read(run)))
+            progress = self._train(job, config, run, start, checkpoint)
         return Outcome(run / "model", progress.step, progress.evaluation)
 
     def _warn_of_waste(self, job: Job) -> None:

@@ -1,29 +1,102 @@
-"""`bertscale export`: a checkpoint as a model folder, with no cluster and no DeepSpeed."""
+"""`bertscale export`: a checkpoint, or the average of several, as a model folder, with no cluster and no DeepSpeed."""
 
+import logging
+import shutil
 from pathlib import Path
+
+import safetensors
+from torch import Tensor
 
 from bertscale import files
 from bertscale.config.train import ExportConfig
 from bertscale.errors import UserError
+from bertscale.model.folder import WEIGHTS
 from bertscale.train.checkpoint import store
+from bertscale.train.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 
 def export(config: ExportConfig) -> Path:
     output = Path(config.output)
     files.require_empty(output)
-    store.copy_model(_choose(Path(config.run), config.step), output)
+    checkpoints = _choose(Path(config.run), config.steps)
+    if len(checkpoints) == 1:
+        store.copy_model(checkpoints[0], output)
+    else:
+        _write_average(checkpoints, output)
     return output
 
 
-def _choose(run: Path, step: int | None) -> Path:
-    """`run` is a run folder, or is itself a checkpoint."""
-    if step is None and not (run / store.STATE).exists():
-        if found := store.latest_valid_checkpoint(run):
-            return found[0]
-        raise UserError(f"run={run} holds no checkpoint.")
-    folder = run if step is None else store.checkpoint_folder(run, step)
+def _choose(run: Path, steps: list[int | str]) -> list[Path]:
+    """Return verified checkpoints. `run` is a run folder, or is itself a checkpoint."""
+    if (run / store.STATE).exists():
+        if steps:
+            raise UserError(f"run={run} is one checkpoint. Leave out step=, or name its run folder.")
+        store.verify(run)
+        return [run]
+    if not steps:
+        return [_latest_unless_diverged(run)]
+    numbers = [step if isinstance(step, int) else _best_step(run) for step in steps]
+    if len(set(numbers)) < len(numbers):
+        raise UserError(f"step={numbers} names a step twice.")
+    return [_of_step(run, step) for step in numbers]
+
+
+def _latest(run: Path) -> tuple[Path, Progress]:
+    if found := store.latest_valid_checkpoint(run):
+        return found
+    raise UserError(f"run={run} holds no checkpoint.")
+
+
+def _latest_unless_diverged(run: Path) -> Path:
+    folder, progress = _latest(run)
+    watch = progress.loss_watch
+    if watch.is_in_spike:
+        good = f"The last good one is step={watch.good_checkpoint}. " if watch.good_checkpoint else ""
+        raise UserError(
+            f"The latest checkpoint of run={run} was saved while the loss was far above its best. "
+            f"{good}To export the latest all the same, set step={progress.step}."
+        )
+    return folder
+
+
+def _best_step(run: Path) -> int:
+    _, progress = _latest(run)
+    if progress.best_step is None:
+        raise UserError(f"step=best needs a run that was evaluated with checkpoint.keep_best=true. {run} was not.")
+    logger.info(f"The best step is {progress.best_step:,}, with a held-out loss of {progress.best_loss:.5g}.")
+    return progress.best_step
+
+
+def _of_step(run: Path, step: int) -> Path:
+    folder = store.checkpoint_folder(run, step)
     if not folder.is_dir():
         held = ", ".join(path.name for path in store.list_checkpoints(run)) or "none"
         raise UserError(f"run={run} has no checkpoint of step {step}. It has: {held}.")
     store.verify(folder)
     return folder
+
+
+def _write_average(checkpoints: list[Path], output: Path) -> None:
+    """Average one weight at a time, so that memory does not grow with the model or the number of checkpoints."""
+    first = checkpoints[0]
+    for other in checkpoints[1:]:
+        if (other / "config.json").read_bytes() != (first / "config.json").read_bytes():
+            raise UserError(f"{first} and {other} differ in their config.json. Average steps of one phase.")
+    with safetensors.safe_open(first / WEIGHTS, "pt") as stored:
+        shapes = {name: tuple(stored.get_slice(name).get_shape()) for name in stored.offset_keys()}
+
+    def read(folder: Path, name: str) -> Tensor:
+        with safetensors.safe_open(folder / WEIGHTS, "pt") as stored:
+            return stored.get_tensor(name).double()
+
+    def mean(name: str) -> Tensor:
+        total = read(first, name)
+        for folder in checkpoints[1:]:
+            total += read(folder, name)
+        return (total / len(checkpoints)).float()
+
+    with files.atomic(output) as partial:
+        shutil.copytree(first, partial, ignore=shutil.ignore_patterns(WEIGHTS, store.OPTIMIZER, store.STATE))
+        store.write_tensors(partial / WEIGHTS, shapes, map(mean, shapes))

@@ -8,7 +8,8 @@ from typing import Any
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError
 from bertscale.runtime.cluster import Cluster
-from bertscale.train.checkpoint import run_folder, store
+from bertscale.train.checkpoint import history, run_folder, store
+from bertscale.train.checkpoint.rewind import finish_rewind, rewind_command
 from bertscale.train.job import Job
 from bertscale.train.progress import Progress
 from bertscale.train.schedule import Schedule
@@ -52,6 +53,7 @@ def check_ranks_agree(job: Job, config: LoopConfig, cluster: Cluster) -> None:
 
 def resume_point(run: Path, job: Job, config: LoopConfig) -> Progress | None:
     """Find where to go on from, refuse if this is another run, and only then write to the folder. Call on rank 0."""
+    finish_rewind(run)
     progress = None
     if found := store.latest_valid_checkpoint(run):
         _, progress = found
@@ -79,7 +81,10 @@ def _go_back_before_decay(run: Path, step: int, job: Job, config: LoopConfig) ->
 
 
 def _check_same_run(run: Path, progress: Progress, job: Job, config: LoopConfig) -> bool:
-    """Refuse any change but a longer phase, or one that ends here for the next. Return whether it is longer."""
+    """Refuse any change but a longer phase, one that ends here for the next, or a learning rate after a rewind.
+
+    Return whether the phase is longer.
+    """
     begun = [phase for phase in job.phases if phase.length_setting in progress.identity]
     before: dict[str, Any] = {key: None for phase in begun for key in phase.optional_identity} | progress.identity
     now = identity(job, config, job.steps)
@@ -93,21 +98,39 @@ def _check_same_run(run: Path, progress: Progress, job: Job, config: LoopConfig)
         extension = changes.pop(length)
     elif length in changes and now[length] == steps_taken and job.steps > progress.step:
         ending = changes.pop(length)
+    lr_setting = begun[-1].lr_setting if begun else None
+    new_lr = None
+    if lr_setting in changes and history.since(progress, history.read(run)):
+        new_lr = changes.pop(lr_setting)
     if changes:
         advice = ""
+        if any(phase.lr_setting in changes for phase in begun):
+            advice = _how_to_change_the_lr(config.output, progress.step, begun[-1].lr_setting)
         if length and job.kind == "pretrain" and any(_PHASE_SETTINGS & set(key.split(".")) for key in changes):
-            advice = _how_to_add_a_phase(length, steps_taken, before[length])
+            advice += _how_to_add_a_phase(length, steps_taken, before[length])
         raise UserError(
             f"{run} holds a run at step {progress.step:,} that was started with other settings or data:\n"
             + "\n".join(changes.values())
             + "\nRestore them to resume it, or name a new output= folder."
             + advice
         )
+    if new_lr and steps_taken < begun[-1].steps:
+        logger.info(f"The run was rewound, and has another learning rate from here:\n{new_lr}")
+    elif new_lr:
+        later = "".join(f" {phase.lr_setting} is {phase.lr:g}." for phase in job.phases[len(begun) :])
+        logger.warning(f"The new {lr_setting} changes nothing, since its phase ended at step {progress.step:,}.{later}")
     if ending:
         logger.info(f"The phase ends where it stopped, and the next one begins:\n{ending}")
     if extension:
         logger.info(f"The run is extended, and its learning rate follows the longer schedule from here:\n{extension}")
     return extension is not None
+
+
+def _how_to_change_the_lr(output: str, step: int, setting: str) -> str:
+    return (
+        f"\nFrom step {step:,} on, {setting} and the learning rates of later phases may change after "
+        f"`{rewind_command(output, step)}`. An earlier step frees those of its phase."
+    )
 
 
 def _how_to_add_a_phase(length: str, steps_taken: int, steps: int) -> str:

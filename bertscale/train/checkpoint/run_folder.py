@@ -31,17 +31,18 @@ def require_file_system(output: str) -> None:
 def claim(output: str, cluster: Cluster, patience: float) -> Iterator[Path]:
     """Yield the run folder as rank 0 sees it, locked for as long as this job lives, and known to be shared."""
     with ExitStack() as held:
-        run, token = cluster.on_rank_zero(lambda: held.enter_context(_locked(output)))
+        run, token = cluster.on_rank_zero(lambda: held.enter_context(lock(output)))
         seconds = min(patience, _SECONDS_TO_APPEAR)
         cluster.on_every_rank(lambda: None if cluster.is_rank_zero else _await_token(run, token, seconds))
         yield run
 
 
 @contextmanager
-def _locked(output: str) -> Iterator[tuple[Path, str]]:
+def lock(output: str) -> Iterator[tuple[Path, str]]:
+    """Yield the run folder, and the token that its lock file holds meanwhile."""
     require_file_system(output)
     run = Path(output).resolve()
-    if not (run / LOCK).exists() and _stored_config(run) is None:
+    if not (run / LOCK).exists() and not holds_run(run):
         files.require_empty(run)
     run.mkdir(parents=True, exist_ok=True)
     token = uuid.uuid4().hex
@@ -65,6 +66,10 @@ def _await_token(run: Path, token: str, patience: float) -> None:
                 f"{run} is not the folder that rank 0 sees. output= must be on storage that all nodes share."
             )
         time.sleep(0.2)
+
+
+def holds_run(folder: Path) -> bool:
+    return _stored_config(folder) is not None
 
 
 def _stored_config(run: Path) -> dict[str, Any] | None:

@@ -22,6 +22,7 @@ from bertscale import files
 from bertscale.errors import Diverged, UserError, check_format_version
 from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import open_model
+from bertscale.train.checkpoint import history
 from bertscale.train.progress import Progress
 
 FORMAT_VERSION = 1
@@ -112,7 +113,10 @@ def saved_encoder_config(run: Path) -> EncoderConfig | None:
     """Return the config of the encoder that a run began with, if it has a checkpoint. A phase may have changed it."""
     for folder in list_checkpoints(run):
         with suppress(DamagedCheckpoint):
-            identity = verify(folder, only="config.json").identity
+            progress = verify(folder, only="config.json")
+            if history.is_abandoned(progress, history.read(run)):
+                continue
+            identity = progress.identity
             latest = open_model(str(folder)).config
             fields = dataclasses.asdict(latest)
             return type(latest)(**{name: identity.get(f"model.{name}", value) for name, value in fields.items()})
@@ -124,13 +128,18 @@ def set_aside_after(run: Path, step: int, reason: str) -> None:
     for folder in list_checkpoints(run):
         if folder == checkpoint_folder(run, step):
             break
-        target = folder.with_name(f"{folder.name}.{reason}")
-        for number in itertools.count(1):
-            if not target.exists():
-                break
-            target = folder.with_name(f"{folder.name}.{reason}-{number}")
-        folder.rename(target)
+        target = set_aside(folder, reason)
         logger.warning(f"The {reason} checkpoint is kept as {target}.")
+
+
+def set_aside(folder: Path, reason: str) -> Path:
+    return folder.rename(unused_path(folder.with_name(f"{folder.name}.{reason}")))
+
+
+def unused_path(path: Path) -> Path:
+    """Return `path`, with a number after its name if it is taken."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(1))
+    return next(each for each in itertools.chain([path], numbered) if not each.exists())
 
 
 def copy_model(checkpoint: Path, output: Path) -> None:

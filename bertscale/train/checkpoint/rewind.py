@@ -1,0 +1,109 @@
+"""`bertscale rewind`: taking a run back to one of its checkpoints. What came later is set aside, and never deleted."""
+
+import logging
+import shlex
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from bertscale.config.train import RewindConfig
+from bertscale.errors import UserError
+from bertscale.monitor import journal
+from bertscale.monitor.report import REPORT
+from bertscale.train.checkpoint import history, run_folder, store
+from bertscale.train.checkpoint.history import Rewind
+from bertscale.train.progress import Progress
+
+_RESULTS = ("model", REPORT, "results.json", "predictions", "submission")
+logger = logging.getLogger(__name__)
+
+
+def rewind(config: RewindConfig) -> str:
+    if not run_folder.holds_run(Path(config.run)):
+        raise UserError(f"run={config.run} is not a run folder. Name the one that holds {run_folder.CONFIG}.")
+    with run_folder.lock(config.run) as (run, _):
+        aside = rewind_folder(run, config.step)
+    freedom = "another learning rate" if config.step else "other settings"
+    return (
+        f"{config.run} is back at step {config.step:,}. Start it as before, with {freedom} if you like.\n"
+        f"Any later checkpoints are kept as checkpoints/step-N.rewound, and its later metrics and results in {aside}."
+    )
+
+
+def rewind_command(run: str, step: int) -> str:
+    return shlex.join(["bertscale", "rewind", f"run={run}", f"step={step}"])
+
+
+def rewind_folder(run: Path, step: int | None) -> Path:
+    """Rewind a run whose lock is held, and return the folder with what was set aside. Step 0 needs no checkpoint."""
+    finish_rewind(run)
+    saved = _saved_progress(run)
+    if step is None or (step > 0 and not store.checkpoint_folder(run, step).is_dir()):
+        problem = "Say which step= to go back to." if step is None else f"{run} has no checkpoint of step {step}."
+        raise UserError(f"{problem} {_choices(saved)}")
+    if step > 0 and store.verify(store.checkpoint_folder(run, step)).loss_watch.is_in_spike:
+        logger.warning(f"The loss was already high at step {step:,}. {_choices(saved)}")
+    numbers = [*(earlier.number for earlier in history.read(run)), *(progress.rewinds for progress in saved)]
+    latest = Rewind(number=max(numbers, default=0) + 1, step=step, time=time.time())
+    history.append(run, latest)
+    finish_rewind(run)
+    return _aside(run, latest)
+
+
+def finish_rewind(run: Path) -> None:
+    """Set aside what the rewinds have abandoned. Each part may be done again, so a start finishes what a kill left."""
+    rewinds = history.read(run)
+    if not rewinds:
+        return
+    latest = rewinds[-1]
+    saved = _saved_progress(run)
+    for progress in saved:
+        if history.is_abandoned(progress, rewinds):
+            store.set_aside(store.checkpoint_folder(run, progress.step), "rewound")
+    has_gone_on = any(progress.rewinds >= latest.number for progress in saved)
+    recorded = [event["time"] for event in journal.of_kind("rewind", journal.read_events(run))]
+    if not has_gone_on and latest.time not in recorded:
+        _set_aside_results(run, latest)
+        _set_aside_metrics(run, latest)
+
+
+def _saved_progress(run: Path) -> list[Progress]:
+    """Read each checkpoint's state, newest first. One that is damaged is left for the next start to name."""
+    saved = []
+    for folder in store.list_checkpoints(run):
+        with suppress(store.DamagedCheckpoint):
+            saved.append(store.verify(folder, only=store.STATE))
+    return saved
+
+
+def _choices(saved: list[Progress]) -> str:
+    steps = ", ".join(str(progress.step) for progress in reversed(saved)) or "none"
+    choices = f"The kept steps are: {steps}; step=0 starts afresh."
+    if saved and saved[0].loss_watch.is_in_spike:
+        return f"{choices} The last good one is step={saved[0].loss_watch.good_checkpoint}."
+    return choices
+
+
+def _aside(run: Path, latest: Rewind) -> Path:
+    return run / f"rewound-{latest.number}"
+
+
+def _set_aside_results(run: Path, latest: Rewind) -> None:
+    aside = _aside(run, latest)
+    aside.mkdir(exist_ok=True)
+    for name in _RESULTS:
+        if (run / name).exists():
+            (run / name).rename(store.unused_path(aside / name))
+
+
+def _set_aside_metrics(run: Path, latest: Rewind) -> None:
+    """The event comes last, since it marks the rewind as finished."""
+    aside = _aside(run, latest)
+    kept_until = latest.step or -1  # a row of step 0 has no checkpoint, so it is logged again
+    if not (aside / journal.METRICS).exists():
+        journal.write_rows(aside / journal.EVENTS, journal.Reader(run / journal.EVENTS).new_rows())
+        journal.write_rows(aside / journal.METRICS, journal.read_metrics(run, after=kept_until))
+    journal.drop_after(run, kept_until)
+    reached = max([latest.step, *(row["step"] for row in journal.recent_metrics(aside))])
+    with closing(journal.Writer(run / journal.EVENTS)) as events:
+        events.append({"event": "rewind", "step": latest.step, "time": latest.time, "reached": reached})

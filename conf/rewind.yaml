@@ -1,0 +1,2 @@
+run: ???  # a run folder that no job is writing to
+step: null  # the checkpoint to go on from, or 0 to start afresh; without it, the kept steps are listed

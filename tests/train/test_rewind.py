@@ -1,0 +1,222 @@
+"""A run that diverges stops, keeps its last good checkpoint, and can be taken back to it."""
+
+import itertools
+import json
+import os
+import re
+import shlex
+import shutil
+
+import pytest
+
+from bertscale import api
+from bertscale.errors import Diverged, UserError
+from bertscale.locks import locked
+from bertscale.train.checkpoint.store import saved_steps
+from tests import tiny
+from tests.ranks import Command
+
+COMMON = [*tiny.SETTINGS, "train.steps=12", "checkpoint.every=4", "checkpoint.keep=1"]
+
+
+def second_phase(shards, lr, steps=8):
+    values = f"data={shards} steps={steps} batch_size=7 micro_batch_size=7 lr={lr} warmup=0".split()
+    return [f"phases.late.{value}" for value in values]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def train(ranks, shards):
+    def run(output, *settings, size=1):
+        return ranks(size).each(api.train, *COMMON, f"data={shards}", f"output={output}", *settings)[0]
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def healthy(train, shards, tmp_path_factory):
+    """It has checkpoints at the milestones 5, 10, 15 and 20, and at the end of its first phase, 12."""
+    run = tmp_path_factory.mktemp("healthy")
+    train(run, *second_phase(shards, 0.002), "checkpoint.keep_every=5")
+    return run
+
+
+@pytest.fixture(scope="module")
+def wrecked(shards, tmp_path_factory):
+    """Two ranks, whose second phase has a learning rate of 3. Return the folder and what the command printed."""
+    folder = tmp_path_factory.mktemp("a wreck")
+    words = [*COMMON, f"data={shards}", f"output={folder}/run", *second_phase(shards, 3, steps=400)]
+    with Command(2, folder / "log", "train", *words) as job:
+        assert job.statuses() == [65, 65], job.log.read_text()
+    return folder / "run", job.log.read_text()
+
+
+def test_a_loss_that_stays_high_stops_the_run_and_spares_the_checkpoint_from_before(wrecked):
+    run, said = wrecked
+    losses = tiny.column(run, "train/loss")
+    assert max(losses[:13]) < 6 and min(losses[13:]) > 10
+    assert len(losses) == 13 + 50
+    assert saved_steps(run) == [63, 12]
+    assert not (run / "model").exists()
+    [command] = set(re.findall(r"bertscale rewind .*", said))
+    assert shlex.split(command) == ["bertscale", "rewind", f"run={run}", "step=12"]
+    assert "a lower phases.late.lr than 3." in said
+
+
+def test_the_same_command_again_is_refused_until_the_stop_is_turned_off(train, wrecked, shards, tmp_path):
+    run = shutil.copytree(wrecked[0], tmp_path / "run")
+    with pytest.raises(Diverged, match=r"stops at step 63.*\n.*\n.*step=12"):
+        train(run, *second_phase(shards, 3, steps=400))
+    with pytest.raises(UserError, match=r"The last good one is step=12\..*step=63"):
+        api.export(run=run, output=tmp_path / "model")
+    with pytest.raises(UserError, match=r"phases.late.lr: 3.0 -> 0.002(.|\n)*bertscale rewind"):
+        train(run, *second_phase(shards, 0.002, steps=400))
+    assert tiny.last_step(run) == 63
+    with pytest.raises(Diverged, match="stops at step 66"):
+        train(run, *second_phase(shards, 3, steps=400), "faults.max_high_steps=53")
+
+
+def test_after_the_printed_rewind_a_lower_rate_gives_the_run_that_had_it_all_along(train, wrecked, shards, tmp_path):
+    run = shutil.copytree(wrecked[0], tmp_path / "run")
+    api.rewind(run=run, step=12)
+    for output in (run, tmp_path / "unbroken"):
+        train(output, *second_phase(shards, 0.002), size=2)
+    tiny.assert_identical(run, tmp_path / "unbroken")
+
+
+def test_a_run_that_ends_high_before_its_patience_is_up_exports_nothing(train, shards, tmp_path):
+    words = second_phase(shards, 3, steps=5)
+    for _ in range(2):
+        with pytest.raises(Diverged, match=r"stops at step 17(.|\n)*step=12"):
+            train(tmp_path, *words)
+        assert not (tmp_path / "model").exists()
+    assert train(tmp_path, *words, "faults.max_high_steps=null").steps == 17
+    assert saved_steps(tmp_path) == [17, 12]
+
+
+def test_a_first_phase_that_blows_up_at_once_goes_back_to_the_start(train, healthy, shards, tmp_path):
+    with pytest.raises(Diverged, match=r"step=0\n.*a lower optimizer.lr than 3\."):
+        train(tmp_path, "optimizer.lr=3")
+    api.rewind(run=tmp_path, step=0)
+    train(tmp_path, *second_phase(shards, 0.002))
+    tiny.assert_identical(tmp_path, healthy)
+
+
+def test_a_resumed_run_stops_at_the_same_step_and_spares_the_same_checkpoint(train, shards, tmp_path):
+    words = [*second_phase(shards, 3, steps=400), "faults.max_high_steps=9", "checkpoint.keep_every=16"]
+    with pytest.raises(Diverged) as unbroken:
+        train(tmp_path / "run", *words)
+    stored = (tmp_path / "run/checkpoints/step-22/state.json").read_text()
+    shutil.rmtree(tmp_path / "run/checkpoints/step-22")
+    with pytest.raises(Diverged) as resumed:
+        train(tmp_path / "run", *words)
+    assert str(resumed.value) == str(unbroken.value)
+    assert (tmp_path / "run/checkpoints/step-22/state.json").read_text() == stored
+
+
+@pytest.mark.parametrize("step", [5, 12, 15, 20])
+def test_with_the_same_rate_a_rewound_run_ends_bit_for_bit_the_same(train, healthy, shards, tmp_path, step):
+    run = shutil.copytree(healthy, tmp_path / "run")
+    api.rewind(run=run, step=step)
+    assert saved_steps(run)[0] == tiny.last_step(run) == step
+    assert tiny.read_metrics(run) + tiny.read_metrics(run / "rewound-1") == tiny.read_metrics(healthy)
+    lost = [path for path, data in contents(healthy).items() if data not in contents(run).values()]
+    assert {path.name for path in lost} <= {"metrics.jsonl"}
+    assert not (run / "model").exists()
+    train(run, *second_phase(shards, 0.002))
+    tiny.assert_identical(run, healthy)
+    assert saved_steps(run) == sorted({20, 12, *range(5, step + 1, 5)}, reverse=True), "milestones outlast the setting"
+
+
+def test_a_rewind_frees_the_rate_of_its_phase_once_and_nothing_else(train, healthy, shards, tmp_path):
+    run = shutil.copytree(healthy, tmp_path / "run")
+    api.rewind(run=run, step=15)
+    for change in ("optimizer.lr=0.001", "optimizer.beta2=0.9"):
+        with pytest.raises(UserError, match=change.partition("=")[0] + ": "):
+            train(run, *second_phase(shards, 0.001), change)
+    train(run, *second_phase(shards, 0.001))
+    before = tiny.column(healthy, "train/lr")
+    assert tiny.column(run, "train/lr") == pytest.approx(before[:15] + [lr / 2 for lr in before[15:]])
+    with pytest.raises(UserError, match=r"phases.late.lr: 0.001 -> 0.002"):
+        train(run, *second_phase(shards, 0.002))
+
+    api.rewind(run=run, step=10)
+    train(run, *second_phase(shards, 0.001), "optimizer.lr=0.005")
+    assert tiny.column(run, "train/lr") == pytest.approx(before[:10] + [lr / 2 for lr in before[10:]])
+    assert (run / "rewound-1/model").is_dir() and (run / "rewound-2/model").is_dir()
+
+
+def test_a_wrong_step_a_running_job_and_a_wrong_folder_are_refused_with_nothing_changed(wrecked, tmp_path):
+    run = shutil.copytree(wrecked[0], tmp_path / "run")
+    (run / "checkpoints/step-12/optimizer.safetensors").write_bytes(b"")
+    before = contents(tmp_path)
+    for step in (13, None):
+        with pytest.raises(UserError, match=r"kept steps are: 12, 63;.*last good one is step=12"):
+            api.rewind(run=run, step=step)
+    with pytest.raises(UserError, match="step-12 is damaged"):
+        api.rewind(run=run, step=12)
+    with locked(run / ".lock"), pytest.raises(UserError, match=f"Another job .process {os.getpid()}"):
+        api.rewind(run=run, step=0)
+    with pytest.raises(UserError, match="is not a run folder"):
+        api.rewind(run=run / "checkpoints", step=0)
+    with pytest.raises(UserError, match="does not exist"):
+        api.rewind(run=run / "absent", step=0)
+    assert contents(tmp_path) == before
+
+
+class Killed(BaseException):
+    pass
+
+
+def rewind_until(monkeypatch, changes, run, step):
+    """Rewind, and die before the change to the folder that has this number. Return whether that came."""
+    count = itertools.count()
+
+    def dying(function):
+        def call(*arguments):
+            if next(count) >= changes:
+                raise Killed
+            return function(*arguments)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "truncate"):
+            patch.setattr(os, name, dying(getattr(os, name)))
+        try:
+            api.rewind(run=run, step=step)
+        except Killed:
+            return True
+    return False
+
+
+def test_a_rewind_that_is_killed_has_happened_whole_or_not_at_all(train, healthy, shards, tmp_path, monkeypatch):
+    expected = tiny.column(healthy, "train/lr")
+    expected[15:] = [lr / 2 for lr in expected[15:]]
+    for changes in itertools.count():
+        run = shutil.copytree(healthy, tmp_path / str(changes))
+        if not rewind_until(monkeypatch, changes, run, 15):
+            break
+        if changes == 0:
+            assert list(contents(run).values()) == list(contents(shutil.copytree(healthy, tmp_path / "as")).values())
+            continue
+        train(run, *second_phase(shards, 0.001))
+        assert tiny.column(run, "train/lr") == pytest.approx(expected)
+        assert tiny.read_metrics(run / "rewound-1") == tiny.read_metrics(healthy)[15:]
+        for name in ("rewound-1/model", "checkpoints/step-20.rewound"):
+            assert (run / name / "model.safetensors").read_bytes() == (healthy / "model/model.safetensors").read_bytes()
+        events = [json.loads(line)["event"] for line in (run / "events.jsonl").read_text().splitlines()]
+        assert events.count("rewind") == 1
+    assert changes >= 7
+
+
+def test_a_killed_rewind_to_the_start_still_starts_from_init(train, start, tmp_path, monkeypatch):
+    train(tmp_path / "unbroken", f"init={start}")
+    run = shutil.copytree(tmp_path / "unbroken", tmp_path / "run")
+    assert rewind_until(monkeypatch, 1, run, 0) and saved_steps(run)
+    train(run, f"init={start}")
+    assert (run / "rewound-1/model").is_dir()
+    tiny.assert_identical(run, tmp_path / "unbroken")
