@@ -26,6 +26,7 @@ files and sweeps:
 @guest.as_command()
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. Results go to standard output, and progress and errors to standard error."""
+    _leave_ascii_locale()
     argv = sys.argv[1:] if argv is None else argv
     # The deepspeed launcher adds --local_rank, and sets LOCAL_RANK too.
     words = [word for word in argv if not word.startswith("--local_rank=")]
@@ -47,6 +48,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         print("bertscale: interrupted.", file=sys.stderr)
         sys.exit(130)
+
+
+def _leave_ascii_locale() -> None:
+    """Start again in UTF-8 mode. In ASCII, Python cannot decode a typed word, nor torch its own source files."""
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
 
 
 def _limit_spinning() -> None:
