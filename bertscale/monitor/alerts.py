@@ -60,7 +60,10 @@ class MetricAlerts:
         std = MAD_TO_STD * statistics.median(abs(earlier - usual) for earlier in self._losses)
         if loss <= usual + max(SPIKE_STDS * std, SPIKE_FLOOR):
             return None
-        return f"the loss is {loss:.3f}, up from about {usual:.3f}. If it does not come back, lower optimizer.lr."
+        return (
+            f"the loss is {loss:.3f}, up from about {usual:.3f}. A new phase may begin so. Otherwise, if it does not "
+            "come back, stop the run, take it back with `bertscale rewind`, and start it with a lower learning rate."
+        )
 
     def _non_finite(self, row: Row) -> str | None:
         skipped = row.get("train/skipped_steps", self._skipped) - self._skipped

@@ -43,6 +43,7 @@ class RunRecord:
     step: int
     starts: list[Row]
     alerts: list[Row]
+    rewinds: list[Row]
     fills: Row | None  # those of the latest evaluation
     finished: bool
 
@@ -117,6 +118,7 @@ def _load(folder: Path, name: str) -> RunRecord:
         step=int(max(point.high for point in curves[STEP].points)) if curves else 0,
         starts=journal.of_kind("start", events),
         alerts=journal.of_kind("alert", events),
+        rewinds=journal.of_kind("rewind", events),
         fills=fills[-1] if fills else None,
         finished=bool(events) and events[-1].get("event") == "finish",
     )

@@ -4,6 +4,7 @@ import math
 
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import Diverged
+from bertscale.monitor.alerts import Alert
 from bertscale.train.checkpoint.rewind import rewind_command
 from bertscale.train.job import Job
 from bertscale.train.progress import Progress
@@ -27,12 +28,13 @@ def has_diverged(progress: Progress, job: Job, config: LoopConfig) -> bool:
     return watch.is_in_spike and not _scores_well(progress, job)
 
 
+def high_loss_alert(progress: Progress) -> Alert:
+    return Alert(progress.step, "Divergence", f"{_rise(progress)}, so the run stops.")
+
+
 def high_loss_error(progress: Progress, job: Job, config: LoopConfig) -> Diverged:
-    watch = progress.loss_watch
-    onset = progress.step - watch.high_steps + 1
     return Diverged(
-        f"The run has diverged, and stops at step {progress.step:,} with no model exported. Its loss was about "
-        f"{watch.best:.3g}, and has been above {watch.limit or 0:.3g} since step {onset:,}.\n"
+        f"The run has diverged, and stops at step {progress.step:,} with no model exported: {_rise(progress)}.\n"
         f"{_how_to_go_back(progress, job, config)}\n"
         "If this loss is what you expect, go on from where it stopped by adding faults.max_high_steps=null."
     )
@@ -43,6 +45,14 @@ def not_finite_error(steps_in_a_row: int, progress: Progress, job: Job, config: 
         f"{steps_in_a_row} steps in a row were not finite, so the run stops at step {progress.step:,}.\n"
         f"{_how_to_go_back(progress, job, config)} In fp16, train.precision=bf16 or fp32 may be enough."
     )
+
+
+def _rise(progress: Progress) -> str:
+    watch = progress.loss_watch
+    onset = progress.step - watch.high_steps + 1
+    if watch.limit is None:
+        return f"the loss has not been finite since step {onset:,}"
+    return f"the loss was about {watch.best:.3g}, and has been above {watch.limit:.3g} since step {onset:,}"
 
 
 def _scores_well(progress: Progress, job: Job) -> bool:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -86,10 +86,10 @@ class Loop:
             has_diverged = divergence.has_diverged(self._progress, self._job, self._config)
             if evaluation or has_diverged or self._should_log():
                 self._log(self._training_metrics(result), evaluation)
-            if has_diverged or self._should_save(result):
-                self._save()
             if has_diverged:
-                raise divergence.high_loss_error(self._progress, self._job, self._config)
+                self._stop_at_high_loss()
+            if self._should_save(result):
+                self._save()
             if "stop" in result.requests and step < self._job.steps:
                 where = f"step {step:,} of {self._job.steps:,}"
                 raise Stopped(f"Stopped and saved at {where}. Run the same command to resume.")
@@ -115,6 +115,8 @@ class Loop:
             self._note_best(evaluation)
             losses = metrics.means(self._progress.unlogged, loss_weights(self._job.objectives))
             self._log(metrics.under("train", losses), evaluation)
+            if divergence.has_diverged(self._progress, self._job, self._config):
+                self._stop_at_high_loss()
             self._save()
 
     def _step(self, step: int, feed: Feed) -> StepResult:
@@ -184,6 +186,13 @@ class Loop:
         watch = self._progress.loss_watch.after(loss, self._last_checkpoint, batch_size, is_finetuning)
         self._update(loss_watch=watch)
 
+    def _stop_at_high_loss(self) -> NoReturn:
+        """Save first, so that the next start knows the verdict, and a user who overrules it loses no step."""
+        if self._monitor:
+            self._monitor.alert(divergence.high_loss_alert(self._progress))
+        self._save()
+        raise divergence.high_loss_error(self._progress, self._job, self._config)
+
     def _note_best(self, evaluation: Evaluation) -> None:
         """Each phase has validation data of its own, so its first evaluation starts the comparison afresh."""
         progress = self._progress
@@ -191,8 +200,9 @@ class Loop:
             self._update(best_step=None, best_loss=None)
             return
         to_beat = math.inf
-        if progress.best_step and self._job.locate(progress.best_step).phase == self._job.locate(progress.step).phase:
-            to_beat = progress.best_loss or 0.0
+        phase = self._job.locate(progress.step).phase
+        if progress.best_loss is not None and self._job.locate(progress.best_step or 0).phase == phase:
+            to_beat = progress.best_loss
         loss = evaluation.metrics.get("loss", math.inf)
         if loss < to_beat:
             self._update(best_step=progress.step, best_loss=loss)
