@@ -1,5 +1,6 @@
 """What a model is scored on, in each phase of pretraining and by `bertscale evaluate`."""
 
+import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -40,6 +41,14 @@ class Scorer:
         if self.pairs is None:
             return held_out
         return replace(held_out, metrics=held_out.metrics | score_minimal_pairs(self.pairs, run, self.max_length))
+
+    def describe(self) -> str:
+        """Say what is scored, in words that differ if the examples do."""
+        parts = [f"{one.name or 'data'} (shards {one.manifest.fingerprint})" for one in self.validation.sets]
+        if self.pairs:
+            digest = hashlib.sha256(repr(self.pairs.sentences).encode()).hexdigest()[:16]
+            parts.append(f"{len(self.pairs.good):,} minimal pairs ({digest})")
+        return ", ".join(parts)
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, float]:
@@ -101,11 +110,7 @@ def phase_scorers(
         validation = Validation(sets, cap, tokenizer, objectives, pair_tasks)
         max_length = max(one.manifest.max_length for one in own)
         scorers[section] = Scorer(validation, pairs, max_length) if sets or pairs else None
-    if config.train.eval_at_start and scorers["train"] is None:
-        raise UserError(
-            "train.eval_at_start=true has nothing to score. It needs validation examples and train.eval_examples "
-            "above 0, or minimal_pairs.data=."
-        )
+    _check_settings_have_scores(config, scorers)
     return scorers
 
 
@@ -128,6 +133,21 @@ def check_length(data: str, manifest: Manifest, encoder_config: EncoderConfig, i
         raise UserError(
             f"The examples in {data} have up to {manifest.max_length} tokens, and the model takes "
             f"{limit}. Shard with max_length={limit}{remedy}."
+        )
+
+
+def _check_settings_have_scores(config: TrainConfig, scorers: dict[str, Scorer | None]) -> None:
+    if config.train.eval_at_start and scorers["train"] is None:
+        raise UserError(
+            "train.eval_at_start=true has nothing to score. It needs validation examples and train.eval_examples "
+            "above 0, or minimal_pairs.data=."
+        )
+    active = list(filter(None, scorers.values()))
+    has_overall_loss = any(one.share for scorer in active for one in scorer.validation.sets)
+    if config.checkpoint.keep_best and active and not has_overall_loss:
+        raise UserError(
+            "checkpoint.keep_best=true goes by the held-out loss of the training data, not by validation.NAME= or "
+            "minimal pairs. That data needs validation examples, and train.eval_examples above 0."
         )
 
 

@@ -47,6 +47,7 @@ def pretraining_phases(
         load = training_loader(
             stream, [config.seed, number], config.objective.masks, mask_rate, next_sentence, tokenizer
         )
+        scorer = scorers[section]
         yield Phase(
             steps=settings.steps,
             batch_size=batches.size,
@@ -57,7 +58,8 @@ def pretraining_phases(
             warmup=settings.warmup,
             max_length=max(one.manifest.max_length for one in sets),
             load=load,
-            evaluate=scorers[section],
+            evaluate=scorer,
+            scored_on=scorer.describe() if scorer else "nothing",
             identity=identity,
             optional_identity=optional_identity,
             length_setting=f"{section}.steps",

@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from bertscale.data.mixture import ShardSet
 from bertscale.data.order import ExampleStream
+from bertscale.data.shards import OpenFiles
 from bertscale.model.loss import LossOutput, sums_of
 from bertscale.model.pretraining import PretrainingBatch
 from bertscale.pretrain.batches import collate
@@ -17,6 +18,7 @@ from bertscale.train import metrics
 from bertscale.train.job import Evaluation, Objective, loss_weights
 
 NUM_FILLS = 8
+_CACHED_BLOCKS = 16  # a set is read once, in order
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Validation:
     tokenizer: Tokenizer
     objectives: dict[str, Objective]
     pair_tasks: Collection[str | None]  # those that the model's pair head may have learnt
+    _open_files: OpenFiles = field(default_factory=OpenFiles)
 
     def score(self, run: Evaluator, max_length: int) -> Evaluation:
         """The micro-batches of `run` are sized for examples of `max_length` tokens."""
@@ -42,7 +45,7 @@ class Validation:
     def _score_set(self, shard_set: ShardSet, run: Evaluator, max_length: int) -> Evaluation:
         manifest = shard_set.manifest
         count = min(self.cap, sum(file.rows for file in manifest.validation))
-        stream = ExampleStream(shard_set.location, manifest.validation, seed=[])  # its files and cache go with it
+        stream = ExampleStream(shard_set.location, manifest.validation, [], self._open_files, _CACHED_BLOCKS)
 
         def load(start: int, stop: int) -> PretrainingBatch:
             return collate(stream.read(start, stop), next_sentence="nsp" in self.objectives)

@@ -65,6 +65,7 @@ class Phase:
     initial_batch_size: int = 0  # it grows to `batch_size` over `batch_warmup_steps`
     batch_warmup_steps: int = 0
     encoder_config: EncoderConfig | None = None  # in place of the job's, from which it differs in no weight's shape
+    scored_on: str = ""  # all ranks must agree on it, but a resumed run may change it
     # The rest is for estimates and warnings.
     output_share: float = 1.0  # the share of the tokens whose last hidden state is used
     logits_per_token: float = 0.0

@@ -22,6 +22,7 @@ from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.feed import evaluator
 from bertscale.text.tokenizer import load_tokenizer
 from tests import tiny
+from tests.cuda_branches import on_cuda_branches
 from tests.helpers import BERT_TINY, MODERNBERT
 
 ALONE = Cluster(0, 1, torch.device("cpu"))
@@ -116,6 +117,19 @@ def test_a_run_scores_them_before_and_after_training(request, ranks, shards, fil
     for row, weights in (before, source), (after, tmp_path / "model"):
         scores = {key: value for key, value in row.items() if "minimal_pairs" in key}
         assert scores == pytest.approx(expected_scores(weights, by_file), abs=1e-3)
+
+
+def test_the_code_that_only_a_gpu_takes_gives_the_same_scores(ranks, files, tmp_path):
+    folder, by_file = files
+    torch.manual_seed(0)
+    ids = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+    shape = tiny.SHAPE | {"hidden_size": 32, "vocab_size": len(tiny.TOKENS), "local_attention": 8}
+    model = transformers.ModernBertForMaskedLM(transformers.ModernBertConfig(initializer_range=0.2, **shape, **ids))
+    model.save_pretrained(tmp_path)
+    tiny.TOKENIZER.save(tmp_path)
+    words = [f"minimal_pairs.data={folder}", "train.precision=fp16"]
+    [scores] = ranks(1).each(on_cuda_branches, api.evaluate, *words, init=tmp_path)
+    assert scores == pytest.approx(expected_scores(tmp_path, by_file), abs=0.02)
 
 
 def test_a_tie_is_not_right_and_a_pair_that_is_too_long_is_counted_and_said(start, tmp_path, said):

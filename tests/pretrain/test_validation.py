@@ -1,17 +1,21 @@
 """Each set's held-out scores, in a run and from `evaluate`."""
 
 import dataclasses
+import gc
 
+import psutil
 import pytest
 import torch
 
 from bertscale import api
 from bertscale.data.manifest import read_manifest, write_manifest
 from bertscale.data.order import ExampleStream
+from bertscale.data.shards import MAX_OPEN_FILES
 from bertscale.errors import UserError
 from bertscale.text.tokenizer import wordpiece
 from tests import oracle, tiny
 from tests.ranks import Command
+from tests.train.test_faults import train_with_own
 
 
 def with_pair_task(folder, pair_task):
@@ -141,6 +145,29 @@ def test_a_set_with_nothing_held_out_is_said_before_training_and_left_out_of_the
     assert scored_sets(row) == {"a"} and row["eval/mlm_loss"] == row["eval/a/mlm_loss"]
 
 
+@pytest.mark.parametrize("setting", ["validation.x=FOLDER/{rank}", "minimal_pairs.data=FOLDER/{rank}.csv"])
+def test_ranks_that_would_score_other_examples_do_not_start(ranks, sets, tmp_path, setting):
+    for rank in 0, 1:
+        tiny.make_shards(tmp_path / str(rank), seed=rank)
+        (tmp_path / f"{rank}.csv").write_text(f"good,bad\nw{rank},w9\n")
+    words = [setting.replace("FOLDER", str(tmp_path)), f"data={sets['a']}", f"output={tmp_path / 'run'}"]
+    with pytest.raises(UserError, match=r"(?s)differ from rank 0's.*scored in phase 1"):
+        ranks(2).each(train_with_own, *words)
+
+
+def test_many_sets_keep_few_files_open(start, tmp_path):
+    words = [
+        f"validation.{n}={tiny.make_shards(tmp_path / str(n), (1,), (1,) * 20)}" for n in range(MAX_OPEN_FILES // 10)
+    ]
+    gc.disable()  # or it might happen to close them
+    try:
+        api.evaluate(*words, init=start)
+        still_open = [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
+    finally:
+        gc.enable()
+    assert len(still_open) <= MAX_OPEN_FILES
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -153,6 +180,7 @@ def test_a_set_with_nothing_held_out_is_said_before_training_and_left_out_of_the
         ("data={a} validation.x/y={b}", "no slash"),
         ("data={a} validation.x={b} train.eval_examples=0", "train.eval_examples=0"),
         ("data={bare} train.eval_at_start=true", "nothing to score"),
+        ("data={bare} validation.x={a} checkpoint.keep_best=true", "held-out loss of the training data"),
         ("data={a} minimal_pairs.data=absent", "absent does not exist"),
         ("data={a} minimal_pairs.good_field=x", "Set minimal_pairs.data="),
     ],

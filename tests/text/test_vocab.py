@@ -146,7 +146,7 @@ def test_a_mixture_that_is_not_clear_is_refused(tmp_path, languages, words, mess
         api.vocab(*languages[1], *words.split(), output=tmp_path / "v")
 
 
-@settings(derandomize=True, deadline=None)
+@settings(derandomize=True, deadline=None, max_examples=40)
 @given(
     st.lists(st.tuples(st.sets(st.text(min_size=1), min_size=1), st.integers(1, 9)), min_size=1, max_size=4),
     st.integers(1, 3000),

@@ -42,6 +42,7 @@ def check_ranks_agree(job: Job, config: LoopConfig, cluster: Cluster) -> None:
         settings |= _section(name, getattr(config, name))
     settings |= {"deepspeed": config.deepspeed, "phases": len(job.phases)}
     settings |= identity(job, config, job.steps)
+    settings |= {f"scored in phase {number}": phase.scored_on for number, phase in enumerate(job.phases, 1)}
     of_rank_zero = cluster.on_rank_zero(lambda: settings)
 
     def compare() -> None:
