@@ -20,6 +20,8 @@ from bertscale.errors import ShowSettings, UserError, did_you_mean
 Schema = TypeVar("Schema")
 
 SWEEP_SECTION = "hydra.sweeper.params."
+# The settings in each of these stand in for one another.
+_ALTERNATIVES = [("train.steps", "train.tokens", "train.hours"), ("data", "mixture")]
 
 
 class MissingSettings(UserError):
@@ -47,16 +49,16 @@ def as_typed(overrides: Sequence[str], settings: Mapping[str, Any]) -> list[str]
 
 def find_sources(schema: type, command: str, arguments: Arguments, keywords: Mapping[str, Any]) -> Sources:
     """Return the folders and the file that `--config-dir`, `--config-name` and `config=` name."""
-    folders = [Path(folder).expanduser() for folder in arguments.config_dirs]
+    folders = [_local_path(folder) for folder in arguments.config_dirs]
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"--config-dir {folder}: there is no such folder.")
     typed = [word.text for word in map(parse_word, arguments.words) if word.key == "config"]
-    files = [Path(text).expanduser() for text in typed]
+    files = [_local_path(text) for text in typed]
     if keyword := keywords.get("config"):
         if not isinstance(keyword, str | os.PathLike):
             raise UserError("config= is the path of a YAML file. Give other settings as keywords of their own.")
-        files = [Path(keyword).expanduser()]
+        files = [_local_path(os.fspath(keyword))]
     if arguments.config_name:
         files.append(_find_by_name(arguments.config_name, folders))
     if len(files) > 1:
@@ -93,7 +95,28 @@ def merge(schema: type, command: str, arguments: Arguments, keywords: Mapping[st
     unknown = [setting for setting in [*own, *given] if setting.key not in variables and not _is_known(schema, setting)]
     if unknown:
         raise UserError("\n".join(_explain_unknown(setting, command, known) for setting in unknown))
-    return values.overlay([*from_files, *given])
+    replaced = _replaced_by(given)
+    kept = [setting for setting in from_files if not (setting.place and values.overlaps(setting.key, replaced))]
+    return values.overlay([*kept, *given])
+
+
+def _replaced_by(given: Sequence[Setting]) -> list[str]:
+    """Return the keys that a file must yield. Typed `train.steps` would do nothing beside its `train.tokens`."""
+    keys = [setting.key for setting in given if setting.value not in (None, {})]
+    replaced = []
+    for alternatives in _ALTERNATIVES:
+        others = [name for name in alternatives if not values.overlaps(name, keys)]
+        if len(others) < len(alternatives):
+            replaced += others
+    return replaced
+
+
+def _local_path(text: str) -> Path:
+    if "://" in text:
+        raise UserError(f"{text}: a file of settings must be local. Copy it here first.")
+    if not text:
+        raise UserError("config= needs the path of a YAML file.")
+    return Path(text).expanduser()
 
 
 def _find_by_name(name: str, folders: Sequence[Path]) -> Path:
@@ -107,8 +130,7 @@ def _is_known(schema: type, setting: Setting) -> bool:
     kind = type_of(schema, setting.key)
     if kind is None:
         return setting.place is not None and setting.key.startswith(SWEEP_SECTION)
-    is_interpolation = not setting.is_literal and str(setting.value).startswith("${")
-    return not kind.is_section or is_interpolation
+    return not kind.is_section or setting.is_interpolation
 
 
 def _explain_unknown(setting: Setting, command: str, known: list[str]) -> str:
@@ -159,16 +181,17 @@ def _validate(schema: type[Schema], command: str, settings: Mapping[str, Setting
     missing = set(settings) - set(given)
     mistakes = {}
     try:
-        config = pydantic.TypeAdapter(schema).validate_python(_nest({key: given[key].value for key in given}))
+        config = pydantic.TypeAdapter(schema).validate_python(values.nest({key: given[key].value for key in given}))
     except UserError as error:  # a rule about several settings
         if not missing:
             raise UserError(_blame_rule(str(error), given)) from error
     except pydantic.ValidationError as error:
         for problem in error.errors():
             key = _key_at(schema, problem["loc"])
+            setting = given.get(key, Setting(key, None))
             if problem["type"] == "missing":
                 missing.add(key)
-            elif not _waits_for_value(setting := given.get(key, Setting(key, None))):
+            elif not setting.is_interpolation:  # one that is still unresolved waits for a missing setting
                 reason = problem["msg"].replace("Input", "it")
                 mistakes.setdefault(key, setting.blame(f"{key}={problem['input']}: {reason}."))
     lines = list(mistakes.values())
@@ -178,11 +201,6 @@ def _validate(schema: type[Schema], command: str, settings: Mapping[str, Setting
     if lines:
         raise (MissingSettings if missing else UserError)("\n".join(lines))
     return config
-
-
-def _waits_for_value(setting: Setting) -> bool:
-    """An interpolation is left unresolved only where it refers to a missing setting, which is reported itself."""
-    return not setting.is_literal and "${" in str(setting.value)
 
 
 def _key_at(schema: type, location: Sequence[str | int]) -> str:
@@ -201,17 +219,6 @@ def _blame_rule(message: str, settings: Mapping[str, Setting]) -> str:
     return message
 
 
-def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        *sections, name = key.split(".")
-        node = nested
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[name] = value
-    return nested
-
-
 def _as_yaml(schema: type, merged: Mapping[str, Setting], arguments: Arguments) -> str:
     """Write what `--cfg job` prints. It is a file that `config=` takes."""
     settings = _resolve(schema, merged) if arguments.resolve else merged
@@ -219,7 +226,7 @@ def _as_yaml(schema: type, merged: Mapping[str, Setting], arguments: Arguments) 
     package = arguments.package
     if package in typed and isinstance(typed[package].value, str):
         return str(typed[package].value)
-    shown: Any = _nest({key: interpolation.as_written(setting) for key, setting in typed.items()})
+    shown: Any = values.nest({key: interpolation.as_written(setting) for key, setting in typed.items()})
     for name in package.split(".") if package else []:
         if not isinstance(shown, dict) or name not in shown:
             raise UserError(f"--package {package} is not a section of the settings.")

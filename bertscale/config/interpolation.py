@@ -10,29 +10,22 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
 
-from bertscale.config.values import Setting
+from bertscale.config.values import Setting, nest
 from bertscale.errors import UserError
 
 
 def resolve(settings: Mapping[str, Setting]) -> dict[str, Setting]:
     """Return the settings with each interpolation replaced. One that waits for a missing value is left as it is."""
-    config = OmegaConf.create({}, flags={"allow_objects": True})
-    for setting in settings.values():
-        with _blaming(setting):
-            *sections, name = setting.key.split(".")
-            node = config
-            for section in sections:
-                if section not in node:
-                    node[section] = {}
-                node = node[section]
-            node[name] = as_written(setting)
-
+    written = nest({key: as_written(setting) for key, setting in settings.items()})
     resolved = dict(settings)
     is_incomplete = any(setting.is_missing for setting in settings.values())
+    interpolations = {key: setting for key, setting in settings.items() if setting.is_interpolation}
+    for setting in interpolations.values():
+        with _blaming(setting):
+            OmegaConf.create([setting.value])  # this checks its grammar
+    config = OmegaConf.create(written, flags={"allow_objects": True})
     with _resolver_of_time():
-        for key, setting in settings.items():
-            if setting.is_literal or "${" not in str(setting.value):
-                continue
+        for key, setting in interpolations.items():
             with _blaming(setting):
                 try:
                     resolved[key] = dataclasses.replace(setting, value=_look_up(config, key), is_literal=True)

@@ -49,7 +49,7 @@ class ValueType:
     def fields(self) -> dict[str, Any] | None:
         for member in self.members:
             if isinstance(member, type) and dataclasses.is_dataclass(member):
-                return typing.get_type_hints(member, include_extras=True)
+                return _fields_of(member)
         return None
 
     def child(self, name: str) -> "ValueType | None":
@@ -73,6 +73,11 @@ def type_of(schema: type, key: str) -> ValueType | None:
     section, dot, name = key.rpartition(".")
     parent = type_of(schema, section) if dot else ValueType(schema)
     return parent.child(name) if parent else None
+
+
+@functools.cache
+def _fields_of(section: type) -> dict[str, Any]:
+    return typing.get_type_hints(section, include_extras=True)
 
 
 def _members(annotation: Any) -> list[Any]:

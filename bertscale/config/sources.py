@@ -105,7 +105,7 @@ class Sources(ConfigSource):
         for layer in layers:
             may_yield = not layer.is_preset and not layer.name.startswith(appended)
             for setting in layer.settings:
-                if not (may_yield and any(overlaps(setting.key, key) for key in yielded)):
+                if not (may_yield and overlaps(setting.key, yielded)):
                     settings.append(setting)
         return settings
 
@@ -151,12 +151,15 @@ class Sources(ConfigSource):
         return _Layer(name, settings, is_preset=file.is_shipped or group in self.groups)
 
     def _explain(self, error: Exception) -> str:
-        """Put Hydra's message on one line, with the path of each file in place of its name."""
+        """Put Hydra's message on one line. It names a config, which is replaced by the path of the user's file."""
         message = " ".join(str(error).partition("Config search path:")[0].split())
-        for name, file in self._read_files.items():
-            message = re.sub(rf"In '?{re.escape(name)}'?:", lambda _, path=file.path: f"{path}:", message)  # type: ignore[misc]
-        own_files = self._own_files()
-        return message if not own_files or ".yaml:" in message else f"{own_files}: {message}"
+        blamed = self._own_files()
+        if found := re.match(r"In '?([^':]+)'?: ", message):
+            message = message[found.end() :]
+            file = self._read_files.get(found[1])
+            if file and not file.is_shipped:
+                blamed = str(file.path)
+        return f"{blamed}: {message}" if blamed else message
 
     def _own_files(self) -> str:
         return ", ".join(str(file.path) for file in self._read_files.values() if not file.is_shipped)

@@ -41,6 +41,10 @@ class Setting:
     def is_missing(self) -> bool:
         return not self.is_literal and self.value == MISSING
 
+    @property
+    def is_interpolation(self) -> bool:
+        return not self.is_literal and "${" in str(self.value)
+
     def blame(self, message: str) -> str:
         return f"{self.place}: {message}" if self.place else message
 
@@ -48,18 +52,23 @@ class Setting:
 def overlay(settings: Iterable[Setting]) -> dict[str, Setting]:
     """Let each setting replace what came before at, above or below its key. As in Hydra, `???` replaces nothing."""
     merged: dict[str, Setting] = {}
+    sections: set[str] = set()
     for setting in settings:
         if setting.is_missing and setting.key in merged:
             continue
-        for key in [key for key in merged if key != setting.key and overlaps(key, setting.key)]:
-            del merged[key]
+        if setting.key in sections:
+            merged = {key: kept for key, kept in merged.items() if not key.startswith(f"{setting.key}.")}
+        section = setting.key
+        while section := section.rpartition(".")[0]:
+            sections.add(section)
+            merged.pop(section, None)
         merged[setting.key] = setting
     return merged
 
 
-def overlaps(key: str, other: str) -> bool:
-    """Say whether two keys are the same, or one is a section that holds the other."""
-    return f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.")
+def overlaps(key: str, others: Iterable[str]) -> bool:
+    """Say whether a key is one of the others, lies in one of them, or holds one."""
+    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in others)
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -68,6 +77,17 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        node = nested
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    return nested
 
 
 def from_word(schema: type, word: Word) -> list[Setting]:

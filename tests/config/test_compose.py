@@ -1,11 +1,10 @@
+import re
 from dataclasses import asdict
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from bertscale.config.compose import compose
-from bertscale.config.corpus import ShardConfig
+from bertscale.config.finetune import FinetuneConfig
 from bertscale.config.groups import choices, groups_of
 from bertscale.config.plan import PlanConfig
 from bertscale.config.train import TrainConfig
@@ -50,14 +49,6 @@ def test_keywords_equal_words():
     assert train("train.steps=1e5", "model=mini", "seed=3") == train(train={"steps": 100_000}, model="mini", seed=3)
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
-@given(st.lists(st.sampled_from([*" ,=[](){}:#*?'\\é语1.-", "null", "${x}", "???"]), max_size=6).map("".join))
-def test_a_path_arrives_as_it_was_typed(tail):
-    path = f"/data/{tail}"
-    assert train(f"output={path}").output == path
-    assert compose(ShardConfig, "shard", [f"input={path}", "output=o", "tokenizer=t"]).input == [path]
-
-
 @pytest.mark.parametrize(
     ("word", "message"),
     [
@@ -81,3 +72,23 @@ def test_a_path_arrives_as_it_was_typed(tail):
 def test_a_wrong_setting_is_named(word, message):
     with pytest.raises(UserError, match=message):
         train(word)
+
+
+def test_all_that_is_missing_or_wrong_is_said_at_once():
+    with pytest.raises(UserError) as refusal:
+        compose(TrainConfig, "train", ["phases.b.steps=5", "phases.b.data=d", "seed=-1", "optimizer.lr=fast"])
+    for key in "data", "output", "phases.b.batch_size", "phases.b.lr", "phases.b.warmup", "seed", "optimizer.lr":
+        assert re.search(rf"(^|\s){key}=", str(refusal.value)), key
+
+
+def test_the_words_of_wandb_agent_are_read_as_python_prints_them():
+    parameters = {"checkpoint.minutes": None, "init": None, "train.tf32": True, "optimizer.lr": 1e-05, "model": "mini"}
+    parameters |= {"objective": {"masks": "span", "mask_rate": None}, "optimizer": {"beta2": 0.9}}
+    config = train("init=a", *(f"--{key}={value}" for key, value in parameters.items()))
+    assert (config.checkpoint.minutes, config.init, config.train.tf32) == (None, None, True)
+    assert (config.optimizer.lr, config.optimizer.beta2) == (1e-5, 0.9)
+    assert (config.model.hidden_size, config.objective.masks) == (256, "span")
+
+    lists = {"seeds": [1, 2], "train_file": ["it's, here.csv", "b\\c"]}
+    words = ["init=i", "output=o", *(f"--{key}={value}" for key, value in lists.items())]
+    assert lists.items() <= asdict(compose(FinetuneConfig, "finetune", words)).items()

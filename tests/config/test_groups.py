@@ -1,7 +1,12 @@
-import pytest
+import re
 
+import pytest
+import yaml
+
+from bertscale import cli
 from bertscale.config import groups
 from bertscale.config.help import describe
+from bertscale.config.values import entries, flatten
 
 SPELLINGS = {
     "indented": "defaults:\n  - _more\n  - _self_\n  - size: small\n\n",
@@ -29,3 +34,15 @@ def test_any_spelling_of_the_defaults_list_is_read_and_other_comments_are_kept(t
         "size: small  # one of: large, small",
         "  width: 2  # of a layer",
     ]
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_help_has_each_setting_once_with_the_default_that_the_command_uses(command):
+    text = describe(command)
+    for group in groups.groups_of(command):  # its heading is no YAML, where keys follow it
+        text = re.sub(rf"^{group}: \w+(?= .*\n  )", f"{group}:", text, flags=re.MULTILINE)
+    root = yaml.compose(text)
+    for node in [root, *entries(root).values()]:
+        assert not isinstance(node, yaml.MappingNode) or len(entries(node)) == len(node.value)
+    used = yaml.safe_load(cli._dispatch([command, "--cfg", "job"]))
+    assert dict(flatten(yaml.safe_load(text))) == dict(flatten(used))
