@@ -7,13 +7,15 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from bertscale import __version__, api, guest
+from bertscale import __version__, api, guest, slurm, streams
 from bertscale.config.arguments import parse_arguments
 from bertscale.config.help import describe
 from bertscale.errors import ShowSettings, UserError, did_you_mean
 from bertscale.terminal import printable
 
 COMMANDS = {name: function for name, function in vars(api).items() if name in api.__all__ and name.islower()}
+RANK_COMMANDS = {"train", "finetune", "check"}  # those that run on several ranks
+TRAINING_COMMANDS = {"train", "finetune", "demo"}  # their product is a folder, so what they print may be lost
 HELP = {"-h", "--help"}
 FILES_AND_SWEEPS = """\
 files and sweeps:
@@ -30,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     # The deepspeed launcher adds --local_rank, and sets LOCAL_RANK too.
     words = [word for word in argv if not word.startswith("--local_rank=")]
+    _prepare_process(command=words[0] if words else "")
     _log_to_stderr()
     _limit_spinning()
     try:
@@ -54,6 +57,15 @@ def _leave_ascii_locale() -> None:
     """Start again in UTF-8 mode. In ASCII, Python cannot decode a typed word, nor torch its own source files."""
     if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
+
+
+def _prepare_process(command: str) -> None:
+    """The streams are never put back, since Python's last flush of a broken one would change the exit status."""
+    sys.stderr = streams.lossy(sys.stderr)
+    if command in TRAINING_COMMANDS:
+        sys.stdout = streams.lossy(sys.stdout)
+    if command in RANK_COMMANDS:
+        slurm.become_rank()
 
 
 def _limit_spinning() -> None:

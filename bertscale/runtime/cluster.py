@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,12 +13,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from bertscale import slurm
 from bertscale.config.loop import Precision
 from bertscale.errors import UserError
 from bertscale.runtime.hardware import choose_precision, local_device
+from bertscale.runtime.rendezvous import open_store
 
 T = TypeVar("T")
-_TIME_TO_START = 1800  # seconds. Once all ranks run, the watchdog in faults.py keeps the time.
+# The watchdog keeps the time. Torch's own limit is this much later, so that it spares ranks that wait for a busy one.
+_SECONDS_FOR_A_BUSY_RANK = 1800
+gathering = threading.Event()  # set while this rank waits in `gather`, so that the watchdog does not take that for work
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,11 @@ class Cluster:
         if self.size > 1:
             dist.all_gather_into_tensor(flat, self.partition(flat))
 
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Fill `tensor` with rank 0's values, in place."""
+        if self.size > 1:
+            dist.broadcast(tensor, src=0)
+
     def all_to_all(self, sent: torch.Tensor, send_sizes: list[int], receive_sizes: list[int]) -> torch.Tensor:
         """Send a stretch of `sent` to each rank, and return the stretches that the ranks sent here."""
         if self.size == 1:
@@ -87,7 +97,11 @@ class Cluster:
         """Return every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            gathering.set()
+            try:
+                dist.all_gather_object(values, value)
+            finally:
+                gathering.clear()
         return values
 
     def on_every_rank(self, action: Callable[[], T]) -> T:
@@ -120,15 +134,21 @@ class Cluster:
 
 def join_cluster(timeout: float) -> Cluster:
     """Meet the other ranks that the launcher started; without a launcher, be the only one."""
+    slurm.become_rank()
     device = local_device()
+    os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed insists on it
     if not dist.is_initialized():
-        alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
-        rendezvous: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if alone else {}
-        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed insists on it
+        size = launcher_size()
+        rank = int(os.environ.get("RANK", 0)) if size > 1 else 0
+        limit = timedelta(seconds=timeout + _SECONDS_FOR_A_BUSY_RANK)
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout + _TIME_TO_START), **rendezvous)
+        dist.init_process_group(backend, store=open_store(rank, size, limit), rank=rank, world_size=size, timeout=limit)
         atexit.register(_leave)
     return Cluster(dist.get_rank(), dist.get_world_size(), device)
+
+
+def launcher_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def _leave() -> None:

@@ -183,8 +183,9 @@ def evaluator(
     cluster: Cluster,
     micro_batch_size: int,
     heartbeat: Callable[[], None] = lambda: None,
+    must_stop: Callable[[], bool] = lambda: False,
 ) -> Evaluator:
-    """Return an evaluator that spreads its examples over the ranks of `cluster`."""
+    """Return an evaluator that spreads its examples over the ranks of `cluster`. If one must stop, all do."""
 
     @torch.no_grad()
     def run(
@@ -195,8 +196,10 @@ def evaluator(
         groups = [(load, ranges[start : start + _THREADS]) for start in range(0, len(ranges), _THREADS)]
         with closing(Feed(groups, cluster)) as feed:
             for _ in groups:
-                feed.wait_on_all_ranks(heartbeat)
+                feed.wait_on_all_ranks(heartbeat, must_stop)
                 for micro_batch in next(feed):
+                    if cluster.sum([must_stop()]).item():
+                        raise Stopped("Stopped during an evaluation.")
                     outputs = forward(to_device(micro_batch.batch, cluster.device))
                     if not micro_batch.is_dummy:
                         kept.append(keep(micro_batch.batch, outputs))

@@ -17,6 +17,9 @@ from bertscale.monitor.run import Monitor
 from bertscale.monitor.trackers import check_trackers
 from bertscale.runtime import faults, hardware
 from bertscale.runtime.cluster import Cluster, join_cluster
+from bertscale.runtime.stopping import StopRequest, stoppable
+from bertscale.runtime.watchdog import Watchdog, excused
+from bertscale.streams import lossy_output
 from bertscale.train import budget, divergence
 from bertscale.train.checkpoint import history, resuming, run_folder, store
 from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
@@ -47,7 +50,8 @@ class Launch:
     """A launch is this process's place in a cluster. It can run several `Job`s in turn."""
 
     cluster: Cluster
-    stop: faults.StopRequest
+    stop: StopRequest
+    watchdog: Watchdog
 
     def run(self, job: Job, config: LoopConfig) -> Outcome:
         """Train, or resume, in `config.output`. Every rank calls this."""
@@ -97,11 +101,11 @@ class Launch:
             monitor = None
             if cluster.is_rank_zero:
                 monitor = stack.enter_context(_monitor(job, config, run, job.facts | setup.facts(), start.step))
-            with faults.watchdog(config.faults.timeout, cluster) as heartbeat:
+            with self.stop.deferred(), self.watchdog.expecting_heartbeats() as heartbeat:
                 end = Loop(setup, config, run, start, monitor, self.stop, heartbeat).train()
             cluster.on_rank_zero(lambda: store.copy_model(store.checkpoint_folder(run, end.step), run / "model"))
             # The others wait for this, or a launcher might take rank 0 for a straggler.
-            cluster.on_rank_zero(lambda: monitor.finish(run / "model") if monitor else None)
+            cluster.on_rank_zero(lambda: _finish(monitor, run / "model"))
         return end
 
     def _trial(self, job: Job, config: LoopConfig, start: Progress) -> Generator[float, None, None]:
@@ -109,36 +113,41 @@ class Launch:
         from bertscale.train.setup import prepared
 
         positions = (Position(0, index) for index in itertools.count())
-        with prepared(job, config, self.cluster, start, None) as setup, closing(setup.feed(positions)) as feed:
-            stepper = setup.stepper()
+        with (
+            prepared(job, config, self.cluster, start, None) as setup,
+            closing(setup.feed(positions)) as feed,
+            self.watchdog.expecting_heartbeats() as heartbeat,
+        ):
+            stepper = setup.stepper(heartbeat)
             while True:
                 yield stepper.step(feed, lr=0.0).seconds
 
 
 @contextmanager
-def joined(config: LoopConfig) -> Iterator[Cluster]:
-    """Meet the other ranks. Inside, a fault of the machine becomes a message."""
+def launched(config: LoopConfig) -> Iterator[Launch]:
+    """Meet the other ranks. Inside, the job can be stopped, a hang ends it, and a fault of the machine is a message.
+
+    Build a job inside this, with `cluster.on_every_rank`, so that a refusal on one rank ends them all.
+    """
     check_extra_keys(config.deepspeed)
     hardware.set_numerics(config.train)
-    with faults.explaining_faults():
-        cluster = join_cluster(config.faults.timeout)
-        try:
-            yield cluster
-        except BaseException:
-            cluster.abandon()
-            raise
+    with lossy_output(), stoppable() as stop, faults.explaining_faults():
+        watchdog = Watchdog(config.faults.timeout, stop)
+        with watchdog.running():
+            cluster = join_cluster(config.faults.timeout)
+            try:
+                watchdog.watch_ranks(cluster)
+                cluster.on_rank_zero(lambda: check_trackers(config.tensorboard, config.tracker))
+                yield Launch(cluster, stop, watchdog)
+            except BaseException:
+                cluster.abandon()
+                raise
 
 
-@contextmanager
-def launched(config: LoopConfig) -> Iterator[Launch]:
-    """Build a job inside this, with `cluster.on_every_rank`, so that a refusal on one rank ends them all.
-
-    Signals are caught only once the ranks have met, since a job that still waits for its nodes must be easy to end.
-    """
-    stop = faults.StopRequest()
-    with joined(config) as cluster, faults.catching_signals(stop):
-        cluster.on_rank_zero(lambda: check_trackers(config.tensorboard, config.tracker))
-        yield Launch(cluster, stop)
+def _finish(monitor: Monitor | None, model: Path) -> None:
+    if monitor:
+        with excused():  # W&B's upload has a limit of its own
+            monitor.finish(model)
 
 
 def _monitor(job: Job, config: LoopConfig, run: Path, facts: dict[str, Any], step: int) -> Monitor:

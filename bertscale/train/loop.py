@@ -16,9 +16,9 @@ from bertscale.errors import Stopped
 from bertscale.model.loss import LossOutput
 from bertscale.model.stack import encoder_of
 from bertscale.monitor.run import Monitor
-from bertscale.runtime.faults import StopRequest
 from bertscale.runtime.feed import Batch, DataUnavailable, Feed, evaluator
 from bertscale.runtime.hardware import seed_generators
+from bertscale.runtime.stopping import StopRequest
 from bertscale.train import divergence, metrics
 from bertscale.train.checkpoint import resuming, saving, store
 from bertscale.train.checkpoint.retention import prune, retention_at
@@ -67,8 +67,8 @@ class Loop:
         """Go on to the job's last step, which is evaluated and saved."""
         if self._job.eval_at_start and self._progress.step == 0 < self._job.steps:
             self._log({}, self._evaluate())
-        if self._progress.unlogged and self._should_evaluate():
-            self._make_up_evaluation()
+        if self._progress.row_before_evaluation:
+            self._make_up_evaluation(self._progress.row_before_evaluation)
         steps = range(self._progress.step + 1, self._job.steps + 1)
         with closing(self._setup.feed(map(self._job.locate, steps))) as feed:
             self._take(steps, feed)
@@ -80,7 +80,7 @@ class Loop:
     def _take(self, steps: range, feed: Feed) -> None:
         for step in steps:
             result = self._step(step, feed)
-            evaluation = self._evaluate() if self._should_evaluate() else None
+            evaluation = self._evaluate_after(result) if self._should_evaluate() else None
             if evaluation:
                 self._note_best(evaluation)
             has_diverged = divergence.has_diverged(self._progress, self._job, self._config)
@@ -95,8 +95,8 @@ class Loop:
                 raise Stopped(f"Stopped and saved at {where}. Run the same command to resume.")
 
     @contextmanager
-    def _saving_if_data_fails(self) -> Iterator[None]:
-        """All ranks give up on their data together and between two steps, so the last whole step can be saved."""
+    def _saving_if_broken_off(self) -> Iterator[None]:
+        """All ranks give up on their data or an evaluation together, between two steps, so the last can be saved."""
         try:
             yield
         except (DataUnavailable, Stopped) as error:
@@ -108,16 +108,23 @@ class Loop:
             where = f"step {step:,} of {self._job.steps:,}"
             raise type(error)(f"{error} The run is saved at {where}. Run the same command to resume.") from error
 
-    def _make_up_evaluation(self) -> None:
-        """An evaluated step is always logged, so one that was saved before it was logged has lost its evaluation."""
+    def _evaluate_after(self, result: StepResult) -> Evaluation | None:
+        """If the evaluation is broken off, the checkpoint keeps the step's metrics, for the next start to log."""
+        self._update(row_before_evaluation=self._training_metrics(result))
+        evaluation = self._evaluate()
+        self._update(row_before_evaluation=None)
+        return evaluation
+
+    def _make_up_evaluation(self, row: dict[str, float]) -> None:
         self._encoder.config = self._job.encoder_config_at(self._progress.step)
-        if evaluation := self._evaluate():
+        evaluation = self._evaluate()
+        if evaluation:
             self._note_best(evaluation)
-            losses = metrics.means(self._progress.unlogged, loss_weights(self._job.objectives))
-            self._log(metrics.under("train", losses), evaluation)
-            if divergence.has_diverged(self._progress, self._job, self._config):
-                self._stop_at_high_loss()
-            self._save()
+        self._log(row, evaluation)
+        self._update(row_before_evaluation=None)
+        if divergence.has_diverged(self._progress, self._job, self._config):
+            self._stop_at_high_loss()
+        self._save()
 
     def _step(self, step: int, feed: Feed) -> StepResult:
         position = self._job.locate(step)
@@ -128,7 +135,7 @@ class Loop:
         schedule = Schedule(phase.steps, self._progress.warmup_steps, self._config.train)
         self._encoder.config = self._job.encoder_config_at(step)
         self._seed(step)
-        with self._saving_if_data_fails():
+        with self._saving_if_broken_off():
             result = self._stepper.step(feed, phase.lr * schedule.lr_factor(position.step_in_phase))
 
         batch_size = len(phase.batches.positions(position.step_in_phase))
@@ -236,8 +243,9 @@ class Loop:
         if evaluate is None:
             return None
         micro_batch_size = self._setup.micro_batches.sizes[self._job.locate(self._progress.step).phase]
-        with self._saving_if_data_fails():
-            evaluation = evaluate(evaluator(forward, self._engine.cluster, micro_batch_size, self._heartbeat))
+        run = evaluator(forward, self._engine.cluster, micro_batch_size, self._heartbeat, lambda: self._stop.is_overdue)
+        with self._saving_if_broken_off():
+            evaluation = evaluate(run)
         self._update(evaluation=evaluation.metrics)
         return evaluation
 

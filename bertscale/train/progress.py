@@ -20,6 +20,7 @@ class Progress:
     examples: int = 0
     unlogged: dict[str, float] = field(default_factory=dict)  # sums over the steps since the last logged one
     evaluation: dict[str, float] = field(default_factory=dict)  # the latest
+    row_before_evaluation: dict[str, float] | None = None  # the step's metrics, if its evaluation was broken off
     warmup_steps: int = 0  # of the current phase; kept when the phase is extended
     before_decay: int | None = None  # under the wsd schedule, the step from which a longer run goes on
     loss_scale: dict[str, float] | None = None

@@ -25,20 +25,21 @@ from bertscale.runtime.cluster import Cluster
 from bertscale.train.checkpoint import resuming, run_folder
 from bertscale.train.estimates.sizing import batch_warnings
 from bertscale.train.job import Job
-from bertscale.train.launch import joined
+from bertscale.train.launch import launched
 
 _SECONDS_TO_SEE_THE_FOLDER = 15
 
 
 def check(config: CheckConfig) -> CheckReport:
-    with joined(config) as cluster, ExitStack() as stack:
+    with launched(config) as launch, ExitStack() as stack:
+        cluster = launch.cluster
         device = cluster.device
         job = cluster.on_every_rank(lambda: stack.enter_context(draft_job(config)))
         resuming.check_ranks_agree(job, config, cluster)
         precision = cluster.agree_on_precision(config.train.precision)
         memory = min(cluster.gather(hardware.usable_memory(device)))
         nodes = len(set(cluster.gather(socket.gethostname())))
-        heartbeat = stack.enter_context(faults.watchdog(config.faults.timeout, cluster))
+        heartbeat = stack.enter_context(launch.watchdog.expecting_heartbeats())
 
         findings = [_check_versions(cluster)]
         collectives, link_bytes = check_collectives(cluster)

@@ -14,6 +14,7 @@ from bertscale.model import cpu_kernels
 from bertscale.model.stack import encoder_of
 from bertscale.runtime import hardware
 from bertscale.runtime.feed import Batch
+from bertscale.runtime.watchdog import excused
 from bertscale.train.compile.gradients import Gradients, compute_gradients, describe_difference
 from bertscale.train.estimates.step_time import Execution
 from bertscale.train.zero.engine import Engine
@@ -67,7 +68,8 @@ def _compile_on_all_ranks(engine: Engine, probes: list[Batch], precision: str) -
         expected = [_seeded_gradients(engine, batch) for batch in probes]
     fault = None
     try:
-        _compile(engine, probes, expected, precision)
+        with excused():  # the compiler works in other processes
+            _compile(engine, probes, expected, precision)
     except _Mismatch as error:
         fault = str(error)
     except Exception as error:  # a compiler fails in many ways, and none of them is worth a run

@@ -1,0 +1,92 @@
+"""Where ranks meet: torch's key-value store, at the address that their launcher gives."""
+
+import os
+import socket
+import sys
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from bertscale.errors import UserError
+
+_LOOPBACK = "127.0.0.1"
+_SECONDS_BETWEEN_POLLS = 0.05
+
+
+def open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """Return a store that all ranks share, and that holds nothing from an earlier attempt."""
+    if _is_one_node(size):
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they listen on the host's address
+            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    if size == 1:
+        return dist.HashStore()
+    host, port = address()
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun serves it, and keeps it over restarts
+        store = dist.TCPStore(host, port, timeout=timeout)
+        attempt = _open_attempt(store, size) if rank == 0 else _join_attempt(store)
+        return dist.PrefixStore(f"attempt/{attempt}", store)
+    if rank == 0:
+        return _serve(host, port, size, timeout)
+    return dist.TCPStore(_LOOPBACK if _is_one_node(size) else host, port, size, timeout=timeout)
+
+
+def address() -> tuple[str, int]:
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise UserError(
+            f"WORLD_SIZE={os.environ['WORLD_SIZE']} asks for several ranks, but {missing[0]} is not set. "
+            "Start them with deepspeed, torchrun or srun, or unset WORLD_SIZE."
+        )
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+
+def _is_one_node(size: int) -> bool:
+    """The address decides only where the launcher does not: the first of several nodes may call itself localhost."""
+    if on_node := os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE"):
+        return int(on_node) == size
+    return size == 1 or os.environ.get("MASTER_ADDR") in (_LOOPBACK, "localhost")
+
+
+def _serve(host: str, port: int, size: int, timeout: timedelta) -> dist.Store:
+    """Left to itself, the store listens on every interface, whatever the address."""
+    try:
+        listener = socket.create_server((_LOOPBACK, port)) if _is_one_node(size) else _listen_everywhere(port)
+    except OSError as error:
+        raise UserError(
+            f"Rank 0 cannot listen on port {port} ({os.strerror(error.errno or 0)}). If another job has it, choose "
+            "another with the launcher's --master_port, or under srun with MASTER_PORT."
+        ) from error
+    host = _LOOPBACK if _is_one_node(size) else host
+    return dist.TCPStore(host, port, size, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+
+
+def _listen_everywhere(port: int) -> socket.socket:
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))
+
+
+# After a restart the store still holds the addresses of the dead ranks, so each attempt needs keys of its own.
+# TORCHELASTIC_RESTART_COUNT cannot name them: each node counts only the restarts that it caused.
+
+
+def _open_attempt(store: dist.Store, size: int) -> int:
+    attempt = store.add("attempts", 1)
+    while store.add(f"attempt/{attempt}/joined", 0) < size - 1:
+        time.sleep(_SECONDS_BETWEEN_POLLS)
+    store.set(f"attempt/{attempt}/full", "")
+    return attempt
+
+
+def _join_attempt(store: dist.Store) -> int:
+    """Join the newest attempt that has room, until one fills up. Only a living rank 0 can declare that."""
+    joined = None
+    while True:
+        newest = store.add("attempts", 0)
+        is_full = store.check([f"attempt/{newest}/full"])
+        if is_full and newest == joined:
+            return newest
+        if not is_full and newest != joined:
+            store.add(f"attempt/{newest}/joined", 1)
+            joined = newest
+        time.sleep(_SECONDS_BETWEEN_POLLS)

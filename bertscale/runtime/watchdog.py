@@ -1,0 +1,154 @@
+"""`faults.timeout`: ending a job that hangs, from the ranks' first attempt to meet until the last file is written.
+
+A rank that waits for a hung one sits in a collective, where no exception can reach it, so a thread ends the process.
+"""
+
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+import torch.distributed as dist
+
+from bertscale.runtime import rendezvous
+from bertscale.runtime.cluster import Cluster, gathering, launcher_size
+from bertscale.runtime.faults import RESUME, exit_now
+from bertscale.runtime.launchers import is_alive
+from bertscale.runtime.stopping import StopRequest
+from bertscale.storage.retries import is_waiting_for_store
+
+_SECONDS_TO_OUTLIVE_A_RANK = 10
+# Above either, a process is at work. A waiting one stays well below both.
+_BUSY_SHARE_OF_A_CORE = 0.05
+_BUSY_BYTES_PER_SECOND = 200_000
+_excuses: list[object] = []
+
+
+@contextmanager
+def excused() -> Iterator[None]:
+    """While any thread of any rank is inside, no rank counts as hung. It is for a wait that has a limit of its own."""
+    _excuses.append(None)
+    try:
+        yield
+    finally:
+        _excuses.pop()
+
+
+class Watchdog:
+    """Among the steps, progress is a heartbeat. Elsewhere it is any rank's use of its processor, its disk or a bucket.
+
+    So the ranks wait for one that tokenizes or downloads, but not for one that is cut off.
+    """
+
+    def __init__(self, timeout: float, stop: StopRequest) -> None:
+        self._timeout = timeout
+        self._stop = stop
+        self._tick = min(1.0, timeout / 4)
+        self._cluster: Cluster | None = None
+        self._store: dist.Store | None = None
+        self._neighbours: dict[int, psutil.Process] = {}
+        self._expects_heartbeats = False
+        self._idle_seconds = (
+            0.0  # counted in ticks, not read off a clock, so that a suspended job does not wake up hung
+        )
+        self._progress = threading.Event()
+        self._finished = threading.Event()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        # This has a thread of its own, since the store does not answer once a link is cut.
+        activity = threading.Thread(target=self._follow_activity, name="activity", daemon=True)
+        activity.start()
+        try:
+            yield
+        finally:
+            self._finished.set()
+            activity.join(1)
+
+    def watch_ranks(self, cluster: Cluster) -> None:
+        """Every rank calls this once they have met."""
+        self._neighbours = _ranks_on_this_node(cluster)
+        job = cluster.gather(uuid.uuid4().hex)[0]  # one process group may serve several jobs in turn
+        if cluster.size > 1:
+            self._store = dist.PrefixStore(job, dist.distributed_c10d._get_default_store())
+        self._cluster = cluster
+        self._progress.set()
+
+    @contextmanager
+    def expecting_heartbeats(self) -> Iterator[Callable[[], None]]:
+        """Yield the function to call at each sign of progress. A busy processor is none: NCCL spins as it waits."""
+        self._progress.set()
+        self._expects_heartbeats = True
+        try:
+            yield self._progress.set
+        finally:
+            self._expects_heartbeats = False
+
+    def _watch(self) -> None:
+        while not self._finished.wait(self._tick):
+            self._idle_seconds = 0.0 if self._progress.is_set() else self._idle_seconds + self._tick
+            self._progress.clear()
+            if cause := self._cause_to_give_up():
+                exit_now(cause, 1)
+
+    def _cause_to_give_up(self) -> str | None:
+        waited = f"{self._timeout:g} s (faults.timeout)"
+        if self._idle_seconds >= self._timeout and self._cluster is None and launcher_size() > 1:
+            host, port = rendezvous.address()
+            return (
+                f"The {launcher_size()} ranks did not meet at {host}:{port} within {waited}. "
+                "Check that all were started, and that the nodes can reach each other."
+            )
+        rank = self._cluster.rank if self._cluster else 0
+        if self._idle_seconds >= self._timeout:
+            return f"rank {rank} made no progress for {waited}: it or another rank hangs. {RESUME}"
+        for other, process in self._neighbours.items():  # under NCCL, a collective with a dead rank never returns
+            if self._idle_seconds >= _SECONDS_TO_OUTLIVE_A_RANK and not is_alive(process):
+                return f"Another rank has died: rank {other}, which rank {rank} was waiting for. {RESUME}"
+        return None
+
+    def _follow_activity(self) -> None:
+        work_done = _work_done()
+        active_ticks = 0  # of all ranks together
+        while not self._finished.wait(self._tick):
+            before, work_done = work_done, _work_done()
+            is_busy = (work_done - before > self._tick and not gathering.is_set()) or is_waiting_for_store()
+            is_active = bool(_excuses) or (is_busy and not self._expects_heartbeats)
+            seen = active_ticks
+            if self._store is None:
+                active_ticks += is_active
+            elif is_active or self._idle_seconds or not self._stop.is_deferred:  # steps that go well need no store
+                with suppress(RuntimeError):  # it has gone with rank 0, which the next collective will report
+                    active_ticks = self._store.add("active ticks", int(is_active))
+                    self._share_stop(self._store)
+            if active_ticks != seen:
+                self._progress.set()
+
+    def _share_stop(self, store: dist.Store) -> None:
+        """Outside the steps, nothing else would tell the other ranks."""
+        if not self._stop.is_deferred and store.add("stops", int(bool(self._stop))):
+            self._stop.make()
+
+
+def _work_done() -> float:
+    """Return this process's work so far, in the seconds that one would need that was only just busy."""
+    seconds = time.process_time() / _BUSY_SHARE_OF_A_CORE
+    with suppress(AttributeError, psutil.Error):  # only Linux counts these
+        counters = psutil.Process().io_counters()
+        seconds += (counters.read_chars + counters.write_chars) / _BUSY_BYTES_PER_SECOND
+    return seconds
+
+
+def _ranks_on_this_node(cluster: Cluster) -> dict[int, psutil.Process]:
+    """Return the processes of the other ranks that this one can see."""
+    this = psutil.Process()
+    found = {}
+    for rank, (host, pid, started) in enumerate(cluster.gather((socket.gethostname(), this.pid, this.create_time()))):
+        with suppress(psutil.Error):  # in another container, the number may name no process or another one
+            if rank != cluster.rank and host == socket.gethostname() and psutil.Process(pid).create_time() == started:
+                found[rank] = psutil.Process(pid)
+    return found

@@ -1,0 +1,92 @@
+"""How ranks find each other: under `srun`, after a restart by `torchrun`, and on one node."""
+
+import functools
+import ipaddress
+import os
+import socket
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+from bertscale import slurm
+from tests import tiny
+
+# As Slurm 22.05 sets them: for a script of `sbatch -N2 -n3`, and for the last task of `srun` inside it.
+BATCH_SCRIPT = {
+    **{"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "node[1-2]", "SLURM_NTASKS": "3", "SLURM_TASKS_PER_NODE": "2,1"},
+    **{"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"},
+}
+TASK = BATCH_SCRIPT | {
+    **{"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "node[1-2]", "SLURM_STEP_NUM_TASKS": "3"},
+    **{"SLURM_STEP_TASKS_PER_NODE": "2,1", "SLURM_PROCID": "2", "SLURM_NODEID": "1"},
+}
+LAUNCHER = {"RANK": "9", "LOCAL_RANK": "1", "WORLD_SIZE": "12", "MASTER_ADDR": "node1", "MASTER_PORT": "29500"}
+
+
+@pytest.mark.parametrize(
+    ("hosts", "counts", "first", "on_node"),
+    [
+        ("node[1-2]", "2,1", "node1", "1"),
+        ("gpu[007-009,012],cpu3", "8(x2),4(x3)", "gpu007", "8"),
+        ("a-1.site,b[1,2]", "3,12(x2)", "a-1.site", "12"),
+        ("rack[2,4]-n[10-11]", "1(x4)", "rack2-n10", "1"),
+    ],
+)
+def test_a_task_of_srun_is_a_rank(hosts, counts, first, on_node):
+    variables = slurm.rank_variables(TASK | {"SLURM_STEP_NODELIST": hosts, "SLURM_STEP_TASKS_PER_NODE": counts})
+    assert variables.pop("MASTER_PORT") != slurm.rank_variables(TASK | {"SLURM_STEP_ID": "1"})["MASTER_PORT"]
+    place = {"RANK": "2", "WORLD_SIZE": "3", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": on_node}
+    assert variables == place | {"MASTER_ADDR": first}
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [BATCH_SCRIPT, TASK | LAUNCHER, TASK | {"SLURM_PTY_PORT": "40001"}, TASK | {"WORLD_SIZE": "1"}],
+    ids=["a plain command in an allocation", "a launcher inside srun", "srun --pty bash", "tasks told to work apart"],
+)
+def test_other_processes_under_slurm_are_left_as_they_are(environment):
+    assert slurm.rank_variables(environment) == {}
+
+
+def become_task(job):
+    rank = os.environ["RANK"]
+    for name in LAUNCHER:
+        del os.environ[name]
+    os.environ.update(TASK, SLURM_JOB_ID=job, SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0")
+    os.environ.update(SLURM_STEP_NODELIST="localhost", SLURM_STEP_NUM_TASKS="2", SLURM_STEP_TASKS_PER_NODE="2")
+
+
+def test_tasks_of_srun_train_together_and_on_one_node_listen_only_on_loopback(start_job, run):
+    with start_job(prepare=functools.partial(become_task, str(os.getpid()))) as job:
+        job.wait_until(lambda: tiny.last_step(run) >= 1)
+        sockets = [found for rank in job.ranks for found in psutil.Process(rank.pid).net_connections()]
+    assert job.log.read_text().count(" on 2 x cpu") == 1
+    listening = [found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN]
+    assert len(listening) == 3, "the store, and gloo on each rank"
+    assert all(ipaddress.ip_address(address).is_loopback for address in listening)
+
+
+def use_port(port, **environment):
+    os.environ.update(environment, MASTER_PORT=str(port))
+
+
+def test_a_port_that_is_taken_is_named(start_job):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with start_job(prepare=functools.partial(use_port, port)) as job:
+            assert job.statuses(1) == [1]
+    assert f"cannot listen on port {port}" in job.log.read_text()
+
+
+def test_ranks_meet_again_in_a_store_that_holds_the_addresses_of_dead_ones(start_job, run):
+    """The store outlives the ranks, as torchrun's does. They are told no count of restarts, since nodes may differ."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    agent = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    under_agent = functools.partial(use_port, port, TORCHELASTIC_USE_AGENT_STORE="True")
+    for _ in range(3):
+        goal = tiny.last_step(run) + 2
+        with start_job("checkpoint.every=1", size=3, prepare=under_agent) as job:
+            job.wait_until(lambda goal=goal: tiny.last_step(run) >= goal)
+    assert agent.add("attempts", 0) == 3
