@@ -13,21 +13,43 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
+retries=3  # in a row, after attempts that wrote no new checkpoint
+diverged=65
+stopped_by_a_person=130
+export BERTSCALE_SIGINT_STATUS=$stopped_by_a_person  # W&B's Stop button sends SIGINT
+
+# SIGTERM reaches this script on scancel, which is final, and when Slurm itself will queue the job again.
+ended_by_slurm=false
+trap 'ended_by_slurm=true' TERM
+
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
+run=
 for word in "$@"; do [[ $word == output=* ]] && run=${word#output=}; done
-checkpoints() { ls "${run:-}/checkpoints" 2>/dev/null; }
-before=$(checkpoints)
+[[ $run ]] || run=$(python -m bertscale train "$@" --cfg job --resolve --package output) || exit
+saved_step() { ls "$run/checkpoints" 2>/dev/null | sed -n 's/^step-\([0-9]*\)$/\1/p' | sort -n | tail -n 1; }
+step_before=$(saved_step)
+$ended_by_slurm && exit 1
 
-# The ranks are Slurm's own tasks, with no launcher between, so its signal reaches them.
+# The ranks are Slurm's own tasks, with no launcher between, so its signals reach them.
 srun --kill-on-bad-exit=0 --wait=120 bash -c '
   export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
   exec python -m bertscale train "$@"' rank "$@"
 status=$?
 
-# 75 means stopped and saved. A job that failed is tried again only if it got somewhere, so it cannot loop.
-if [[ $status == 75 || ($status != 0 && $(checkpoints) != "$before") ]]; then
+# The run folder remembers the restart count at which the fruitless attempts began.
+restarts=${SLURM_RESTART_COUNT:-0}
+note=$run/.slurm-$SLURM_JOB_ID
+[[ $(saved_step) != "$step_before" && $status != 0 ]] && echo $((restarts + 1)) > "$note"
+fruitless_since=$(cat "$note" 2>/dev/null)
+fruitless=$((restarts + 1 - ${fruitless_since:-0}))
+
+if $ended_by_slurm || ((status == 0 || status == diverged || status == stopped_by_a_person)); then
+  exit "$status"
+elif ((fruitless <= retries)); then
   scontrol requeue "$SLURM_JOB_ID"
+else
+  echo "bertscale: $fruitless attempts in a row wrote no checkpoint, so the job is not queued again." >&2
 fi
 exit "$status"

@@ -1,16 +1,24 @@
 """The real launchers, one after another on the same run."""
 
+import base64
 import os
+import random
 import signal
+import string
+import subprocess
 import sys
 import time
+from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from deepspeed.launcher.multinode_runner import PDSHRunner
 
 from bertscale import api
+from bertscale.errors import Diverged
+from bertscale.runtime.pdsh import quote_for_pdsh
 from bertscale.train.checkpoint import store
 from tests import oracle, tiny
 from tests.helpers import ROOT, free_port, is_gone
@@ -43,11 +51,11 @@ class Jobs:
         self.words += ["zero.stage=2", "model.dropout=0", "train.micro_batch_size=2"]
         self.environment = os.environ | {"PATH": f"{folder}:{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
 
-    def start(self, *launcher, **environment):
+    def start(self, *launcher, stdin=None, **environment):
         command = [*map(str, launcher), *self.words, f"output={self.run}", "wandb.mode=offline"]
         with self.log.open("a") as log:
             self.started.append(
-                psutil.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=self.environment | environment)
+                psutil.Popen(command, stdin=stdin, stdout=log, stderr=log, cwd=ROOT, env=self.environment | environment)
             )
         return self.started[-1]
 
@@ -78,7 +86,7 @@ def jobs(tmp_path):
                 member.kill()
 
 
-def test_a_run_passes_from_two_deepspeed_nodes_to_slurm_to_torchrun(jobs, ranks, tmp_path):
+def test_a_run_passes_from_two_deepspeed_nodes_to_slurm_to_torchrun_which_restarts_it(jobs, ranks, tmp_path):
     (tmp_path / "hostfile").write_text("127.0.0.1 slots=1\nlocalhost slots=1\n")
     deepspeed = ["deepspeed", "-H", tmp_path / "hostfile", "--no_ssh", "--master_addr", "127.0.0.1"]
     deepspeed += ["--master_port", free_port(), "--node_rank"]
@@ -98,7 +106,12 @@ def test_a_run_passes_from_two_deepspeed_nodes_to_slurm_to_torchrun(jobs, ranks,
     assert (tmp_path / "asked").read_text() == "requeue 77\n"
 
     torchrun = ["torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    assert jobs.start(*torchrun, "launch/train.py").wait(300) == 0, jobs.log.read_text()
+    goal = tiny.last_step(jobs.run) + 2
+    agent = jobs.start(*torchrun, "--max-restarts", 1, "launch/train.py")
+    jobs.wait_until(lambda: tiny.last_step(jobs.run) >= goal)
+    max(agent.children(), key=lambda rank: rank.pid).kill()
+    assert agent.wait(300) == 0, jobs.log.read_text()
+    assert jobs.log.read_text().count("Resuming from step") == 3
 
     ranks(1).each(api.train, *jobs.words, output=tmp_path / "unbroken")
     losses = [tiny.column(run, "train/loss") for run in (jobs.run, tmp_path / "unbroken")]
@@ -107,12 +120,48 @@ def test_a_run_passes_from_two_deepspeed_nodes_to_slurm_to_torchrun(jobs, ranks,
     oracle.load(jobs.run / "model")
 
 
+def test_ranks_below_pdsh_save_and_exit_when_it_has_gone(jobs):
+    """This is the command that pdsh runs on a node. All that the node learns of pdsh's end is that its input ends."""
+    world = base64.urlsafe_b64encode(b'{"localhost": [0]}').decode()
+    node = jobs.start(
+        "python", "-m", "deepspeed.launcher.launch", f"--world_info={world}", "launch/train.py", stdin=subprocess.PIPE
+    )
+    jobs.stop_after(3, [node], node.stdin.close)
+    assert node.wait() == 75
+
+
+def test_words_that_are_quoted_for_pdsh_reach_the_ranks_unchanged():
+    rng = random.Random(0)
+    words = ["output=run(1)", "output=b;echo", 'wandb.name=my $USER\'s "run"']
+    words += ["x=" + "".join(rng.choices(string.punctuation + " \t\né", k=rng.randrange(8))) for _ in range(500)]
+    given = Namespace(user_args=[quote_for_pdsh(word) for word in words], user_script="")
+    line = " ".join(["printf '%s\\0'", *PDSHRunner(given, "").user_arguments]).replace("%%", "%")
+    for shell in ("bash", "sh"):
+        assert subprocess.check_output([shell, "-c", line], text=True).split("\0")[:-1] == words
+
+
+SAVE = "mkdir -p run/checkpoints/step-$((SLURM_RESTART_COUNT + 1))"
+
+
 @pytest.mark.parametrize(
-    ("srun", "is_requeued"),
-    [("mkdir -p run/checkpoints/step-9; exit 1", True), ("exit 1", False), ("mkdir -p run/checkpoints/step-9", False)],
+    ("srun", "attempts"),
+    [
+        pytest.param(SAVE, 1, id="finished"),
+        pytest.param("exit 1", 4, id="crashes before any checkpoint"),
+        pytest.param("exit 138", 4, id="always signalled during the imports"),
+        pytest.param(f"((SLURM_RESTART_COUNT == 2)) && {SAVE}; exit 1", 7, id="a checkpoint renews the retries"),
+        pytest.param(f"{SAVE}; ((SLURM_RESTART_COUNT == 8)) || exit 75", 9, id="eight time limits"),
+        pytest.param("mkdir -p run/checkpoints/step-$SLURM_RESTART_COUNT.damaged; exit 1", 4, id="no real checkpoint"),
+        pytest.param(f"{SAVE}; exit {Diverged.exit_status}", 1, id="diverged"),
+        pytest.param(f"{SAVE}; exit $BERTSCALE_SIGINT_STATUS", 1, id="stopped in W&B"),
+        pytest.param(f"{SAVE}; kill $PPID; exit 75", 1, id="scancel"),
+    ],
 )
-def test_slurm_tries_a_failed_job_again_only_if_it_got_somewhere(tmp_path, srun, is_requeued):
+def test_slurm_queues_a_job_again_while_that_can_help(tmp_path, srun, attempts):
     install(tmp_path, srun=f"#!/bin/bash\n{srun}", scontrol=SCONTROL)
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "here"}
-    psutil.Popen(["bash", ROOT / "launch/train.sbatch", "output=run"], cwd=tmp_path, env=environment).wait()
-    assert (tmp_path / "asked").exists() == is_requeued
+    for restarts in range(attempts):
+        script = ["bash", ROOT / "launch/train.sbatch", "output=run"]
+        subprocess.run(script, cwd=tmp_path, env=environment | {"SLURM_RESTART_COUNT": str(restarts)})
+        assert (tmp_path / "asked").exists() == (restarts + 1 < attempts)
+        (tmp_path / "asked").unlink(missing_ok=True)
