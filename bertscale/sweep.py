@@ -189,7 +189,7 @@ class Sweep:
 
     def _save_record(self) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION} | dataclasses.asdict(self._record), indent=2)
-        self._cluster.on_rank_zero(lambda: files.write_shared(self._output / RECORD, text.encode()))
+        self._cluster.on_rank_zero(lambda: files.write_text(self._output / RECORD, text))
 
 
 def _compose_trial(command: str, combination: Combination) -> Trial:
