@@ -60,13 +60,14 @@ def _restore_environment(before: dict[str, str]) -> None:
 def _restoring_loggers() -> Iterator[None]:
     """Beam gives the root logger a handler, and we quieten Beam's logger and DeepSpeed's."""
     loggers = map(logging.getLogger, [None, "apache_beam", "DeepSpeed"])
-    before = [(logger, logger.level, list(logger.handlers)) for logger in loggers]
+    before = [(logger, logger.level, list(logger.handlers), logger.propagate) for logger in loggers]
     try:
         yield
     finally:
-        for logger, level, handlers in before:
+        for logger, level, handlers, propagate in before:
             logger.setLevel(level)
             logger.handlers = handlers
+            logger.propagate = propagate
 
 
 @contextmanager
