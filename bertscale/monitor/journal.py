@@ -16,6 +16,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from pydantic_core import from_json
+
 from bertscale import files
 from bertscale.errors import check_format_version
 
@@ -202,7 +204,8 @@ def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
 
 def _parse(line: bytes) -> Row | None:
     try:
-        row = json.loads(line)
+        # Pydantic's parser is six times as fast, but refuses the escape that stands for a stray byte in a file's name.
+        row = json.loads(line) if b"\\ud" in line else from_json(line)
     except ValueError:
         return None
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
