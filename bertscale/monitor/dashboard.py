@@ -1,6 +1,7 @@
 """`bertscale dashboard`: a saved view in a W&B project, with a panel for each metric worth watching."""
 
 import os
+import sys
 from typing import Any
 
 from bertscale.config.monitor import DashboardConfig
@@ -12,6 +13,17 @@ from bertscale.monitor.uploader import redact_key
 def dashboard(config: DashboardConfig) -> str:
     """Save the workspace, and return its address."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # before W&B is imported
+    is_callers = "wandb" in sys.modules  # then it may be logging a run of the caller's
+    import wandb
+
+    try:
+        return _save_workspace(config)
+    finally:
+        if not is_callers:  # W&B would keep its service running, and keep this call's settings for the next
+            wandb.teardown()
+
+
+def _save_workspace(config: DashboardConfig) -> str:
     import wandb
     from wandb_workspaces import workspaces
     from wandb_workspaces.reports import v2 as reports

@@ -78,7 +78,7 @@ class Monitor:
             if tensorboard:
                 from bertscale.monitor.tensorboard_log import TensorBoardLog  # TensorBoard is an extra
 
-                self._tensorboard = TensorBoardLog(run)
+                self._tensorboard = TensorBoardLog(run, self._last_logged)
                 stack.callback(self._tensorboard.close)
             self._uploader = Uploader(run, wandb)
             stack.callback(lambda: self._uploader.close(self._last_logged, self._complete))

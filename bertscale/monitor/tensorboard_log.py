@@ -32,12 +32,13 @@ class TensorBoardLog:
     A fault is a warning, and ends the copying until the next start.
     """
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, last_step: int) -> None:
+        """`last_step` is that of the last row in metrics.jsonl."""
         self._folder = run / FOLDER
         self._is_open = False
         with self._warning_of_faults():
             self._folder.mkdir(exist_ok=True)
-            self._step = self._written_until(run)
+            self._step = min(self._written_until(run), last_step)
             self._metrics = journal.follow_metrics(run, after=self._step)
             # TensorBoard reads the files in the order of their names, and the clocks of two nodes may disagree.
             numbers = [int(path.suffix[1:]) for path in self._folder.glob("events.out.tfevents." + "[0-9]" * 6)]
