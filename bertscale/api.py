@@ -229,7 +229,7 @@ def predict(*overrides: str, **settings: Any) -> dict[str, Any] | str:
 
 
 @as_guest()
-def export(*overrides: str, **settings: Any) -> Path:
+def export(*overrides: str, **settings: Any) -> Path | str:
     """Turn a checkpoint, or the average of several, into a Hugging Face model folder.
 
     bertscale export run=run output=model
@@ -241,10 +241,10 @@ def export(*overrides: str, **settings: Any) -> Path:
     config = compose(ExportConfig, "export", overrides, settings)
     preflight.export(config)
 
-    from bertscale.train.checkpoint.export import export as run_export
+    from bertscale.train.checkpoint.bucket_export import export_anywhere
 
     with _borrowing_torch():
-        return run_export(config)
+        return export_anywhere(config)
 
 
 @as_guest()
@@ -266,7 +266,7 @@ def rewind(*overrides: str, **settings: Any) -> str:
 
 
 @as_guest()
-def report(*overrides: str, **settings: Any) -> Path:
+def report(*overrides: str, **settings: Any) -> Path | str:
     """Write one self-contained HTML page about a run, or several laid over each other.
 
     bertscale report run=run

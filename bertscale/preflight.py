@@ -19,6 +19,7 @@ from bertscale.config.train import EvaluateConfig, ExportConfig, RewindConfig, T
 from bertscale.data.manifest import read_manifest
 from bertscale.errors import UserError
 from bertscale.readers.inputs import find_inputs
+from bertscale.storage.local_copies import require_local
 from bertscale.text.tokenizer import load_tokenizer
 
 
@@ -29,6 +30,7 @@ def shard(config: ShardConfig) -> None:
 
 
 def check(config: CheckConfig) -> None:
+    require_local("output", config.output, "a run folder must be on a file system. Name the job's own.")
     if _may_have_other_ranks():
         return
     _require_data(config)
@@ -36,6 +38,7 @@ def check(config: CheckConfig) -> None:
 
 
 def plan(config: PlanConfig) -> None:
+    require_local("measured", config.measured, "name a local file.")
     if config.measured and not Path(config.measured).exists():
         raise UserError(
             f"measured={config.measured} does not exist. Name a file that holds the output of "
@@ -76,7 +79,7 @@ def predict(config: PredictConfig) -> None:
 
 
 def export(config: ExportConfig) -> None:
-    if not Path(config.run).exists():
+    if _is_missing(config.run):
         raise UserError(f"run={config.run} holds no checkpoint: there is no such folder.")
 
 
@@ -108,7 +111,7 @@ def _require_shards(location: str | None) -> None:
 
 
 def _require_model(source: str | None) -> None:
-    if source and not hub.could_be_hub_id(source):
+    if source and not storage.is_remote(source) and not hub.could_be_hub_id(source):
         hub.find_file(source, "config.json")
 
 

@@ -147,5 +147,13 @@ def copy_model(checkpoint: Path, output: Path) -> None:
         shutil.copytree(checkpoint, partial, ignore=shutil.ignore_patterns(OPTIMIZER, STATE))
 
 
+def narrow_state(folder: Path, names: set[str]) -> None:
+    """Make the state of a partial copy of a checkpoint list only the files `names`, with their original checksums."""
+    state = json.loads((folder / STATE).read_bytes())
+    del state["checksum"]
+    state["files"] = {name: state["files"][name] for name in sorted(names)}
+    (folder / STATE).write_text(json.dumps(state | {"checksum": _digest(state)}), encoding="utf-8")
+
+
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
