@@ -1,10 +1,12 @@
 """Many runs from one command: `--multirun`, and the trials of `wandb agent`."""
 
 import dataclasses
+import functools
 import json
 import logging
 import math
 import os
+import traceback
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -38,7 +40,7 @@ class Trial:
     combination: Combination
     config: LoopConfig | None = None  # None if its settings were refused
     scores: dict[str, float | None] | None = None  # None until it has finished
-    failure: str | None = None
+    failure: UserError | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class SweepResult:
 
     @property
     def exit_status(self) -> int:
-        return 1 if any(trial.failure for trial in self.trials) else 0
+        """If runs only diverged, the status says so, since a job script need not try them again."""
+        return min((trial.failure.exit_status for trial in self.trials if trial.failure), default=0)
 
     def __str__(self) -> str:
         names = list(dict.fromkeys(name for trial in self.trials for name in trial.scores or {}))
@@ -75,12 +78,12 @@ class Record:
 
 def multirun(command: str, arguments: Arguments) -> SweepResult:
     """Run each combination in turn, on all ranks, in its own folder under `output=`."""
-    if command not in SCHEMAS or arguments.cfg:
-        raise UserError("--multirun is for `bertscale train` and `bertscale finetune`, and does not go with --cfg.")
+    if command not in SCHEMAS:
+        raise UserError("--multirun is for the commands `bertscale train` and `bertscale finetune`.")
     trials = [_compose_trial(command, found) for found in combinations(SCHEMAS[command], command, arguments)]
     configs = [trial.config for trial in trials if trial.config]
     if not configs:
-        raise UserError(trials[0].failure)
+        raise UserError(str(trials[0].failure))
     if len({config.output for config in configs}) > 1:
         raise UserError("Under --multirun, output= is the one folder that holds the runs, and may not vary with them.")
     for trial in trials:
@@ -105,21 +108,21 @@ class Sweep:
 
     def __init__(self, command: str, config: LoopConfig) -> None:
         from bertscale.train.checkpoint.run_folder import require_file_system
-        from bertscale.train.launch import joined
+        from bertscale.train.launch import launched
 
         require_file_system(config.output)
         self._command = command
-        with joined(config) as cluster:
-            self._cluster = cluster
-            self._output = cluster.on_rank_zero(lambda: Path(config.output))
-            self._record = cluster.on_rank_zero(lambda: _read_record(self._output))
+        with launched(config) as launch:
+            self._cluster = launch.cluster
+            self._output = self._cluster.on_rank_zero(lambda: Path(config.output))
+            self._record = self._cluster.on_rank_zero(lambda: _read_record(self._output))
 
     def run(self, trials: Sequence[Trial]) -> None:
         """Those that have failed before go last, so that one which takes the job down cannot keep the others back."""
         queue = sorted(trials, key=lambda trial: self._record.failed_starts.get(trial.combination.name, 0))
         with _wandb_group(self._record.group):
             for number, trial in enumerate(queue, 1):
-                trial.scores = self._cluster.on_rank_zero(lambda trial=trial: self._recorded_scores(trial))  # type: ignore[misc]
+                trial.scores = self._cluster.on_rank_zero(functools.partial(self._recorded_scores, trial))
                 state = "" if trial.scores is None else " is finished already"
                 logger.info(f"Run {number} of {len(queue)}: {trial.combination}{state}")
                 if trial.scores is None:
@@ -164,9 +167,9 @@ class Sweep:
         except Exception as error:
             if self._cluster.size > 1 and not _is_raised_on_every_rank(error):
                 raise
-            is_expected = isinstance(error, UserError | OSError)
-            trial.failure = str(error) if is_expected else repr(error)
-            logger.warning(f"{trial.combination} failed: {trial.failure}", exc_info=not is_expected)
+            trial.failure = error if isinstance(error, UserError) else UserError(f"{type(error).__name__}: {error}")
+            details = str(error) if isinstance(error, UserError | OSError) else traceback.format_exc()
+            logger.warning(f"{trial.combination} failed: {details}")
         else:
             del record.failed_starts[name]
             record.finished[name] = {"settings": _settings(trial), "scores": trial.scores}
@@ -196,7 +199,7 @@ def _compose_trial(command: str, combination: Combination) -> Trial:
     try:
         return Trial(combination, compose(SCHEMAS[command], command, combination.words))
     except UserError as error:
-        return Trial(combination, failure=str(error))
+        return Trial(combination, failure=error)
 
 
 def _settings(trial: Trial) -> dict[str, Any]:
