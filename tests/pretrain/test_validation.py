@@ -155,6 +155,13 @@ def test_ranks_that_would_score_other_examples_do_not_start(ranks, sets, tmp_pat
         ranks(2).each(train_with_own, *words)
 
 
+def test_plan_takes_the_settings_of_scoring_with_or_without_shards(sets):
+    words = typed("model=tiny gpu=a100 format=json validation.b={b} minimal_pairs.data={pairs}", sets)
+    assert api.plan(*words, "train.eval_at_start=true", "max_length=24")["hours"] > 0
+    with pytest.raises(UserError, match="another tokenizer"):
+        api.plan(*words, data=sets["foreign"])
+
+
 def test_many_sets_keep_few_files_open(start, tmp_path):
     words = [
         f"validation.{n}={tiny.make_shards(tmp_path / str(n), (1,), (1,) * 20)}" for n in range(MAX_OPEN_FILES // 10)

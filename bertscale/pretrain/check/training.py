@@ -58,7 +58,7 @@ class TrainingChecks:
         lengths = np.random.default_rng(0).integers(8, _LENGTH + 1, 256)
         fp16 = {"fp16": config.deepspeed.get("fp16", {}) | {"initial_scale_power": 8}} if precision == "fp16" else {}
         small = as_train_config(
-            without_scoring(as_train_config(config)),
+            config,
             data=write_synthetic_shards(folder, synthetic_tokenizer(500), lengths),
             mixture={},
             mixture_exponent=None,
@@ -77,7 +77,7 @@ class TrainingChecks:
             ),
             deepspeed=config.deepspeed | fp16,
         )
-        return TrainingChecks(pretraining_job(small), small, cluster, precision)
+        return TrainingChecks(pretraining_job(without_scoring(small)), small, cluster, precision)
 
     def gradients(self, expected: Gradients) -> Finding:
         """Compare this rank's device with `expected`, which rank 0's CPU computed."""
