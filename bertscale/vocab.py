@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from bertscale import storage
 from bertscale.config.corpus import VocabConfig
+from bertscale.config.mixture import shares_of
 from bertscale.errors import UserError
 from bertscale.files import atomic, require_empty
 from bertscale.readers.corpus import FilePart, Tally, read_documents
@@ -13,6 +13,7 @@ from bertscale.readers.detect import detect
 from bertscale.readers.inputs import InputFile, find_inputs
 from bertscale.readers.sampling import CorpusSample, mix, sample_corpus
 from bertscale.readers.word_list import read_word_list
+from bertscale.storage.local_copies import publishing, require_empty_if_remote
 from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.text.wordpiece_training import train_wordpiece
@@ -23,21 +24,32 @@ _MEASURED_BYTES = 500_000  # of each set, for its tokens per word
 
 
 def train_vocab(config: VocabConfig) -> str:
-    if storage.is_remote(config.output):
-        raise UserError(f"output={config.output}: a vocabulary is small, and is written to a local folder.")
-    output = Path(config.output)
-    require_empty(output)
-    table = []
+    require_empty_if_remote(config.output)
+    with publishing(config.output) as output:
+        require_empty(output)
+        tokenizer, summary = _make_tokenizer(config)
+        with atomic(output) as partial:
+            tokenizer.save(partial)
+    return summary
+
+
+def _make_tokenizer(config: VocabConfig) -> tuple[Tokenizer, str]:
+    """Return the tokenizer, and what to tell the user of it."""
     if config.base and config.add:
         base = load_tokenizer(config.base)
         tokenizer = base.with_words(_read_words(config.add, config.encoding))
-        result = f"Added {tokenizer.size - base.size:,} tokens to the {base.size:,} of {config.base}"
+        added = tokenizer.size - base.size
+        return tokenizer, f"Added {added:,} tokens to the {base.size:,} of {config.base}: {config.output}"
+    if config.input:
+        tokenizer = train_wordpiece(_sample_input(config.input, config), config)
+        table = []
     else:
-        tokenizer, table = _train_on_mixture(config) if config.mixture else (_train_on_input(config), [])
-        result = f"Trained a vocabulary of {tokenizer.size:,} tokens"
-    with atomic(output) as partial:
-        tokenizer.save(partial)
-    return "\n".join([f"{result}: {output}", *table])
+        samples = _sample_sets(config)
+        shares = _shares(config, samples)
+        texts = mix(samples, shares, config.sample_bytes)
+        tokenizer = train_wordpiece([text for part in texts.values() for text in part], config)
+        table = _table(tokenizer, samples, shares, texts)
+    return tokenizer, "\n".join([f"Trained a vocabulary of {tokenizer.size:,} tokens: {config.output}", *table])
 
 
 def _read_words(location: str, encoding: str) -> list[str]:
@@ -49,35 +61,10 @@ def _read_words(location: str, encoding: str) -> list[str]:
     return words
 
 
-def _train_on_input(config: VocabConfig) -> Tokenizer:
-    patterns = config.input or []
+def _sample_input(patterns: Sequence[str], config: VocabConfig) -> list[bytes]:
     sample, read = _read_sample(find_inputs(patterns), config, f"The input {', '.join(patterns)}")
     log.info(f"Read {read}. Training on {len(sample.texts):,} distinct ones, {sample.size / 1e6:.1f} MB.")
-    return train_wordpiece(sample.texts, config)
-
-
-def _train_on_mixture(config: VocabConfig) -> tuple[Tokenizer, list[str]]:
-    """Return the tokenizer, and the lines of a table of how well it suits each set."""
-    samples = _sample_sets(config)
-    shares = _shares(config, samples)
-    texts = mix(samples, shares, config.sample_bytes)
-    tokenizer = train_wordpiece([text for part in texts.values() for text in part], config)
-
-    encoder = CorpusEncoder(tokenizer)
-    width = max(map(len, ["set", *samples]))
-    table = [f"{'set':<{width}}   share  MB of text  times read  tokens per word  characters per token   [UNK]"]
-    for name, sample in samples.items():
-        times_read = sum(map(len, texts[name])) / sample.corpus_size
-        measured = [text.decode() for text in sample.fill(min(sample.size, _MEASURED_BYTES))]
-        lines = [line for text in measured for line in text.split("\n")]
-        ids, _, words = encoder.encode(lines)
-        tokens = max(len(ids), 1)
-        table.append(
-            f"{name:<{width}}  {shares[name]:6.1%}  {sample.corpus_size / 1e6:10,.2f}  {times_read:10,.2f}  "
-            f"{len(ids) / words.sum():15.2f}  {sum(map(len, lines)) / tokens:20.2f}  "
-            f"{(ids == tokenizer.unk_id).sum() / tokens:6.1%}"
-        )
-    return tokenizer, table
+    return sample.texts
 
 
 def _sample_sets(config: VocabConfig) -> dict[str, CorpusSample]:
@@ -93,13 +80,8 @@ def _sample_sets(config: VocabConfig) -> dict[str, CorpusSample]:
 
 
 def _shares(config: VocabConfig, samples: Mapping[str, CorpusSample]) -> dict[str, float]:
-    """Return the shares of the sets that have been read: by their weights, or else by their sizes."""
-    weights = {name: member.weight for name, member in config.mixture.items() if member.weight is not None}
-    if not weights:
-        exponent = 1 if config.mixture_exponent is None else config.mixture_exponent
-        weights = {name: sample.corpus_size**exponent for name, sample in samples.items()}
-    total = sum(sorted(weights.values()))
-    return {name: weights[name] / total for name in samples}
+    sizes = {name: sample.corpus_size for name, sample in samples.items()}
+    return shares_of(sizes, config.mixture, config.mixture_exponent)
 
 
 def _read_sample(files: Sequence[InputFile], config: VocabConfig, subject: str) -> tuple[CorpusSample, str]:
@@ -113,3 +95,24 @@ def _read_sample(files: Sequence[InputFile], config: VocabConfig, subject: str) 
         raise UserError(f"{subject} holds no text.")
     dropped = "".join(f", {count:,} dropped as {reason}" for reason, count in tally.dropped.items())
     return sample, f"{tally.read:,} documents{dropped}"
+
+
+def _table(
+    tokenizer: Tokenizer, samples: dict[str, CorpusSample], shares: dict[str, float], texts: dict[str, list[bytes]]
+) -> list[str]:
+    """Return the lines of a table of what each set gave to the training `texts`, and how the tokenizer suits it."""
+    encoder = CorpusEncoder(tokenizer)
+    width = max(map(len, ["set", *samples]))
+    table = [f"{'set':<{width}}   share  MB of text  times read  tokens per word  characters per token   [UNK]"]
+    for name, sample in samples.items():
+        times_read = sum(map(len, texts[name])) / sample.corpus_size
+        measured = sample.fill(min(sample.size, _MEASURED_BYTES))
+        lines = [line for text in measured for line in text.decode().split("\n")]
+        ids, _, words = encoder.encode(lines)
+        tokens = max(len(ids), 1)
+        table.append(
+            f"{name:<{width}}  {shares[name]:6.1%}  {sample.corpus_size / 1e6:10,.2f}  {times_read:10,.2f}  "
+            f"{len(ids) / words.sum():15.2f}  {sum(map(len, lines)) / tokens:20.2f}  "
+            f"{(ids == tokenizer.unk_id).sum() / tokens:6.1%}"
+        )
+    return table

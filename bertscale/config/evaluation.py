@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bertscale.config.corpus import Format, Inputs, check_encoding
 from bertscale.config.mixture import check_set_name
-from bertscale.config.types import Count, Text
+from bertscale.config.types import Count, Name, Text
 from bertscale.errors import UserError
 
 MINIMAL_PAIRS = "minimal_pairs"  # their scores are logged under this name, as a set's are under its own
@@ -15,8 +15,8 @@ MINIMAL_PAIRS = "minimal_pairs"  # their scores are logged under this name, as a
 class MinimalPairsConfig:
     data: Inputs | None
     limit: Count | None
-    good_field: Text | None
-    bad_field: Text | None
+    good_field: Name | None
+    bad_field: Name | None
     format: Format
     encoding: Text
 

@@ -39,3 +39,13 @@ def check_mixture(prefix: str, mixture: Mapping[str, SetConfig], exponent: float
         raise UserError(f"Every weight in {prefix}mixture is 0, which leaves nothing to train on.")
     if exponent is not None and not unweighted:
         raise UserError(f"{prefix}mixture_exponent is for a {prefix}mixture whose sets have no weights. Leave it out.")
+
+
+def shares_of(sizes: Mapping[str, float], mixture: Mapping[str, SetConfig], exponent: float | None) -> dict[str, float]:
+    """Return the share of each set that `sizes` names: by the mixture's weights or, if it has none, by those sizes."""
+    weights = {name: member.weight for name, member in mixture.items() if member.weight is not None}
+    if not weights:
+        power = 1 if exponent is None else exponent
+        weights = {name: size**power for name, size in sizes.items()}
+    total = sum(sorted(weights.values()))
+    return {name: weights[name] / total for name in sizes}

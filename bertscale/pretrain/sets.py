@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from bertscale import storage
-from bertscale.config.mixture import SetConfig
+from bertscale.config.mixture import SetConfig, shares_of
 from bertscale.config.train import TrainConfig, phase_key
 from bertscale.data.manifest import Manifest, read_manifest
 from bertscale.data.mixture import ShardSet
@@ -44,14 +44,9 @@ def weigh(
     if data:
         return [ShardSet(None, data, manifests[data], share=1.0)]
     locations = {name: str(mixture[name].data) for name in sorted(mixture)}
-    weights = {name: member.weight for name, member in mixture.items() if member.weight is not None}
-    if not weights:
-        power = 1 if exponent is None else exponent
-        weights = {name: _text_size(manifests[location]) ** power for name, location in locations.items()}
-    total = sum(sorted(weights.values()))
-    return [
-        ShardSet(name, location, manifests[location], weights[name] / total) for name, location in locations.items()
-    ]
+    sizes = {name: _text_size(manifests[location]) for name, location in locations.items()}
+    shares = shares_of(sizes, mixture, exponent)
+    return [ShardSet(name, location, manifests[location], shares[name]) for name, location in locations.items()]
 
 
 def _text_size(manifest: Manifest) -> float:
