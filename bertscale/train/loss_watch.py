@@ -10,6 +10,7 @@ from typing import Self
 
 _MEAN_STEPS = 20  # how far back the running mean reaches
 _NOISE_STEPS = 100
+_GUESSED_STD = 3  # of one example's loss; it is on the wide side, and fades as steps are compared
 _SPIKE_STEPS = 3  # fewer high steps in a row may be odd batches
 # A step's loss is high if it exceeds the best level by all three of these.
 _MARGIN = 1.5
@@ -73,8 +74,7 @@ class LossWatch:
 
     def _averaging(self, loss: float, batch_size: int) -> Self:
         if self.count == 0:
-            guessed_variance = max(loss, 2) ** 2 / batch_size  # on the wide side, until there are steps to compare
-            return dataclasses.replace(self, count=1, last=loss, mean=loss, variance=guessed_variance)
+            return dataclasses.replace(self, count=1, last=loss, mean=loss, variance=_GUESSED_STD**2 / batch_size)
         if self.limit is not None:
             loss = min(loss, 2 * self.limit)  # or one huge loss would linger in the averages for thousands of steps
         count = self.count + 1

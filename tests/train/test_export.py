@@ -1,0 +1,98 @@
+"""Choosing what to ship: the best checkpoint, or the average of several."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from bertscale import api
+from bertscale.errors import UserError
+from bertscale.train.checkpoint.store import saved_steps
+from tests import oracle, tiny
+
+# So few examples are soon learnt by heart, and the held-out loss then rises.
+COMMON = [*tiny.SETTINGS, "train.steps=40", "train.eval_every=3", "checkpoint.keep=1", "checkpoint.keep_best=true"]
+
+
+@pytest.fixture(scope="module")
+def train(ranks, shards):
+    return lambda output, *settings: ranks(1).each(api.train, *COMMON, f"data={shards}", f"output={output}", *settings)
+
+
+@pytest.fixture(scope="module")
+def run(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    train(folder, "checkpoint.keep_every=20")
+    return folder
+
+
+def lowest(run, after=0):
+    rows = [row for row in tiny.read_metrics(run) if "eval/loss" in row and row["step"] > after]
+    return min(rows, key=lambda row: row["eval/loss"])
+
+
+def test_the_step_with_the_lowest_held_out_loss_is_kept_and_exported(run, shards, tmp_path):
+    best = lowest(run)
+    assert best["step"] < 20
+    assert saved_steps(run) == [40, 20, best["step"]]
+    model = api.export(f"run={run}", f"output={tmp_path}", "step=best")
+    assert api.evaluate(init=model, data=shards)["mlm_loss"] == pytest.approx(best["eval/mlm_loss"], abs=1e-5)
+
+
+def test_the_best_outlasts_a_restart_and_a_new_phase_has_its_own(train, run, tmp_path):
+    copy = tiny.rewind(run, 20, tmp_path / "run")
+    train(copy)
+    assert saved_steps(copy) == saved_steps(run)
+
+    other = tiny.make_shards(tmp_path / "other", seed=1)
+    phase = f"data={other} steps=6 batch_size=7 micro_batch_size=7 lr=0.001 warmup=0".split()
+    train(copy, *(f"phases.late.{value}" for value in phase))
+    best = lowest(copy, after=40)
+    assert best["eval/loss"] > lowest(run)["eval/loss"]
+    model = api.export(run=copy, output=tmp_path / "model", step="best")
+    expected = copy / f"checkpoints/step-{best['step']}/model.safetensors"
+    assert (model / "model.safetensors").read_bytes() == expected.read_bytes()
+
+
+def test_an_average_is_the_plain_mean_and_loads_in_transformers(run, tmp_path):
+    model = api.export(f"run={run}", f"output={tmp_path}", "step=[best,20,40]")
+    assert sorted(path.name for path in model.iterdir()) == sorted(path.name for path in (run / "model").iterdir())
+    each = [tiny.read_weights(run / f"checkpoints/step-{step}") for step in saved_steps(run)]
+    loaded = oracle.load(model).state_dict()
+    assert tiny.read_weights(model).keys() == each[0].keys()
+    for name in each[0]:
+        np.testing.assert_allclose(loaded[name], np.mean([weights[name] for weights in each], axis=0), atol=3e-7)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [("[20,21]", "no checkpoint of step 21"), ("[20,20]", "twice"), ("[]", "names no checkpoint"), ("last", "step")],
+)
+def test_steps_that_cannot_be_exported_are_refused(run, tmp_path, step, message):
+    with pytest.raises(UserError, match=message):
+        api.export(f"run={run}", f"output={tmp_path}", f"step={step}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_damaged_checkpoint_is_not_averaged(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    shutil.copy(copy / "model/model.safetensors", copy / "checkpoints/step-20")
+    with pytest.raises(UserError, match="step-20 is damaged"):
+        api.export(run=copy, output=tmp_path / "model", step=[40, 20])
+
+
+def test_checkpoints_with_different_rotary_bases_are_not_averaged_and_have_no_best(train, shards, tmp_path):
+    phase = f"data={shards} steps=1 batch_size=7 micro_batch_size=7 lr=0.001 warmup=0 global_rope_theta=5e5".split()
+    settings = ["recipe=fast", "model.hidden_size=20", "train.steps=1", "checkpoint.keep_best=false"]
+    train(tmp_path / "run", *settings, *(f"phases.late.{value}" for value in phase))
+    with pytest.raises(UserError, match=r"differ in their config\.json"):
+        api.export(run=tmp_path / "run", output=tmp_path / "model", step=[1, 2])
+    with pytest.raises(UserError, match=r"needs a run that was evaluated with checkpoint\.keep_best=true"):
+        api.export(run=tmp_path / "run", output=tmp_path / "model", step="best")
+
+
+def test_keep_best_is_refused_where_it_would_do_nothing(train, tmp_path):
+    with pytest.raises(UserError, match=r"checkpoint\.keep_best=true needs validation examples"):
+        train(tmp_path, "train.eval_examples=0")
+    with pytest.raises(UserError, match=r"checkpoint\.keep_best is a setting of pretraining"):
+        api.finetune("checkpoint.keep_best=true", "task=classify", init="model", data="data", output=tmp_path)
