@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from unittest import mock
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
@@ -77,6 +78,8 @@ def _run_on_dask(words: list[str], job: ShardingJob, tasks: Sequence[TokenizeTas
         raise UserError("One task has killed several Dask workers. Give each more memory, and run again.") from error
 
 
+# In IPython, Beam would import its interactive package, which needs pandas, and its Dask runner would refuse to start.
+@mock.patch("apache_beam.utils.interactive_utils.is_in_ipython", lambda: False)
 def _run(
     runner: PipelineRunner,
     options: PipelineOptions,

@@ -13,6 +13,7 @@ import threading
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -110,6 +111,16 @@ def visit(tmp_path_factory):
 def test_no_function_changes_the_process(visit):
     _, changes, _ = visit
     assert {call: keys for call, keys in changes.items() if keys} == {}
+
+
+def test_sharding_in_a_notebook_does_not_need_beams_interactive_package(visit, monkeypatch):
+    folder, _, _ = visit
+    kernel = SimpleNamespace(config={"IPKernelApp": {}}, execution_count=1)
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: kernel))
+    monkeypatch.setitem(sys.modules, "apache_beam.runners.interactive", None)
+    monkeypatch.chdir(folder)
+    api.shard(*(word.format("notebook") for word in CALLS["shard"]))
+    assert api.inspect(data="shards-notebook") == api.inspect(data="shards-1")
 
 
 def test_the_callers_settings_of_torch_do_not_change_a_result(visit):

@@ -47,7 +47,7 @@ def _open_run(args: UploaderArgs, start: Row, folder: Path, earlier_logs: list[P
     # Artifacts are staged here, since a node's home may be small or read-only.
     os.environ.setdefault("WANDB_DATA_DIR", str(folder / "staged"))
     os.environ.pop("WANDB_SERVICE", None)
-    os.environ["WANDB_RUN_ID"] = start["wandb"]["id"]  # under `wandb agent`, the client takes its id only from here
+    os.environ["WANDB_RUN_ID"] = start["wandb"]["id"]
     if args.mode != "auto":
         os.environ["WANDB_MODE"] = args.mode
     mode = wandb.setup().settings.mode  # `wandb offline` and `wandb disabled` leave theirs in a settings file
@@ -77,10 +77,13 @@ def _init(args: UploaderArgs, start: Row, online: bool) -> wandb.Run:
             logger.warning("Stop was pressed in W&B.")
             os.kill(args.trainer_pid, signal.SIGINT)
 
+    place = {"id": start["wandb"]["id"], "project": args.project, "entity": args.entity}
+    if os.environ.get("WANDB_SWEEP_ID"):  # the client takes all three from the environment, and warns of others
+        place = {}
     return wandb.init(
-        **start["wandb"],
-        project=args.project,
-        entity=args.entity,
+        **place,
+        name=start["wandb"]["name"],
+        group=start["wandb"]["group"],
         job_type=start["job"],
         config=start["settings"] | {"facts": start["facts"], "provenance": start["provenance"]},
         allow_val_change=True,

@@ -75,11 +75,12 @@ def test_every_panel_of_the_workspace_names_a_metric_that_is_logged(resumed, ser
     logged = {key.partition(".")[0] for key in resumed.first["keys"]}
     step = StepResult(True, 0.0, 0.0, {}, set(), 1, 1.0, 1.0, 0.0, np.ones(1), 0.0)
     logged |= under("perf", performance([step], peak_flops=1.0)).keys()  # as on a GPU, whose peak is known
+    logged.add("eval/minimal_pairs/accuracy")  # as in a run that has minimal pairs
 
     assert len(panels) >= 16
     for panel in panels:
         if panel["viewType"] == "Run History Line Plot":
-            named = {panel["config"]["xAxis"], *panel["config"]["metrics"]}
+            named = {panel["config"]["xAxis"], *panel["config"].get("metrics", [])}
         else:
             named = set(re.findall(r'"val": "(\w+/\w+)"', json.dumps(panel)))
         assert named and named <= logged
