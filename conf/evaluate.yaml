@@ -2,7 +2,7 @@ defaults:
   - _scoring
   - _self_
 
-init: ???  # a Hub id or model folder
+init: ???  # a Hub id (NAME or NAME@REVISION), or a model folder, here or in a bucket
 data: null  # the folder that `bertscale shard` wrote; or set mixture, validation or minimal_pairs.data
 mixture: {}  # in place of data: a run's mixture.NAME.data=SHARDS and mixture.NAME.weight=W, for its overall loss too
 mixture_exponent: null  # sets with no weights count by their tokens of text to this power: 1 unless set

@@ -7,7 +7,7 @@ defaults:
   - _self_
   - task: classify
 
-init: ???  # a Hub id or model folder
+init: ???  # a Hub id (NAME or NAME@REVISION), or a model folder, here or in a bucket
 output: ???  # the run folder; the same command again resumes the run in it
 data: null  # a folder whose files have train, dev (or validation) and test in their names
 train_file: null  # or the files themselves: a path, a glob or a list

@@ -2,7 +2,7 @@ defaults:
   - _text
   - _self_
 
-init: ???  # a Hub id or model folder; its head decides what is predicted
+init: ???  # a Hub id, or a model folder, here or in a bucket; its head decides what is predicted
 text: null  # one text, or a question
 pair: null  # with text=: the second text of a pair, or the passage that holds the answer
 input: null  # or files: CSV, TSV, JSONL, Parquet, Arrow, SQuAD's JSON, CoNLL, or plain text with one text per line

@@ -14,7 +14,8 @@ mixture: {}  # in place of data: several sets, each as mixture.NAME.data=SHARDS 
 mixture_exponent: null  # sets with no weights count by their tokens of text to this power: 1 unless set.
                         # Multilingual models take 0.3 to 0.7, and 0 gives equal shares
 output: ???  # the run folder; the same command again resumes the run in it
-init: null  # a Hub id or model folder to continue from, whose architecture and size replace those of model=
+init: null  # a Hub id (NAME or NAME@REVISION), or a model folder, here or in a bucket, to continue from.
+            # Its architecture and size replace those of model=
 train:
   steps: 1000000
   tokens: null  # in place of steps: as many steps as hold about this many tokens, without padding

@@ -10,6 +10,7 @@ import pytest
 from bertscale import api, storage
 from bertscale.errors import UserError
 from bertscale.readers.inputs import find_inputs
+from bertscale.train.checkpoint import store
 from tests.gcs import Stored
 from tests.pipelines.jobs import shard_bytes
 from tests.release_1.cases import STORED
@@ -70,6 +71,14 @@ def test_a_pattern_finds_the_same_files_in_a_bucket_and_leaves_out_bookkeeping(g
         assert [file.location for file in find_inputs([folder + pattern])] == [f"{folder}/{name}" for name in expected]
 
 
+def test_a_key_with_a_doubled_slash_is_read_or_refused(gcs):
+    gcs.objects["in//a.txt"] = Stored(b"text")
+    [file] = find_inputs(["gs://bucket/in"])
+    assert storage.read_bytes(file.location) == b"text"
+    with pytest.raises(UserError, match="cannot enter gs://bucket/in//"):
+        find_inputs(["gs://bucket/in/**/*.txt"])
+
+
 def test_a_delta_table_and_a_file_named_twice_get_a_warning(tmp_path, caplog):
     for name in ("a.parquet", "_delta_log/0.json"):
         storage.write_bytes(f"{tmp_path}/table/{name}", b"text")
@@ -122,6 +131,23 @@ def test_export_from_a_bucket_chooses_and_verifies_as_it_does_locally(gcs, tmp_p
             api.export(**{"run": mirror, "output": "refused"} | settings)
 
 
+def test_the_best_step_and_an_average_are_exported_from_a_bucket(gcs, tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    latest = store.list_checkpoints(run)[0]
+    best = store.verify(latest).step
+    later = shutil.copytree(latest, run / "checkpoints/step-900")
+    state = json.loads((later / store.STATE).read_text())
+    state["progress"] |= {"step": 900, "best_step": best, "best_loss": 1.0}
+    (later / store.STATE).write_text(json.dumps(state))
+    store.narrow_state(later, set(state["files"]))  # for a new checksum
+    mirror = upload(run, "gs://bucket/mirror")
+
+    assert shard_bytes(api.export(run=mirror, step="best", output="a")) == shard_bytes(api.export(run=RUN, output="b"))
+    assert not any("step-900%2Fmodel.safetensors?" in exchange.path for exchange in gcs.requests)
+    averages = [api.export(run=source, step=[best, 900], output=name) for source, name in [(mirror, "c"), (run, "d")]]
+    assert shard_bytes(averages[0]) == shard_bytes(averages[1])
+
+
 def test_a_report_is_made_from_a_bucket_and_written_to_one(gcs):
     def charts(page):
         return page[page.index(b"<svg") :]
@@ -139,8 +165,8 @@ def test_a_report_is_made_from_a_bucket_and_written_to_one(gcs):
 
 def test_a_vocabulary_in_a_bucket_is_extended_with_words_from_one(gcs):
     storage.write_bytes("gs://bucket/words.txt", b"zyzzyva\n")
-    api.vocab(base=upload(TOKENIZER, "gs://bucket/base"), add="gs://bucket/words.txt", output="new")
-    assert "zyzzyva" in json.dumps(storage.read_json("new/tokenizer.json"))
+    api.vocab(base=upload(TOKENIZER, "gs://bucket/base"), add="gs://bucket/words.txt", output="gs://bucket/new")
+    assert "zyzzyva" in json.dumps(storage.read_json("gs://bucket/new/tokenizer.json"))
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from bertscale import storage
 from bertscale.errors import UserError
 from bertscale.storage import StoreError, retries
 from tests import s3
-from tests.faulty_server import FaultyServer
+from tests.faulty_server import Answer, FaultyServer
 from tests.gcs import Stored
 from tests.helpers import wait_for
 
@@ -112,6 +112,22 @@ def test_a_copy_that_its_caller_ends_leaves_nothing(folder, large, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         storage.download(f"{folder}/file", tmp_path / "copies/file", end_at_second_part())
     assert list((tmp_path / "copies").iterdir()) == []
+
+
+def test_a_listing_on_s3_follows_its_pages_past_an_empty_one(s3_bucket, s3_proxy, monkeypatch):
+    storage.write_bytes(f"{s3_bucket}/file", b"text")
+    token = s3_bucket.removeprefix("s3://bucket/") + "/a"  # SeaweedFS's tokens are keys
+    empty = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{token}</NextContinuationToken>"
+    forward = s3_proxy.answer
+
+    def answer(request):
+        if "list-type" in request.path and "continuation-token" not in request.path:
+            return Answer(200, f"<ListBucketResult>{empty}</ListBucketResult>".encode())
+        return forward(request)
+
+    monkeypatch.setattr(s3_proxy, "answer", answer)
+    assert storage.exists(s3_bucket)
+    assert list(storage.list_files(s3_bucket)) == ["file"]
 
 
 def test_a_write_is_one_request(store):

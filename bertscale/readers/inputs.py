@@ -112,6 +112,8 @@ def _glob(folder: str, parts: list[str]) -> dict[str, fs.FileInfo]:
             continue
         name = f"{folder}/{relative}"
         if info.type == fs.FileType.Directory:
+            if not relative:
+                raise UserError(f"A pattern cannot enter {name}/, whose name is empty. Name {folder} as a whole.")
             found |= _glob(name, parts if is_any_depth else parts[1:])
         elif len(parts) <= 1:
             if not info.is_file:

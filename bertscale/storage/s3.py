@@ -7,7 +7,7 @@ conditional write.
 import math
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -47,20 +47,16 @@ class S3Bucket:
         return StoredObject(key, answer["ContentLength"], answer["LastModified"])
 
     def has_prefix(self, prefix: str) -> bool:
-        page = self._request("list", self._client.list_objects_v2, Prefix=prefix, MaxKeys=1)
-        return bool(page.get("Contents"))
+        return any(page.get("Contents") for page in self._pages(Prefix=prefix, MaxKeys=1))
 
     def list(self, prefix: str, recursive: bool) -> Listing:
         listing = Listing([], [])
-        options = {} if recursive else {"Delimiter": "/"}
-        while True:
-            page = self._request("list", self._client.list_objects_v2, Prefix=prefix, **options)
+        one_level = {} if recursive else {"Delimiter": "/"}
+        for page in self._pages(Prefix=prefix, **one_level):
             for entry in page.get("Contents", []):
                 listing.objects.append(StoredObject(entry["Key"], entry["Size"], entry["LastModified"]))
             listing.folders.extend(entry["Prefix"] for entry in page.get("CommonPrefixes", []))
-            if not page["IsTruncated"]:
-                return listing
-            options["ContinuationToken"] = page["NextContinuationToken"]
+        return listing
 
     def read(self, key: str, start: int, end: int) -> bytes:
         def send() -> bytes:
@@ -91,6 +87,15 @@ class S3Bucket:
 
     def delete(self, key: str) -> None:
         self._request("delete", self._client.delete_object, Key=key)
+
+    def _pages(self, **parameters: Any) -> Iterator[dict[str, Any]]:
+        """A page can be empty though more follow, as in a versioned bucket where much was deleted."""
+        while True:
+            page = self._request("list", self._client.list_objects_v2, **parameters)
+            yield page
+            if not page["IsTruncated"]:
+                return
+            parameters["ContinuationToken"] = page["NextContinuationToken"]
 
     def _upload_parts(self, upload: dict[str, str], file: pa.NativeFile, on_progress: OnProgress) -> _Parts:
         part_bytes = max(PART_BYTES, math.ceil(file.size() / _MAX_PARTS))

@@ -41,8 +41,9 @@ def _fetch_run(location: str, run: Path, wanted: list[int | str]) -> None:
         latest = _fetch_latest(location, run, steps, with_model=not wanted)
         if "best" in wanted and latest.best_step is not None:
             named.add(latest.best_step)
-    for step in named.intersection(steps):
-        _fetch_checkpoint(f"{location}/checkpoints/step-{step}", store.checkpoint_folder(run, int(step)))
+    for step in steps:
+        if step in named:
+            _fetch_checkpoint(f"{location}/checkpoints/step-{step}", store.checkpoint_folder(run, step))
 
 
 def _finished_steps(location: str) -> list[int]:
