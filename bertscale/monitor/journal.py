@@ -117,7 +117,7 @@ def recent_metrics(run: Path) -> list[Row]:
 
 def read_events(run: Path) -> list[Row]:
     """Return the events in order. Filled-in masks are many and large, so only the latest are among them."""
-    events = []
+    events: list[Row] = []
     latest_fills = None
     for event in Reader(run / EVENTS).new_rows():
         if event.get("event") == "start":
@@ -178,12 +178,12 @@ def _end_of_step(path: Path, step: int) -> int:
         return 0
     with path.open("rb") as file:
 
-        def next_step(offset: int) -> float:
+        def next_row_is_later(offset: int) -> bool:
             _seek_line(file, offset)
             rows = filter(None, map(_parse, _whole_lines(file)))
-            return next((row["step"] for row in rows), math.inf)
+            return next((row["step"] > step for row in rows), True)
 
-        inside_last_row = bisect.bisect_right(range(path.stat().st_size), step, key=next_step)
+        inside_last_row = bisect.bisect_left(range(path.stat().st_size), True, key=next_row_is_later)
         return _seek_line(file, inside_last_row)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -53,7 +52,7 @@ def _determinism() -> dict[str, bool]:
 @contextmanager
 def _restoring_matmul_precision() -> Iterator[None]:
     """Torch has an old setting for all backends and a new one for each, and will not tell the old if they disagree."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     with ExitStack() as stack:
         for backend in backends:
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
