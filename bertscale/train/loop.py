@@ -130,8 +130,7 @@ class Loop:
         position = self._job.locate(step)
         phase = self._job.phases[position.phase]
         if position.step_in_phase == 0:
-            self._update(warmup_steps=round(phase.warmup * phase.steps), before_decay=None)
-            self._update(loss_watch=self._progress.loss_watch.in_new_phase())
+            self._progress = self._progress.in_new_phase(warmup_steps=round(phase.warmup * phase.steps))
         schedule = Schedule(phase.steps, self._progress.warmup_steps, self._config.train)
         self._encoder.config = self._job.encoder_config_at(step)
         self._seed(step)

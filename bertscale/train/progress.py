@@ -27,7 +27,7 @@ class Progress:
     identity: dict[str, Any] = field(default_factory=dict)  # the settings that a resumed run must keep
     micro_batch_sizes: dict[str, int] = field(default_factory=dict)  # what `auto` chose, by what it was chosen for
     loss_watch: LossWatch = field(default_factory=LossWatch)
-    milestones: list[int] = field(default_factory=list)  # so that they outlast a change of checkpoint.keep_every
+    milestones: list[int] = field(default_factory=list)  # steps that are kept whatever a later start's settings are
     best_step: int | None = None  # under checkpoint.keep_best, the step with the lowest held-out loss of its phase
     best_loss: float | None = None
     rewinds: int = 0  # how often the run had been rewound when it took this step
@@ -36,6 +36,16 @@ class Progress:
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         """Undo `dataclasses.asdict`. A field that an earlier release did not store has its default."""
         return cls(**stored | {"loss_watch": LossWatch(**stored.get("loss_watch", {}))})
+
+    def in_new_phase(self, warmup_steps: int) -> Self:
+        """The step before the last phase's decay stays, since that phase may be rewound to its end and made longer."""
+        return dataclasses.replace(
+            self,
+            warmup_steps=warmup_steps,
+            before_decay=None,
+            milestones=[*self.milestones, self.before_decay] if self.before_decay else self.milestones,
+            loss_watch=self.loss_watch.in_new_phase(),
+        )
 
     def after(self, result: StepResult, batch_size: int) -> Self:
         """Count a step. A loss that is not finite stays out of the sums, or it would hide the other steps' losses."""

@@ -36,7 +36,7 @@ def test_the_step_with_the_lowest_held_out_loss_is_kept_and_exported(run, shards
     assert best["step"] < 20
     assert saved_steps(run) == [40, 20, best["step"]]
     model = api.export(f"run={run}", f"output={tmp_path}", "step=best")
-    assert api.evaluate(init=model, data=shards)["mlm_loss"] == pytest.approx(best["eval/mlm_loss"], abs=1e-5)
+    assert api.evaluate(init=model, data=shards)["eval/loss"] == pytest.approx(best["eval/loss"], abs=1e-5)
 
 
 def test_the_best_outlasts_a_restart_and_a_new_phase_has_its_own(train, run, tmp_path):

@@ -14,8 +14,10 @@ from bertscale.errors import Diverged, UserError
 from bertscale.locks import locked
 from bertscale.train.checkpoint.store import saved_steps
 from tests import tiny
+from tests.helpers import ROOT
 from tests.ranks import Command
 
+STORED = ROOT / "tests/release_1/stored"
 COMMON = [*tiny.SETTINGS, "train.steps=12", "checkpoint.every=4", "checkpoint.keep=1"]
 
 
@@ -119,7 +121,7 @@ def test_a_resumed_run_stops_at_the_same_step_and_spares_the_same_checkpoint(tra
     assert (tmp_path / "run/checkpoints/step-22/state.json").read_text() == stored
 
 
-@pytest.mark.parametrize("step", [5, 12, 15, 20])
+@pytest.mark.parametrize("step", [5, 15, 20])
 def test_with_the_same_rate_a_rewound_run_ends_bit_for_bit_the_same(train, healthy, shards, tmp_path, step):
     run = shutil.copytree(healthy, tmp_path / "run")
     api.rewind(run=run, step=step)
@@ -149,6 +151,35 @@ def test_a_rewind_frees_the_rate_of_its_phase_once_and_nothing_else(train, healt
     train(run, *second_phase(shards, 0.001), "optimizer.lr=0.005")
     assert tiny.column(run, "train/lr") == pytest.approx(before[:10] + [lr / 2 for lr in before[10:]])
     assert (run / "rewound-1/model").is_dir() and (run / "rewound-2/model").is_dir()
+
+
+def test_at_the_end_of_a_phase_its_new_rate_is_said_to_change_nothing(healthy, shards, tmp_path):
+    run = shutil.copytree(healthy, tmp_path / "run")
+    api.rewind(run=run, step=12)
+    with Command(
+        1, tmp_path / "log", "train", f"config={run}/config.yaml", f"output={run}", "optimizer.lr=0.005"
+    ) as job:
+        assert job.statuses() == [0]
+    assert "optimizer.lr changes nothing, since its phase ended at step 12. phases.late.lr is" in job.log.read_text()
+    tiny.assert_identical(run, healthy)
+
+
+def test_under_wsd_a_phase_can_be_rewound_to_its_end_and_made_longer(train, shards, tmp_path):
+    words = ["train.schedule=wsd", "train.warmup=0", *second_phase(shards, 0.002)]
+    train(tmp_path / "run", *words, "train.steps=6")
+    api.rewind(run=tmp_path / "run", step=6)
+    for name in ("run", "unbroken"):
+        train(tmp_path / name, *words, "train.steps=9")
+    tiny.assert_identical(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_fine_tuning_run_of_release_1_can_be_rewound_and_given_another_rate(ranks, tmp_path):
+    shutil.copytree(STORED / "runs/classify", tmp_path / "run")
+    api.rewind(run=tmp_path / "run", step=4)
+    words = [f"config={tmp_path}/run/config.yaml", f"init={STORED}/runs/bert/model", f"data={STORED}/tasks/classify"]
+    ranks(1).each(api.finetune, *words, f"output={tmp_path}/run", "optimizer.lr=0.01")
+    before = tiny.column(STORED / "runs/classify", "train/lr")
+    assert tiny.column(tmp_path / "run", "train/lr")[:6] == pytest.approx(before[:4] + [lr / 2 for lr in before[4:]])
 
 
 def test_a_wrong_step_a_running_job_and_a_wrong_folder_are_refused_with_nothing_changed(wrecked, tmp_path):
