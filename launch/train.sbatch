@@ -14,6 +14,8 @@
 set -uo pipefail
 
 retries=3  # in a row, after attempts that wrote no new checkpoint
+max_restarts=50  # after these no failure is retried: on empty disks, a fetched checkpoint looks new
+stopped=75
 diverged=65
 stopped_by_a_person=130
 export BERTSCALE_SIGINT_STATUS=$stopped_by_a_person  # W&B's Stop button sends SIGINT
@@ -28,8 +30,8 @@ export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 run=
 for word in "$@"; do [[ $word == output=* ]] && run=${word#output=}; done
 [[ $run ]] || run=$(python -m bertscale train "$@" --cfg job --resolve --package output) || exit
-saved_step() { ls "$run/checkpoints" 2>/dev/null | sed -n 's/^step-\([0-9]*\)$/\1/p' | sort -n | tail -n 1; }
-step_before=$(saved_step)
+checkpoints() { ls -d "$run"/{,*/}checkpoints/step-* 2>/dev/null | grep 'step-[0-9]*$'; }  # of a sweep's runs too
+before=$(checkpoints)
 $ended_by_slurm && exit 1
 
 # The ranks are Slurm's own tasks, with no launcher between, so its signals reach them.
@@ -41,15 +43,17 @@ status=$?
 # The run folder remembers the restart count at which the fruitless attempts began.
 restarts=${SLURM_RESTART_COUNT:-0}
 note=$run/.slurm-$SLURM_JOB_ID
-[[ $(saved_step) != "$step_before" && $status != 0 ]] && echo $((restarts + 1)) > "$note"
+[[ $(checkpoints) != "$before" && $status != 0 ]] && echo $((restarts + 1)) > "$note"
 fruitless_since=$(cat "$note" 2>/dev/null)
 fruitless=$((restarts + 1 - ${fruitless_since:-0}))
 
 if $ended_by_slurm || ((status == 0 || status == diverged || status == stopped_by_a_person)); then
   exit "$status"
-elif ((fruitless <= retries)); then
-  scontrol requeue "$SLURM_JOB_ID"
-else
+elif ((fruitless > retries)); then
   echo "bertscale: $fruitless attempts in a row wrote no checkpoint, so the job is not queued again." >&2
+elif ((status != stopped && restarts >= max_restarts)); then
+  echo "bertscale: the job has failed after $restarts restarts, so it is not queued again." >&2
+else
+  scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -4,13 +4,15 @@ import os
 import socket
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
 
-from bertscale.errors import UserError
+from bertscale.errors import Stopped, UserError
 
 _LOOPBACK = "127.0.0.1"
+_FINAL = "stopped by a person"
 _SECONDS_BETWEEN_POLLS = 0.05
 
 
@@ -19,16 +21,28 @@ def open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
     if _is_one_node(size):
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they listen on the host's address
             os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    if _is_served_by_torchrun():
+        store = _agent_store(timeout)
+        if store.check([_FINAL]):
+            raise Stopped("A person stopped this job, so it does not go on after torchrun's restart.")
+        attempt = _open_attempt(store, size) if rank == 0 else _join_attempt(store)
+        return dist.PrefixStore(f"attempt/{attempt}", store)
     if size == 1:
         return dist.HashStore()
     host, port = address()
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun serves it, and keeps it over restarts
-        store = dist.TCPStore(host, port, timeout=timeout)
-        attempt = _open_attempt(store, size) if rank == 0 else _join_attempt(store)
-        return dist.PrefixStore(f"attempt/{attempt}", store)
-    if rank == 0:
-        return _serve(host, port, size, timeout)
-    return dist.TCPStore(_LOOPBACK if _is_one_node(size) else host, port, size, timeout=timeout)
+    if _is_one_node(size):
+        host = _LOOPBACK
+    if rank != 0:
+        return dist.TCPStore(host, port, size, timeout=timeout)
+    listener = _listen(port, on_loopback=_is_one_node(size))
+    return dist.TCPStore(host, port, size, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+
+
+def forbid_restarts() -> None:
+    """`torchrun --max-restarts` starts the ranks again whatever their status, so leave word for the next ones."""
+    if _is_served_by_torchrun():
+        with suppress(dist.DistError):  # torchrun has gone already
+            _agent_store(timedelta(seconds=1)).set(_FINAL, "")
 
 
 def address() -> tuple[str, int]:
@@ -40,6 +54,16 @@ def address() -> tuple[str, int]:
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
+def _is_served_by_torchrun() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _agent_store(timeout: timedelta) -> dist.Store:
+    """torchrun keeps it over restarts."""
+    host, port = address()
+    return dist.TCPStore(host, port, timeout=timeout)
+
+
 def _is_one_node(size: int) -> bool:
     """The address decides only where the launcher does not: the first of several nodes may call itself localhost."""
     if on_node := os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE"):
@@ -47,23 +71,19 @@ def _is_one_node(size: int) -> bool:
     return size == 1 or os.environ.get("MASTER_ADDR") in (_LOOPBACK, "localhost")
 
 
-def _serve(host: str, port: int, size: int, timeout: timedelta) -> dist.Store:
-    """Left to itself, the store listens on every interface, whatever the address."""
+def _listen(port: int, on_loopback: bool) -> socket.socket:
+    """Left to itself, the store would listen on every interface, whatever its address."""
     try:
-        listener = socket.create_server((_LOOPBACK, port)) if _is_one_node(size) else _listen_everywhere(port)
+        if on_loopback:
+            return socket.create_server((_LOOPBACK, port))
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        return socket.create_server(("", port))
     except OSError as error:
         raise UserError(
             f"Rank 0 cannot listen on port {port} ({os.strerror(error.errno or 0)}). If another job has it, choose "
             "another with the launcher's --master_port, or under srun with MASTER_PORT."
         ) from error
-    host = _LOOPBACK if _is_one_node(size) else host
-    return dist.TCPStore(host, port, size, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
-
-
-def _listen_everywhere(port: int) -> socket.socket:
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", port))
 
 
 # After a restart the store still holds the addresses of the dead ranks, so each attempt needs keys of its own.

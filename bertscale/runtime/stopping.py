@@ -18,6 +18,7 @@ from bertscale.errors import Stopped
 from bertscale.runtime.cluster import launcher_size
 from bertscale.runtime.faults import RankLost, exit_now
 from bertscale.runtime.launchers import Launchers
+from bertscale.runtime.rendezvous import forbid_restarts
 
 # A job script sets this to tell a person's stop, which is final, from the scheduler's.
 STATUS_VARIABLE = "BERTSCALE_SIGINT_STATUS"
@@ -92,6 +93,9 @@ def stoppable() -> Iterator[StopRequest]:
         broken_off = Stopped(_BROKEN_OFF)
         broken_off.exit_status = request.exit_status
         raise broken_off from error
+    finally:
+        if request.is_by_person:
+            forbid_restarts()
 
 
 class _Listener:

@@ -152,6 +152,8 @@ SAVE = "mkdir -p run/checkpoints/step-$((SLURM_RESTART_COUNT + 1))"
         pytest.param(f"((SLURM_RESTART_COUNT == 2)) && {SAVE}; exit 1", 7, id="a checkpoint renews the retries"),
         pytest.param(f"{SAVE}; ((SLURM_RESTART_COUNT == 8)) || exit 75", 9, id="eight time limits"),
         pytest.param("mkdir -p run/checkpoints/step-$SLURM_RESTART_COUNT.damaged; exit 1", 4, id="no real checkpoint"),
+        pytest.param(f"{SAVE}; exit 1", 51, id="always fails after what looks like a new checkpoint"),
+        pytest.param(f"{SAVE.replace('run/', 'run/a/')}; ((SLURM_RESTART_COUNT == 5)) || exit 75", 6, id="a sweep"),
         pytest.param(f"{SAVE}; exit {Diverged.exit_status}", 1, id="diverged"),
         pytest.param(f"{SAVE}; exit $BERTSCALE_SIGINT_STATUS", 1, id="stopped in W&B"),
         pytest.param(f"{SAVE}; kill $PPID; exit 75", 1, id="scancel"),

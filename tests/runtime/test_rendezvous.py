@@ -3,6 +3,7 @@
 import functools
 import ipaddress
 import os
+import signal
 import socket
 
 import psutil
@@ -79,14 +80,19 @@ def test_a_port_that_is_taken_is_named(start_job):
     assert f"cannot listen on port {port}" in job.log.read_text()
 
 
-def test_ranks_meet_again_in_a_store_that_holds_the_addresses_of_dead_ones(start_job, run):
+def test_restarted_ranks_meet_despite_the_addresses_of_dead_ones_unless_a_person_stopped_them(start_job, run):
     """The store outlives the ranks, as torchrun's does. They are told no count of restarts, since nodes may differ."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     agent = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     under_agent = functools.partial(use_port, port, TORCHELASTIC_USE_AGENT_STORE="True")
-    for _ in range(3):
-        goal = tiny.last_step(run) + 2
-        with start_job("checkpoint.every=1", size=3, prepare=under_agent) as job:
-            job.wait_until(lambda goal=goal: tiny.last_step(run) >= goal)
-    assert agent.add("attempts", 0) == 3
+    with start_job(size=3, prepare=under_agent) as killed:
+        killed.wait_until(lambda: tiny.last_step(run) >= 1)
+    with start_job(size=3, prepare=under_agent) as restarted:
+        restarted.wait_until(lambda: "step 1/" in restarted.log.read_text())
+        os.kill(restarted.ranks[0].pid, signal.SIGINT)  # as the Stop button of W&B does
+        assert restarted.statuses() == [75, 75, 75]
+    with start_job(size=3, prepare=under_agent) as refused:
+        assert refused.statuses() == [75, 75, 75]
+    assert "A person stopped this job" in refused.log.read_text()
+    assert agent.add("attempts", 0) == 2
