@@ -11,7 +11,7 @@ RESULTS ?= gpu-check.json
 SMALL_PACKAGES := deepspeed hydra-core omegaconf antlr4-python3-runtime pydantic pydantic-core annotated-types \
 	typing-inspection typing-extensions hjson filelock
 
-.PHONY: install demo test test-quick test-long lint wheels gpu-check
+.PHONY: install demo test test-quick test-long cluster-test lint wheels gpu-check
 
 install: $(VENV)/.installed
 
@@ -23,6 +23,10 @@ test: $(VENV)/.installed-dev
 
 test-long: $(VENV)/.installed-dev
 	$(BIN)/pytest -m long --durations 15
+
+# Real Slurm and sshd on three test hosts. It needs root and some of Debian's packages: see docs/cluster.md.
+cluster-test: $(VENV)/.installed-dev
+	PATH="$$PATH:/usr/sbin" $(BIN)/pytest tests/cluster --verbose --durations 0
 
 # The Hub is shut off and its cache is empty, so a quick test that wants a download fails on every machine.
 test-quick: $(VENV)/.installed-dev

@@ -15,6 +15,8 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": 
 os.environ.setdefault("BERTSCALE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+collect_ignore = ["cluster"]  # `make cluster-test` names that folder itself
+
 # What `make test-quick` runs, as the beginnings of test ids under tests/. Tests of real data are left out.
 QUICK = [
     "test_cli.py",
