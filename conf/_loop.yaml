@@ -2,7 +2,7 @@ seed: 0  # of the initial weights, the order of the examples, fresh masks and dr
 train:
   schedule: linear  # how the learning rate decays to zero after the warm-up: linear, cosine,
                     # or wsd (warmup-stable-decay), which holds it at its peak until the last steps
-  decay: 0.2  # under wsd, the fraction of the steps over which the learning rate decays
+  decay: 0.2  # under wsd, the fraction of the steps over which the learning rate decays; 0 holds it to the end
   micro_batch_size: auto  # the most examples per rank in one forward pass; gradient accumulation makes up the batch.
                           # auto takes as many as are estimated to fit in 80% of memory, up to 65,536 tokens on a GPU
                           # and 4,096 on a CPU. It tries nothing out: if memory runs out, set a number

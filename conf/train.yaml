@@ -36,4 +36,5 @@ objective:
   mask_rate: null  # the share of tokens that dynamic masking hides; that of the shards, unless set
   pairs: true  # also learn the shards' next-sentence or sentence-order label, if they have one
 phases: {}  # later phases, each with data, steps, batch_size, micro_batch_size, lr and warmup; see the recipes.
-            # One may have mixture and mixture_exponent in place of data, and its own mask_rate and global_rope_theta
+            # One may have mixture and mixture_exponent in place of data,
+            # and its own schedule, mask_rate and global_rope_theta

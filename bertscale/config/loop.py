@@ -1,15 +1,14 @@
 """Settings of the step loop, which pretraining and fine-tuning share."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
-
-from annotated_types import Gt, Le
+from typing import Any, Literal
 
 from bertscale.config.monitor import WandbConfig
 from bertscale.config.types import BatchSize, BelowOne, Count, Fraction, NonNegative, NonNegativeInt, Positive, Text
 from bertscale.errors import UserError
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+ScheduleName = Literal["linear", "cosine", "wsd"]
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,8 @@ class StepConfig:
     batch_size: BatchSize
     micro_batch_size: Count | Literal["auto"]
     warmup: Fraction
-    schedule: Literal["linear", "cosine", "wsd"]
-    decay: Annotated[float, Gt(0), Le(1)]
+    schedule: ScheduleName
+    decay: Fraction
     log_every: Count
     precision: Precision
     tf32: bool

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from annotated_types import Ge, Gt, Le
 
 from bertscale.config.evaluation import MinimalPairsConfig, check_scored_names
-from bertscale.config.loop import LoopConfig, Precision, StepConfig
+from bertscale.config.loop import LoopConfig, Precision, ScheduleName, StepConfig
 from bertscale.config.mixture import SetConfig, check_mixture
 from bertscale.config.monitor import WandbConfig
 from bertscale.config.types import BatchSize, BelowOne, Count, Fraction, NonNegativeInt, Positive, Text
@@ -106,6 +106,7 @@ class PhaseConfig:
     micro_batch_size: Count | Literal["auto"]
     lr: Positive
     warmup: Fraction
+    schedule: ScheduleName | None = None
     mask_rate: MaskRate | None = None
     global_rope_theta: Positive | None = None
 

@@ -56,6 +56,7 @@ def pretraining_phases(
             micro_batch_size=settings.micro_batch_size,
             lr=settings.lr,
             warmup=settings.warmup,
+            schedule=settings.schedule,
             max_length=max(one.manifest.max_length for one in sets),
             load=load,
             evaluate=scorer,
@@ -140,10 +141,11 @@ def _optional_identity(
     values: dict[str, Any] = {"mixture_exponent": settings.mixture_exponent}
     values["mixture"] = ", ".join(one.name for one in sets if one.name is not None) or None
     values |= {f"mixture.{name}.weight": member.weight for name, member in settings.mixture.items()}
-    if section == "train":  # its mask rate and rotary base are the run's
+    if section == "train":  # its schedule, mask rate and rotary base are the run's
         values["initial_batch_size"] = config.train.initial_batch_size
         values["batch_warmup_steps"] = config.train.batch_warmup_steps
     else:
+        values["schedule"] = settings.schedule
         values["mask_rate"] = settings.mask_rate
         values["global_rope_theta"] = settings.global_rope_theta
     return {phase_key(section, name): value for name, value in values.items() if value is not None}

@@ -1,16 +1,17 @@
 """What a task hands to the step loop. Pretraining and every fine-tuning task differ only in this."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from bertscale.config.loop import ScheduleName, StepConfig
 from bertscale.model.config import EncoderConfig
 from bertscale.runtime.feed import Evaluator, Load
-from bertscale.train.schedule import BatchSchedule
+from bertscale.train.schedule import BatchSchedule, Schedule
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Phase:
     length_setting: str
     # More of the identity: settings that are listed only if they are set. A stored run that lacks one ran without it.
     optional_identity: dict[str, Any] = field(default_factory=dict)
+    schedule: ScheduleName | None = None  # in place of train.schedule
     initial_batch_size: int = 0  # it grows to `batch_size` over `batch_warmup_steps`
     batch_warmup_steps: int = 0
     encoder_config: EncoderConfig | None = None  # in place of the job's, from which it differs in no weight's shape
@@ -76,6 +78,11 @@ class Phase:
     @cached_property
     def batches(self) -> BatchSchedule:
         return BatchSchedule(self.batch_size, self.initial_batch_size, self.batch_warmup_steps)
+
+    def lr_schedule(self, warmup_steps: int, settings: StepConfig) -> Schedule:
+        return Schedule(
+            self.steps, warmup_steps, replace(settings, schedule=self.schedule) if self.schedule else settings
+        )
 
     @property
     def lr_setting(self) -> str:

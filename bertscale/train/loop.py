@@ -25,7 +25,6 @@ from bertscale.train.checkpoint.retention import prune, retention_at
 from bertscale.train.job import Evaluation, Phase, loss_weights
 from bertscale.train.metrics import StepResult
 from bertscale.train.progress import Progress
-from bertscale.train.schedule import Schedule
 from bertscale.train.setup import Setup
 
 logger = logging.getLogger(__name__)
@@ -131,7 +130,7 @@ class Loop:
         phase = self._job.phases[position.phase]
         if position.step_in_phase == 0:
             self._progress = self._progress.in_new_phase(warmup_steps=round(phase.warmup * phase.steps))
-        schedule = Schedule(phase.steps, self._progress.warmup_steps, self._config.train)
+        schedule = phase.lr_schedule(self._progress.warmup_steps, self._config.train)
         self._encoder.config = self._job.encoder_config_at(step)
         self._seed(step)
         with self._saving_if_broken_off():

@@ -28,7 +28,9 @@ class Schedule:
         """Return the share of the peak learning rate. It is never zero, which would waste a step."""
         if index < self.warmup_steps:
             return (index + 1) / self.warmup_steps
-        left = min(1.0, (self.steps - index) / (self.steps - self.decay_start))
+        if index < self.decay_start:
+            return 1.0
+        left = (self.steps - index) / (self.steps - self.decay_start)
         return math.sin(left * math.pi / 2) ** 2 if self.settings.schedule == "cosine" else left
 
     def ends_stable_stretch(self, index: int) -> bool:

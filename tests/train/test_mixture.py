@@ -217,6 +217,14 @@ def test_a_run_from_init_resumes_after_its_rotary_base_has_changed(train, modern
     tiny.assert_identical(train(1, tiny.rewind(whole, 3, tmp_path / "run"), settings), whole)
 
 
+def test_a_phase_anneals_from_a_learning_rate_that_was_held(train, tmp_path):
+    held = "data={long} train.schedule=wsd train.decay=0 train.warmup=0"
+    train(1, tmp_path, f"{held} train.steps=1")
+    anneal = f"{LATER} phases.more.data={{new}} phases.more.lr=0.01 phases.more.schedule=linear"
+    train(1, tmp_path, f"{held} train.steps=2 {anneal}")
+    assert tiny.column(tmp_path, "train/lr") == pytest.approx([0.01, 0.01, 0.01, 0.02 / 3, 0.01 / 3])
+
+
 def test_a_set_joins_a_finished_run_as_if_that_had_been_planned(train, unbroken, tmp_path):
     train(2, tmp_path, " ".join(word for word in EVERYTHING.split() if not word.startswith("phases.")))
     run = train(2, tmp_path, EVERYTHING)
@@ -245,6 +253,7 @@ def test_a_set_joins_a_run_in_mid_phase_in_the_way_that_the_refusal_names(train,
         ("model.global_rope_theta=99", "model.global_rope_theta: 100.0 -> 99.0"),
         ("phases.more.global_rope_theta=null", "phases.more.global_rope_theta: 3.0 -> None"),
         ("phases.more.mask_rate=0.4", "phases.more.mask_rate: 0.5 -> 0.4"),
+        ("phases.more.schedule=cosine", "phases.more.schedule: None -> cosine"),
         ("train.steps=3", "train.steps: 4 -> 3"),
         ("phases.more.steps=1", "phases.more.steps: 3 -> 1"),  # no phase follows
     ],

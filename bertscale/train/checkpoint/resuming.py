@@ -12,7 +12,6 @@ from bertscale.train.checkpoint import history, run_folder, store
 from bertscale.train.checkpoint.rewind import finish_rewind, rewind_command
 from bertscale.train.job import Job
 from bertscale.train.progress import Progress
-from bertscale.train.schedule import Schedule
 
 # A later phase may differ in the settings whose keys have one of these parts.
 _PHASE_SETTINGS = {"data", "mixture", "mixture_exponent", "steps", "batch_size", "mask_rate", "global_rope_theta"}
@@ -75,7 +74,7 @@ def _go_back_before_decay(run: Path, step: int, job: Job, config: LoopConfig) ->
     progress = store.verify(store.checkpoint_folder(run, step))
     store.set_aside_after(run, step, "superseded")
     position = job.locate(step)
-    schedule = Schedule(job.phases[position.phase].steps, progress.warmup_steps, config.train)
+    schedule = job.phases[position.phase].lr_schedule(progress.warmup_steps, config.train)
     if position.step_in_phase + 1 == schedule.decay_start:
         return progress
     return dataclasses.replace(progress, before_decay=None)  # the decay now starts later
