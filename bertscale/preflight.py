@@ -52,7 +52,7 @@ def train(config: TrainConfig) -> None:
     if _may_have_other_ranks():
         return
     _require_data(config)
-    may_resume = Path(config.output, "checkpoints").exists()
+    may_resume = config.checkpoint.mirror or Path(config.output, "checkpoints").exists()
     if not may_resume:  # a run that has a checkpoint no longer needs init=
         _require_model(config.init)
 

@@ -19,6 +19,8 @@ checkpoint:
   keep: 3  # how many of the latest checkpoints to keep, besides the last good one and the end of each phase
   keep_every: null  # also save at each multiple of this many steps, and never prune those
   keep_best: false  # pretraining: also save and keep the step with the lowest held-out loss of the latest phase
+  mirror: null  # pretraining: also copy the checkpoints and the run's record to s3://, gs:// or a folder, in the
+                # background. A job on empty disks resumes from there, and the nodes need not share output=
 faults:
   timeout: 600  # seconds without progress before a hung job ends itself
   max_skipped: 5  # the run stops after this many steps in a row with a non-finite loss or gradient

@@ -60,6 +60,8 @@ class FinetuneConfig(LoopConfig, TextConfig):
             raise UserError("`bertscale finetune` needs data=FOLDER, or train_file=. See `bertscale finetune --help`.")
         if self.checkpoint.keep_best:
             raise UserError("checkpoint.keep_best is a setting of pretraining. Fine-tuning scores its last step.")
+        if self.checkpoint.mirror:
+            raise UserError("checkpoint.mirror is a setting of pretraining. Fine-tuning needs output= alone.")
         if len(set(self.seeds)) < len(self.seeds):
             raise UserError(f"seeds={self.seeds} names a seed twice.")
         if self.null_threshold is not None and self.task != "squad2":

@@ -44,6 +44,7 @@ class CheckpointConfig:
     keep: Count
     keep_every: Count | None
     keep_best: bool
+    mirror: Text | None
 
 
 @dataclass(frozen=True)

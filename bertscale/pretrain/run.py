@@ -19,6 +19,8 @@ from bertscale.pretrain.phases import first_stream, pretraining_phases, with_rop
 from bertscale.pretrain.sets import data_key, open_sets
 from bertscale.runtime.hub_commits import build_from_same_commits
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
+from bertscale.train.checkpoint import history
+from bertscale.train.checkpoint.mirror import mirrored_encoder_config
 from bertscale.train.checkpoint.store import saved_encoder_config
 from bertscale.train.estimates.costs import count_parameters
 from bertscale.train.job import Job
@@ -28,12 +30,17 @@ logger = logging.getLogger(__name__)
 
 
 def pretrain(config: TrainConfig) -> Outcome:
-    def job() -> Job:
-        # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
-        return pretraining_job(config, saved_encoder_config(Path(config.output)) if config.init else None)
-
     with launched(config) as launch:
-        return launch.run(build_from_same_commits(launch.cluster, job), config)
+        # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
+        saved = launch.cluster.on_rank_zero(lambda: _saved_encoder_config(config) if config.init else None)
+        return launch.run(build_from_same_commits(launch.cluster, lambda: pretraining_job(config, saved)), config)
+
+
+def _saved_encoder_config(config: TrainConfig) -> EncoderConfig | None:
+    run = Path(config.output)
+    if config.checkpoint.mirror:
+        return mirrored_encoder_config(run, config.checkpoint.mirror)
+    return saved_encoder_config(run, history.read(run))
 
 
 def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> Job:

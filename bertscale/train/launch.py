@@ -21,7 +21,8 @@ from bertscale.runtime.stopping import StopRequest, stoppable
 from bertscale.runtime.watchdog import Watchdog, excused
 from bertscale.streams import lossy_output
 from bertscale.train import budget, divergence
-from bertscale.train.checkpoint import history, resuming, run_folder, store
+from bertscale.train.checkpoint import history, restoring, resuming, run_folder, store
+from bertscale.train.checkpoint.mirror import Mirror, opened_mirror
 from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
 from bertscale.train.estimates.set_usage import describe_mixtures
 from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
@@ -59,7 +60,10 @@ class Launch:
         resuming.check_ranks_agree(job, config, cluster)
         if config.checkpoint.keep_best and not any(phase.evaluate for phase in job.phases):
             raise UserError("checkpoint.keep_best=true needs validation examples, and train.eval_examples above 0.")
-        with run_folder.claim(config.output, cluster, config.faults.timeout) as run:
+        with (
+            run_folder.claim(config.output, cluster, config.faults.timeout, bool(config.checkpoint.mirror)) as run,
+            opened_mirror(run, config.checkpoint.mirror, cluster) as mirror,
+        ):
             fresh = Progress()
             pace = None
             if job.hours is not None:
@@ -67,7 +71,8 @@ class Launch:
                 fresh = Progress(micro_batch_sizes=choose_micro_batch_sizes(job, config, cluster, {}).automatic)
                 pace = budget.find_pace(job.hours, run, cluster, functools.partial(self._trial, job, config, fresh))
                 job = budget.fit_to_hours(job, job.hours, pace)
-            resumed = cluster.on_rank_zero(lambda: resuming.resume_point(run, job, config))
+            checkpoint = restoring.read_on_rank_zero(cluster, lambda: resuming.resume_point(run, job, config, mirror))
+            resumed = checkpoint.progress if checkpoint else None
             if pace is not None:  # only now: a command that is refused was timed with the wrong settings
                 cluster.on_rank_zero(lambda: budget.store_pace(run, pace))
             if resumed and divergence.has_diverged(resumed, job, config):
@@ -75,9 +80,8 @@ class Launch:
             for table in describe_mixtures(job):
                 logger.info(table)
             self._warn_of_waste(job)
-            checkpoint = store.checkpoint_folder(run, resumed.step) if resumed else None
             start = history.brought_up_to_date(resumed or fresh, cluster.on_rank_zero(lambda: history.read(run)))
-            progress = self._train(job, config, run, start, checkpoint)
+            progress = self._train(job, config, run, start, checkpoint, mirror)
         return Outcome(run / "model", progress.step, progress.evaluation)
 
     def _warn_of_waste(self, job: Job) -> None:
@@ -91,7 +95,16 @@ class Launch:
 
     # DeepSpeed takes seconds to import, so these methods load it only after all that can be refused has been.
 
-    def _train(self, job: Job, config: LoopConfig, run: Path, start: Progress, checkpoint: Path | None) -> Progress:
+    def _train(
+        self,
+        job: Job,
+        config: LoopConfig,
+        run: Path,
+        start: Progress,
+        checkpoint: store.Checkpoint | None,
+        mirror: Mirror | None,
+    ) -> Progress:
+        from bertscale.train.checkpoint.keeping import Keeper
         from bertscale.train.loop import Loop
         from bertscale.train.setup import prepared
 
@@ -102,10 +115,14 @@ class Launch:
             if cluster.is_rank_zero:
                 monitor = stack.enter_context(_monitor(job, config, run, job.facts | setup.facts(), start.step))
             with self.stop.deferred(), self.watchdog.expecting_heartbeats() as heartbeat:
-                end = Loop(setup, config, run, start, monitor, self.stop, heartbeat).train()
+                keeper = stack.enter_context(closing(Keeper(run, job, config, setup.engine, heartbeat)))
+                keeper.begin(start, has_checkpoint=checkpoint is not None, mirror=mirror)
+                with keeper.flushing():
+                    end = Loop(setup, config, keeper, start, monitor, self.stop, heartbeat).train()
             cluster.on_rank_zero(lambda: store.copy_model(store.checkpoint_folder(run, end.step), run / "model"))
             # The others wait for this, or a launcher might take rank 0 for a straggler.
             cluster.on_rank_zero(lambda: _finish(monitor, run / "model"))
+            keeper.finish()
         return end
 
     def _trial(self, job: Job, config: LoopConfig, start: Progress) -> Generator[float, None, None]:

@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,8 +19,8 @@ from bertscale.runtime.feed import Batch, DataUnavailable, Feed, evaluator
 from bertscale.runtime.hardware import seed_generators
 from bertscale.runtime.stopping import StopRequest
 from bertscale.train import divergence, metrics
-from bertscale.train.checkpoint import resuming, saving, store
-from bertscale.train.checkpoint.retention import prune, retention_at
+from bertscale.train.checkpoint import resuming
+from bertscale.train.checkpoint.keeping import Keeper
 from bertscale.train.job import Evaluation, Phase, loss_weights
 from bertscale.train.metrics import StepResult
 from bertscale.train.progress import Progress
@@ -40,7 +39,7 @@ class Loop:
         self,
         setup: Setup,
         config: LoopConfig,
-        run: Path,
+        keeper: Keeper,
         progress: Progress,
         monitor: Monitor | None,
         stop: StopRequest,
@@ -51,7 +50,7 @@ class Loop:
         self._engine = setup.engine
         self._encoder = encoder_of(setup.engine.model)
         self._config = config
-        self._run = run
+        self._keeper = keeper
         self._progress = progress
         self._monitor = monitor
         self._stop = stop
@@ -79,6 +78,8 @@ class Loop:
     def _take(self, steps: range, feed: Feed) -> None:
         for step in steps:
             result = self._step(step, feed)
+            if "fail" in result.requests:
+                self._keeper.raise_failure()
             evaluation = self._evaluate_after(result) if self._should_evaluate() else None
             if evaluation:
                 self._note_best(evaluation)
@@ -157,7 +158,8 @@ class Loop:
 
     def _requests(self) -> dict[str, bool]:
         seconds_between_saves = 60 * (self._config.checkpoint.minutes or math.inf)
-        return {"stop": bool(self._stop), "save": time.monotonic() - self._last_saved >= seconds_between_saves}
+        is_save_due = time.monotonic() - self._last_saved >= seconds_between_saves
+        return {"stop": bool(self._stop), "save": is_save_due, "fail": self._keeper.has_failed}
 
     def _should_evaluate(self) -> bool:
         return self._ends_phase() or self._progress.step % self._job.eval_every == 0
@@ -279,9 +281,6 @@ class Loop:
         progress = self._progress
         if self._monitor:
             self._monitor.sync()
-        folder = store.checkpoint_folder(self._run, progress.step)
-        saving.save(folder, self._engine, progress, self._job.config_writer(progress.step), self._heartbeat)
-        retention = retention_at(progress, self._job, self._config.checkpoint)
-        self._engine.cluster.on_rank_zero(lambda: prune(self._run, retention))
+        self._keeper.save(progress)
         self._last_checkpoint = progress.step
         self._last_saved = time.monotonic()

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +22,8 @@ from bertscale.runtime.feed import (
     split_across_ranks,
 )
 from bertscale.runtime.gpus import find_gpu
-from bertscale.train.checkpoint import saving
+from bertscale.train.checkpoint import restoring
+from bertscale.train.checkpoint.store import Checkpoint
 from bertscale.train.compile.compilation import compiled
 from bertscale.train.compile.execution import choose_execution, gpu_step_model
 from bertscale.train.estimates.micro_batches import MicroBatchSizes, choose_micro_batch_sizes
@@ -89,7 +89,7 @@ class Setup:
 
 @contextmanager
 def prepared(
-    job: Job, config: LoopConfig, cluster: Cluster, progress: Progress, checkpoint: Path | None
+    job: Job, config: LoopConfig, cluster: Cluster, progress: Progress, checkpoint: Checkpoint | None
 ) -> Iterator[Setup]:
     """Build the model and its engine, restore `checkpoint` if `progress` came from one, and compile, on every rank."""
     precision = cluster.agree_on_precision(config.train.precision)
@@ -97,13 +97,15 @@ def prepared(
     sizes = micro_batches.sizes
     execution = cluster.on_rank_zero(lambda: planned_execution(job, config, cluster, precision, sizes))
     probes = cluster.on_every_rank(lambda: _probes(job, execution, sizes))
-    model = cluster.on_every_rank(lambda: _build(job, config, checkpoint))
+    model = cluster.on_every_rank(lambda: _build(job, config))
+    if checkpoint:
+        restoring.restore_weights(checkpoint, model, cluster)
     counts = [
         count_micro_batches(phase.batch_size, cluster.size, size) for phase, size in zip(job.phases, sizes, strict=True)
     ]
     with closing(Engine(model, config, cluster, precision, max(sizes), max(counts))) as engine:
         if checkpoint:
-            saving.restore_optimizer(checkpoint, engine, progress)
+            restoring.restore_optimizer(checkpoint, engine)
         with compiled(engine, execution, probes, precision) as used:
             yield Setup(job, engine, used, precision, config.zero.stage, micro_batches)
 
@@ -125,10 +127,8 @@ def _probes(job: Job, execution: Execution, sizes: list[int]) -> list[Batch]:
     return [phase.load(0, size) for phase, size in zip(job.phases, sizes, strict=True)]
 
 
-def _build(job: Job, config: LoopConfig, checkpoint: Path | None) -> nn.Module:
+def _build(job: Job, config: LoopConfig) -> nn.Module:
     torch.manual_seed(config.seed)
     model = job.build_model()
-    if checkpoint:
-        saving.restore_weights(checkpoint, model)
     encoder_of(model).activation_checkpointing = config.train.activation_checkpointing
     return model

@@ -43,7 +43,7 @@ def saved_steps(run):
 
 @pytest.mark.parametrize("settings", [[], ["recipe=fast", "model.hidden_size=20", "model.dropout=0.1"]])
 def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(tmp_path, settings):
-    assert soak(tmp_path, kills=3, seed=len(settings), settings=settings) >= 1
+    assert soak(tmp_path, kills=3, seed=len(settings), settings=settings).torn_saves >= 1
 
 
 @pytest.mark.parametrize(("number", "rank"), [(signal.SIGTERM, 0), (signal.SIGINT, 1), (signal.SIGUSR1, 1)])
@@ -146,7 +146,7 @@ def test_a_full_disk_harms_no_earlier_checkpoint(start_job, tmp_path):
         psutil.Process(job.ranks[0].pid).rlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
         assert job.statuses() == [1, 1]
     assert "Could not write" in said(job) and "Earlier checkpoints are unharmed" in said(job)
-    assert saved_steps(run)[0] == tiny.last_step(run) - 2
+    assert f"step-{saved_steps(run)[0] + 2}:" in said(job)
     assert len(list((run / "checkpoints").iterdir())) == len(saved_steps(run))
 
 

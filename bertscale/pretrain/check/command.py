@@ -119,7 +119,7 @@ def _scratch_run(config: CheckConfig, cluster: Cluster, nodes: int) -> Iterator[
 
     folder = cluster.on_rank_zero(make)
     try:
-        with run_folder.claim(folder, cluster, _SECONDS_TO_SEE_THE_FOLDER) as run:
+        with run_folder.claim(folder, cluster, _SECONDS_TO_SEE_THE_FOLDER, bool(config.checkpoint.mirror)) as run:
             yield run
     finally:
         if cluster.is_rank_zero:

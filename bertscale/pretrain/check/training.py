@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -19,7 +20,8 @@ from bertscale.pretrain.run import pretraining_job
 from bertscale.pretrain.synthetic import synthetic_tokenizer, write_synthetic_shards
 from bertscale.runtime import hardware
 from bertscale.runtime.cluster import Cluster
-from bertscale.train.checkpoint import saving, store
+from bertscale.train.checkpoint import restoring, store
+from bertscale.train.checkpoint.saving import Saver
 from bertscale.train.compile.gradients import (
     LOSS_SCALE,
     TOLERANCES,
@@ -114,12 +116,14 @@ class TrainingChecks:
             skipped = sum(not result.applied for result in _train(setup, range(2)))
             loss_scale = setup.engine.loss_scale
             progress = Progress(step=2, skipped_steps=skipped, loss_scale=loss_scale.state() if loss_scale else None)
-            saving.save(folder, setup.engine, progress, self.job.config_writer(0), heartbeat=lambda: None)
             saved = _master_weights(setup.engine)
-            _train(setup, range(2, 4))
+            with closing(Saver(setup.engine, self.job, heartbeat=lambda: None)) as saver:
+                saver.start(folder, progress)
+                _train(setup, range(2, 4))
+                saver.wait()
             unbroken = _master_weights(setup.engine)
-        progress = self.cluster.on_every_rank(lambda: store.verify(folder))
-        with prepared(self.job, self.config, self.cluster, progress, folder) as setup:
+        checkpoint = restoring.read_on_rank_zero(self.cluster, lambda: store.read(folder))
+        with prepared(self.job, self.config, self.cluster, progress, checkpoint) as setup:
             _train(setup, range(2, 4))
             resumed = _master_weights(setup.engine)
         error = float((resumed - unbroken).norm() / (unbroken - saved).norm())

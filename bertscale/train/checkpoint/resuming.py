@@ -9,7 +9,9 @@ from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.checkpoint import history, run_folder, store
+from bertscale.train.checkpoint.mirror import Mirror, unlink_mirror
 from bertscale.train.checkpoint.rewind import finish_rewind, rewind_command
+from bertscale.train.checkpoint.store import Checkpoint
 from bertscale.train.job import Job
 from bertscale.train.progress import Progress
 
@@ -51,27 +53,58 @@ def check_ranks_agree(job: Job, config: LoopConfig, cluster: Cluster) -> None:
     cluster.on_every_rank(compare)
 
 
-def resume_point(run: Path, job: Job, config: LoopConfig) -> Progress | None:
-    """Find where to go on from, refuse if this is another run, and only then write to the folder. Call on rank 0."""
+def resume_point(run: Path, job: Job, config: LoopConfig, mirror: Mirror | None) -> Checkpoint | None:
+    """Read the checkpoint to go on from, refuse if this is another run, and only then take the folder and the mirror.
+
+    Call this on rank 0.
+    """
+
+    def read(step: int) -> Checkpoint:
+        return mirror.read_checkpoint(step) if mirror else store.read(store.checkpoint_folder(run, step))
+
     finish_rewind(run)
-    progress = None
-    if found := store.latest_valid_checkpoint(run):
-        _, progress = found
+    if mirror:
+        _check_joins_same_run(mirror, job, config)
+    steps = {*store.saved_steps(run), *(mirror.steps() if mirror else [])}
+    checkpoint = store.first_intact(run, sorted(steps, reverse=True), read)
+    if checkpoint:
+        progress = checkpoint.progress
         is_extended = _check_same_run(run, progress, job, config)
         store.set_aside_after(run, progress.step, "damaged")
         if is_extended and progress.before_decay is not None:
-            progress = _go_back_before_decay(run, progress.before_decay, job, config)
+            checkpoint.tensors.clear()  # memory is to hold one checkpoint at a time
+            checkpoint = read(progress.before_decay)
+            checkpoint = checkpoint._replace(progress=_go_back_before_decay(run, checkpoint.progress, job, config))
     elif (run / "model").exists():
         raise UserError(
             f"{run} holds a finished model but no checkpoint. To train on, use init={run}/model and a new output=."
         )
     run_folder.write_config(run, config)
-    return progress
+    if mirror:
+        mirror.take_over(_first_settings(job, config))
+        logger.info(f"The run is mirrored to {mirror.folder.location}.")
+    else:
+        unlink_mirror(run)
+    return checkpoint
 
 
-def _go_back_before_decay(run: Path, step: int, job: Job, config: LoopConfig) -> Progress:
+def _first_settings(job: Job, config: LoopConfig) -> dict[str, Any]:
+    """Return the identity that a run begins with, less its length, which a budget in hours measures anew."""
+    return {key: value for key, value in identity(job, config, 0).items() if key != job.phases[0].length_setting}
+
+
+def _check_joins_same_run(mirror: Mirror, job: Job, config: LoopConfig) -> None:
+    if changes := _changes(mirror.settings_before_first_checkpoint(), _first_settings(job, config)):
+        raise UserError(
+            f"The mirror {mirror.folder.location} holds a run that was started with other settings or data:\n"
+            + "\n".join(changes.values())
+            + "\nRestore them to resume it, or name a new checkpoint.mirror."
+        )
+
+
+def _go_back_before_decay(run: Path, progress: Progress, job: Job, config: LoopConfig) -> Progress:
     """A wsd run that is made longer goes on from where its learning rate had not yet fallen."""
-    progress = store.verify(store.checkpoint_folder(run, step))
+    step = progress.step
     store.set_aside_after(run, step, "superseded")
     position = job.locate(step)
     schedule = job.phases[position.phase].lr_schedule(progress.warmup_steps, config.train)
@@ -108,10 +141,12 @@ def _check_same_run(run: Path, progress: Progress, job: Job, config: LoopConfig)
             advice = _how_to_change_the_lr(config.output, progress.step, begun[-1].lr_setting)
         if length and job.kind == "pretrain" and any(_PHASE_SETTINGS & set(key.split(".")) for key in changes):
             advice += _how_to_add_a_phase(length, steps_taken, before[length])
+        holder = f"{run} or its mirror" if config.checkpoint.mirror else run
+        new = "a new output= folder and checkpoint.mirror" if config.checkpoint.mirror else "a new output= folder"
         raise UserError(
-            f"{run} holds a run at step {progress.step:,} that was started with other settings or data:\n"
+            f"{holder} holds a run at step {progress.step:,} that was started with other settings or data:\n"
             + "\n".join(changes.values())
-            + "\nRestore them to resume it, or name a new output= folder."
+            + f"\nRestore them to resume it, or name {new}."
             + advice
         )
     if new_lr and steps_taken < begun[-1].steps:

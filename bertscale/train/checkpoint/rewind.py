@@ -2,7 +2,9 @@
 
 import logging
 import shlex
+import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from bertscale.monitor import journal
 from bertscale.monitor.report import REPORT
 from bertscale.train.checkpoint import history, run_folder, store
 from bertscale.train.checkpoint.history import Rewind
+from bertscale.train.checkpoint.mirror import Mirror, is_mirror, linked_mirror
+from bertscale.train.checkpoint.mirroring import send_record, withdraw_after
 from bertscale.train.progress import Progress
 
 _RESULTS = ("model", REPORT, "results.json", "predictions", "submission")
@@ -19,10 +23,20 @@ logger = logging.getLogger(__name__)
 
 
 def rewind(config: RewindConfig) -> str:
+    if is_mirror(config.run):
+        with tempfile.TemporaryDirectory(prefix="bertscale-") as scratch:
+            aside = f"{config.run.rstrip('/')}/{_rewind_with_mirror(Path(scratch), config.run, config.step).name}"
+        return _summary(config, aside)
     if not run_folder.holds_run(Path(config.run)):
         raise UserError(f"run={config.run} is not a run folder. Name the one that holds {run_folder.CONFIG}.")
     with run_folder.lock(config.run) as (run, _):
-        aside = rewind_folder(run, config.step)
+        if location := linked_mirror(run):
+            summary = _summary(config, str(_rewind_with_mirror(run, location, config.step)))
+            return f"{summary}\nIts mirror, {location}, has gone back too."
+        return _summary(config, str(rewind_folder(run, config.step)))
+
+
+def _summary(config: RewindConfig, aside: str) -> str:
     freedom = "another learning rate" if config.step else "other settings"
     return (
         f"{config.run} is back at step {config.step:,}. Start it as before, with {freedom} if you like.\n"
@@ -30,16 +44,33 @@ def rewind(config: RewindConfig) -> str:
     )
 
 
+def _rewind_with_mirror(run: Path, location: str, step: int | None) -> Path:
+    """Take the mirror over as a job would, so that one which is still writing to it stops."""
+    mirror = Mirror(run, location)
+    mirror.fetch_record()
+    if step:
+        mirror.fetch_checkpoint(step)
+    aside = rewind_folder(run, step, mirror.saved_progress())
+    try:
+        mirror.take_over(settings={})
+        withdraw_after(mirror, step or None)
+        send_record(mirror)
+    except (UserError, OSError) as error:
+        raise UserError(f"{error}\nThe mirror may not have gone back yet. Run the same command again.") from error
+    return aside
+
+
 def rewind_command(run: str, step: int) -> str:
     return shlex.join(["bertscale", "rewind", f"run={run}", f"step={step}"])
 
 
-def rewind_folder(run: Path, step: int | None) -> Path:
+def rewind_folder(run: Path, step: int | None, mirrored: Sequence[Progress] = ()) -> Path:
     """Rewind a run whose lock is held, and return the folder with what was set aside. Step 0 needs no checkpoint."""
     finish_rewind(run)
-    saved = _saved_progress(run)
+    by_step = {progress.step: progress for progress in [*mirrored, *_saved_progress(run)]}
+    saved = [by_step[kept] for kept in sorted(by_step, reverse=True)]
     if step is None or (step > 0 and not store.checkpoint_folder(run, step).is_dir()):
-        problem = "Say which step= to go back to." if step is None else f"{run} has no checkpoint of step {step}."
+        problem = "Say which step= to go back to." if step is None else f"The run has no checkpoint of step {step}."
         raise UserError(f"{problem} {_choices(saved)}")
     if step > 0 and store.verify(store.checkpoint_folder(run, step)).loss_watch.is_in_spike:
         logger.warning(f"The loss was already high at step {step:,}. {_choices(saved)}")

@@ -16,6 +16,7 @@ from bertscale.config.sources import FORMAT_VERSION
 from bertscale.errors import UserError, check_format_version
 from bertscale.locks import LockHeld, locked
 from bertscale.runtime.cluster import Cluster
+from bertscale.train.checkpoint import room
 
 CONFIG = "config.yaml"
 LOCK = ".lock"
@@ -24,16 +25,22 @@ _SECONDS_TO_APPEAR = 70  # NFS may remember for a minute that a file is absent
 
 def require_file_system(output: str) -> None:
     if "://" in output:
-        raise UserError(f"output={output}: a run folder must be on a file system that every node has mounted.")
+        raise UserError(
+            f"output={output}: a run folder must be on a file system. A bucket can be its checkpoint.mirror."
+        )
 
 
 @contextmanager
-def claim(output: str, cluster: Cluster, patience: float) -> Iterator[Path]:
-    """Yield the run folder as rank 0 sees it, locked for as long as this job lives, and known to be shared."""
+def claim(output: str, cluster: Cluster, patience: float, is_mirrored: bool) -> Iterator[Path]:
+    """Yield the run folder as rank 0 sees it, locked for as long as this job lives.
+
+    With no mirror it must be shared, or a later job with another first node would start from step 0.
+    """
     with ExitStack() as held:
         run, token = cluster.on_rank_zero(lambda: held.enter_context(lock(output)))
         seconds = min(patience, _SECONDS_TO_APPEAR)
-        cluster.on_every_rank(lambda: None if cluster.is_rank_zero else _await_token(run, token, seconds))
+        if not is_mirrored:
+            cluster.on_every_rank(lambda: None if cluster.is_rank_zero else _await_token(run, token, seconds))
         yield run
 
 
@@ -48,7 +55,8 @@ def lock(output: str) -> Iterator[tuple[Path, str]]:
     token = uuid.uuid4().hex
     with ExitStack() as stack:
         try:
-            stack.enter_context(locked(run / LOCK, note=token))
+            with room.explaining_failed_write(run / LOCK):
+                stack.enter_context(locked(run / LOCK, note=token))
         except LockHeld as error:
             raise UserError(f"Another job ({error.holder}) is writing to {run}.") from None
         _stored_config(run)  # it refuses a later format, before anything is swept
@@ -63,7 +71,8 @@ def _await_token(run: Path, token: str, patience: float) -> None:
     while not ((run / LOCK).exists() and token in (run / LOCK).read_text()):
         if time.monotonic() > deadline:
             raise UserError(
-                f"{run} is not the folder that rank 0 sees. output= must be on storage that all nodes share."
+                f"{run} is not the folder that rank 0 sees. output= must be on storage that all nodes share, "
+                "unless checkpoint.mirror is set."
             )
         time.sleep(0.2)
 
@@ -89,4 +98,5 @@ def write_config(run: Path, config: LoopConfig) -> None:
     text = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
     if "\x85" in text:  # PyYAML would read this character back as a space, unless it is escaped
         text = yaml.safe_dump(stored, sort_keys=False)
-    files.write_text(run / CONFIG, text)
+    with room.explaining_failed_write(run / CONFIG):
+        files.write_text(run / CONFIG, text)

@@ -1,81 +1,103 @@
-"""Moving a running engine's state into a checkpoint and back."""
+"""Saving checkpoints in the background. Training pauses only while its state is copied to rank 0's host memory."""
 
-from collections.abc import Callable, Iterator
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-import safetensors
-from torch import Tensor, nn
+from torch import Tensor
 
 from bertscale import files
 from bertscale.errors import UserError
 from bertscale.model.folder import WEIGHTS
-from bertscale.model.names import TRAINING_ONLY, stored_parameters
-from bertscale.train.checkpoint import store
+from bertscale.model.names import TRAINING_ONLY
+from bertscale.train.checkpoint import room, store
 from bertscale.train.checkpoint.store import OPTIMIZER
+from bertscale.train.job import Job
 from bertscale.train.progress import Progress
 from bertscale.train.zero.engine import Engine
-from bertscale.train.zero.state import is_moment
+from bertscale.train.zero.state import HostCopy, is_moment
+
+SECONDS_BETWEEN_POLLS = 0.25
+logger = logging.getLogger(__name__)
 
 
-def save(
-    folder: Path,
-    engine: Engine,
-    progress: Progress,
-    save_config_and_tokenizer: Callable[[Path], None],
-    heartbeat: Callable[[], None],
-) -> None:
-    """All ranks gather one tensor at a time, and rank 0 writes it. The folder appears whole or not at all."""
-    shapes_by_file: dict[str, dict[str, tuple[int, ...]]] = {WEIGHTS: {}, OPTIMIZER: {}}
-    for key, shape in engine.state.shapes.items():
-        shapes_by_file[_file_of(key)][key] = shape
+class Saver:
+    """A saver writes one checkpoint at a time, in a thread of rank 0 that touches no device and no other rank.
 
-    def gather_all() -> Iterator[Tensor]:
-        for shapes in shapes_by_file.values():
-            for key in shapes:
-                yield engine.state.gather(key)
-                heartbeat()
+    Every rank makes one, and calls `start` and `wait` with the others.
+    """
 
-    def write(tensors: Iterator[Tensor]) -> None:
-        with files.atomic(folder) as partial:
-            save_config_and_tokenizer(partial)
-            for name, shapes in shapes_by_file.items():
-                store.write_tensors(partial / name, shapes, tensors)
-            store.write_state(partial, progress)
+    def __init__(self, engine: Engine, job: Job, heartbeat: Callable[[], None]) -> None:
+        self._cluster = engine.cluster
+        self._shapes = engine.state.shapes
+        self._copy = HostCopy(engine.state, is_held=engine.cluster.is_rank_zero)
+        self._job = job
+        self._heartbeat = heartbeat
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="saver")
+        self._save: Future[None] | None = None  # the latest
 
-    def take_part() -> None:
-        tensors = gather_all()
+    @property
+    def checkpoint_bytes(self) -> int:
+        return 4 * sum(map(math.prod, self._shapes.values()))
+
+    @property
+    def has_failed(self) -> bool:
+        """Only rank 0 can tell. `wait` then gives every rank the reason."""
+        return self._save is not None and self._save.done() and self._save.exception() is not None
+
+    def start(self, folder: Path, progress: Progress, afterwards: Callable[[], None] = lambda: None) -> None:
+        """Wait for the save before, and start this one. The thread calls `afterwards` once `folder` is whole."""
+        self.wait()
+        self._copy.update(self._heartbeat)
+        if self._cluster.is_rank_zero:
+            self._save = self._thread.submit(self._write, folder, progress, afterwards)
+
+    def wait(self) -> None:
+        """Return once the latest save is whole, or raise its error on every rank."""
+        while not self._cluster.on_rank_zero(self._has_ended):
+            if not self._cluster.is_rank_zero:  # there the thread beats as it writes, so a hung disk ends the job
+                self._heartbeat()
+        if refusal := self._cluster.on_rank_zero(self._take_refusal):
+            raise refusal
+
+    def close(self) -> None:
+        """Let a save that is under way end. It needs no other rank, so it outlives their faults."""
+        self._thread.shutdown()
+        if refusal := self._take_refusal():
+            logger.warning(str(refusal))
+
+    def _has_ended(self) -> bool:
+        return self._save is None or bool(wait([self._save], SECONDS_BETWEEN_POLLS).done)
+
+    def _take_refusal(self) -> UserError | None:
+        """It is returned, not raised, so that it keeps its class, and so its exit status, on the way to the ranks."""
+        save = self._save
+        self._save = None
         try:
-            if engine.cluster.is_rank_zero:
-                write(tensors)
+            return save.result() if save else None
+        except UserError as refusal:
+            return refusal
+
+    def _write(self, folder: Path, progress: Progress, afterwards: Callable[[], None]) -> None:
+        try:
+            with files.atomic(folder) as partial:
+                self._job.config_writer(progress.step)(partial)
+                checksums = {path.name: files.checksum(path) for path in partial.iterdir()}
+                for name in (WEIGHTS, OPTIMIZER):
+                    shapes = {key: shape for key, shape in self._shapes.items() if _file_of(key) == name}
+                    checksums[name] = store.write_tensors(partial / name, shapes, self._tensors(shapes))
+                store.write_state(partial, progress, checksums)
         except OSError as error:
-            remedy = "Earlier checkpoints are unharmed: fix that, and run the same command again."
-            raise UserError(f"Could not write {folder}: {error.strerror or error}. {remedy}") from error
-        finally:
-            for _ in tensors:  # even after a failure, since the other ranks are waiting in these gathers
-                pass
+            raise room.failed_save(folder, error, self.checkpoint_bytes) from error
+        afterwards()
 
-    engine.cluster.on_every_rank(take_part)
-
-
-def restore_weights(folder: Path, model: nn.Module) -> None:
-    """Call this before the engine takes the model over."""
-    for name, parameter in stored_parameters(model).items():
-        parameter.detach().copy_(_read(folder, name))
-
-
-def restore_optimizer(folder: Path, engine: Engine, progress: Progress) -> None:
-    for key in filter(is_moment, engine.state.shapes):
-        engine.state.assign(key, _read(folder, key))
-    engine.state.set_update_count(progress.step - progress.skipped_steps)
-    if engine.loss_scale and progress.loss_scale:
-        engine.loss_scale.restore(progress.loss_scale)
+    def _tensors(self, keys: Iterable[str]) -> Iterator[Tensor]:
+        for key in keys:
+            self._heartbeat()
+            yield self._copy.tensor(key)
 
 
 def _file_of(key: str) -> str:
     return OPTIMIZER if is_moment(key) or key.startswith(TRAINING_ONLY) else WEIGHTS
-
-
-def _read(folder: Path, key: str) -> Tensor:
-    """The file is mapped afresh for each tensor, so that a rank never holds more than one."""
-    with safetensors.safe_open(folder / _file_of(key), "pt") as stored:
-        return stored.get_tensor(key)

@@ -11,28 +11,45 @@ import logging
 import math
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from bertscale import files
 from bertscale.errors import Diverged, UserError, check_format_version
 from bertscale.model.config import EncoderConfig
-from bertscale.model.folder import open_model
-from bertscale.train.checkpoint import history
+from bertscale.model.folder import WEIGHTS, open_model
+from bertscale.train.checkpoint import history, room
 from bertscale.train.progress import Progress
 
 FORMAT_VERSION = 1
 OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
 class DamagedCheckpoint(UserError):
     """A file of a checkpoint is missing, or is not what was written."""
+
+
+class State(NamedTuple):
+    """The content of a `state.json`."""
+
+    progress: Progress
+    checksums: dict[str, str]  # of the other files, by name
+
+
+class Checkpoint(NamedTuple):
+    """A checkpoint in memory. Only the rank that read it has its tensors."""
+
+    progress: Progress
+    tensors: dict[str, Tensor]
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -50,77 +67,116 @@ def list_checkpoints(run: Path) -> list[Path]:
     return [checkpoint_folder(run, step) for step in saved_steps(run)]
 
 
-def write_tensors(path: Path, shapes: dict[str, tuple[int, ...]], tensors: Iterator[Tensor]) -> None:
-    """Write an fp32 safetensors file as the tensors arrive. The library's own writer wants them all at once."""
+def write_tensors(path: Path, shapes: dict[str, tuple[int, ...]], tensors: Iterator[Tensor]) -> str:
+    """Write an fp32 safetensors file as the tensors arrive, and return its checksum.
+
+    The library's own writer wants them all at once.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     ends = itertools.accumulate((4 * math.prod(shape) for shape in shapes.values()), initial=0)
     for (name, shape), offsets in zip(shapes.items(), itertools.pairwise(ends), strict=True):
         header[name] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
+    encoded = len(encoded).to_bytes(8, "little") + encoded
+    checksum = hashlib.sha256(encoded)
     with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(encoded)
         for name in shapes:
-            tensor = next(tensors)
-            if not tensor.isfinite().all():
+            values = next(tensors).cpu().numpy().astype("<f4", copy=False)
+            if not np.isfinite(values).all():
                 remedy = "Go back with `bertscale rewind`, which lists the steps, and lower the learning rate."
                 raise Diverged(f"{name} is no longer finite: the run has diverged. {remedy}")
-            file.write(tensor.cpu().numpy().astype("<f4", copy=False).data)
+            checksum.update(values.data)
+            file.write(values.data)
+    return checksum.hexdigest()
 
 
-def write_state(folder: Path, progress: Progress) -> None:
+def write_state(folder: Path, progress: Progress, checksums: dict[str, str]) -> None:
     """Write the last file of a checkpoint, with the checksums of the others and of itself."""
-    checksums = {path.name: files.checksum(path) for path in sorted(folder.iterdir())}
-    state = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress), "files": checksums}
+    by_name = dict(sorted(checksums.items()))
+    state = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress), "files": by_name}
     (folder / STATE).write_text(json.dumps(state | {"checksum": _digest(state)}, indent=1), encoding="utf-8")
 
 
-def verify(folder: Path, only: str | None = None) -> Progress:
-    """Check every byte of a checkpoint, or of one file in it."""
+def parse_state(content: bytes, folder: Path | str) -> State:
+    """`folder` names the checkpoint in messages."""
     try:
-        state = json.loads((folder / STATE).read_bytes())
+        state = json.loads(content)
         version = state["format_version"]
         checksum = state.pop("checksum", None)
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: its {STATE} is missing or unreadable.") from error
     check_format_version(version, FORMAT_VERSION, f"Checkpoint {folder}")
     if checksum != _digest(state):
         raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: its {STATE} does not match its checksum.")
-    for name, expected in state["files"].items():
-        if only not in (None, name):
-            continue
-        if not (folder / name).is_file() or files.checksum(folder / name) != expected:
-            fault = f"its {name} is missing or does not match its checksum"
-            raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: {fault}.")
-    return Progress.from_stored(state["progress"])
+    return State(Progress.from_stored(state["progress"]), state["files"])
+
+
+def state_bytes(folder: Path) -> bytes:
+    """Return a checkpoint's `state.json`, which is empty if it has none."""
+    path = folder / STATE
+    return path.read_bytes() if path.is_file() else b""
+
+
+def verify(folder: Path, only: str | None = None) -> Progress:
+    """Check every byte of a checkpoint, or of one file in it."""
+    state = parse_state(state_bytes(folder), folder)
+    for name, expected in state.checksums.items():
+        if only in (None, name) and not ((folder / name).is_file() and files.checksum(folder / name) == expected):
+            raise _damaged_file(folder, name)
+    return state.progress
+
+
+def read(folder: Path) -> Checkpoint:
+    """Read a checkpoint into memory, and check every byte of it in the same pass."""
+    state = parse_state(state_bytes(folder), folder)
+    tensors: dict[str, Tensor] = {}
+    for name, expected in state.checksums.items():
+        if not (folder / name).is_file():
+            raise _damaged_file(folder, name)
+        content = np.fromfile(folder / name, np.uint8)
+        if hashlib.sha256(content.data).hexdigest() != expected:
+            raise _damaged_file(folder, name)
+        if name in (WEIGHTS, OPTIMIZER):
+            tensors |= _view_tensors(content)
+    return Checkpoint(state.progress, tensors)
 
 
 def latest_valid_checkpoint(run: Path) -> tuple[Path, Progress] | None:
     """Return None only if the run has no checkpoint at all."""
-    checkpoints = list_checkpoints(run)
-    for folder in checkpoints:
+    progress = first_intact(run, saved_steps(run), lambda step: verify(checkpoint_folder(run, step)))
+    return (checkpoint_folder(run, progress.step), progress) if progress else None
+
+
+def first_intact(run: Path, steps: list[int], open_step: Callable[[int], T]) -> T | None:
+    """Open the first of `steps` whose checkpoint is not damaged. Return None only if there are no steps."""
+    for step in steps:
         try:
-            return folder, verify(folder)
+            return open_step(step)
         except DamagedCheckpoint as error:
-            if folder == checkpoints[-1]:
-                remedy = f"Restore it from a copy, or move {folder.parent} away to start again from step 0."
+            if step == steps[-1]:
+                remedy = f"Restore it from a copy, or move {run / 'checkpoints'} away to start again from step 0."
                 raise UserError(f"{error} There is no earlier one. {remedy}") from error
             logger.warning(f"{error} Taking the one before.")
     return None
 
 
-def saved_encoder_config(run: Path) -> EncoderConfig | None:
+def saved_encoder_config(run: Path, rewinds: list[history.Rewind]) -> EncoderConfig | None:
     """Return the config of the encoder that a run began with, if it has a checkpoint. A phase may have changed it."""
     for folder in list_checkpoints(run):
         with suppress(DamagedCheckpoint):
-            progress = verify(folder, only="config.json")
-            if history.is_abandoned(progress, history.read(run)):
-                continue
-            identity = progress.identity
-            latest = open_model(str(folder)).config
-            fields = dataclasses.asdict(latest)
-            return type(latest)(**{name: identity.get(f"model.{name}", value) for name, value in fields.items()})
+            if not history.is_abandoned(verify(folder, only=STATE), rewinds):
+                return first_encoder_config(folder)
     return None
+
+
+def first_encoder_config(folder: Path) -> EncoderConfig:
+    """Return the config of the encoder that a checkpoint's run began with."""
+    identity = verify(folder, only="config.json").identity
+    latest = open_model(str(folder)).config
+    fields = dataclasses.asdict(latest)
+    return type(latest)(**{name: identity.get(f"model.{name}", value) for name, value in fields.items()})
 
 
 def set_aside_after(run: Path, step: int, reason: str) -> None:
@@ -143,8 +199,29 @@ def unused_path(path: Path) -> Path:
 
 
 def copy_model(checkpoint: Path, output: Path) -> None:
-    with files.atomic(output) as partial:
-        shutil.copytree(checkpoint, partial, ignore=shutil.ignore_patterns(OPTIMIZER, STATE))
+    paths = [path for path in checkpoint.iterdir() if path.is_file() and path.name not in (OPTIMIZER, STATE)]
+    size = sum(path.stat().st_size for path in paths)
+    with room.explaining_failed_write(output, size), files.atomic(output) as partial:
+        partial.mkdir()
+        for path in paths:
+            shutil.copyfile(path, partial / path.name)
+
+
+def _view_tensors(content: np.ndarray) -> dict[str, Tensor]:
+    """Undo `write_tensors`. The library's own reader would read the file again, or copy it."""
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    header = json.loads(content[8:start].tobytes())
+    del header["__metadata__"]
+    data = content[start:]
+    tensors = {}
+    for name, entry in header.items():
+        values = data[slice(*entry["data_offsets"])].view("<f4")
+        tensors[name] = torch.from_numpy(values).view(entry["shape"])
+    return tensors
+
+
+def _damaged_file(folder: Path, name: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"Checkpoint {folder} is damaged: its {name} is missing or does not match its checksum.")
 
 
 def narrow_state(folder: Path, names: set[str]) -> None:

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from bertscale.runtime.cluster import Cluster
+
+_ELEMENTS_AT_ONCE = 2**22  # over all ranks; it bounds the device's memory for `collect`
 
 
 class Piece(NamedTuple):
@@ -33,6 +36,33 @@ def assemble(piece: Piece, values: Tensor, cluster: Cluster) -> Tensor:
     whole.view(-1)[piece.in_parameter] = values
     cluster.sum_in_place(whole.view(torch.int32))  # as integers, since -0.0 + 0.0 is 0.0
     return whole
+
+
+def collect(flat: Tensor, rows: Tensor, cluster: Cluster) -> None:
+    """Copy each rank's `flat` into its row of `rows`, in rank 0's host memory. On the other ranks `rows` is empty.
+
+    Every copy has ended when this returns, so the next step may change `flat`.
+    """
+    if cluster.size == 1:
+        rows[0] = flat
+        return
+    length = _ELEMENTS_AT_ONCE // cluster.size
+    for start in range(0, len(flat), length):
+        part = flat[start : start + length].to(cluster.device)
+        target = rows[:, start : start + length]
+        if dist.get_backend() == "gloo":
+            dist.gather(part, list(target) if cluster.is_rank_zero else None)
+        else:
+            _collect_by_all_gather(part, target, cluster)
+
+
+def _collect_by_all_gather(part: Tensor, target: Tensor, cluster: Cluster) -> None:
+    """NCCL's gather would connect rank 0 to every other rank, and keep buffers for each on the device."""
+    table = part.new_empty(cluster.size, len(part))
+    table[cluster.rank] = part
+    cluster.all_gather(table.view(-1))
+    if cluster.is_rank_zero:
+        target.copy_(table)
 
 
 class MatrixExchange:

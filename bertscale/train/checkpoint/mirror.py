@@ -1,0 +1,259 @@
+"""A run folder and its mirror at the start of a job: whether they are one run, and what the folder lacks."""
+
+import json
+import logging
+import socket
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from bertscale import files, storage
+from bertscale.errors import UserError
+from bertscale.locks import LockHeld, locked
+from bertscale.model.config import EncoderConfig
+from bertscale.monitor import journal
+from bertscale.runtime.cluster import Cluster
+from bertscale.train.budget import BUDGET
+from bertscale.train.checkpoint import history, room, run_folder, store
+from bertscale.train.checkpoint.mirror_folder import CLAIM, Claim, MirrorFolder, checkpoint_name
+from bertscale.train.progress import Progress
+
+RECORD = (run_folder.CONFIG, BUDGET, journal.EVENTS, journal.METRICS)
+LINK = ".mirrored.json"  # in the run folder: the run's id, and where its mirror is
+_OTHER_MIRROR = "Name a new or empty checkpoint.mirror."
+logger = logging.getLogger(__name__)
+
+
+class Mirror:
+    """It is made on rank 0, for a locked run folder. It only reads the mirror until `take_over` is called."""
+
+    def __init__(self, run: Path, location: str) -> None:
+        self.run = run
+        self.folder = MirrorFolder(location)
+        self._require_apart()
+        self._claim = self.folder.read_claim()
+        self._run_id = _read_link(run).get("run")
+        self._states = {step: state for step, state in self.folder.read_states().items() if state}
+        if self._claim:
+            self._require_same_run(self._claim)
+            self._require_no_live_job(self._claim)
+        else:
+            self._require_empty()
+        self._joins_another_run = bool(self._claim) and not self._run_id and _is_blank(run)
+        self._rewinds = self._merged_rewinds()
+        self._fetched: set[int] = set()
+        self._has_taken_over = False
+
+    def steps(self) -> list[int]:
+        """List the mirror's checkpoints that no rewind has abandoned, newest first. Some may prove damaged."""
+        steps = [step for step, state in self._states.items() if not is_abandoned(state, self._rewinds)]
+        return sorted(steps, reverse=True)
+
+    def saved_progress(self) -> list[Progress]:
+        return [progress for step in self.steps() if (progress := _progress(self._states[step]))]
+
+    def settings_before_first_checkpoint(self) -> dict[str, Any]:
+        """Return the settings that a job in a blank folder must have, where no checkpoint tells them."""
+        return self._claim.settings if self._claim and self._joins_another_run and not self.steps() else {}
+
+    def fetch_what_is_newer(self) -> None:
+        if (step := self.fetch_record()) is not None:
+            self.fetch_checkpoint(step)
+
+    def fetch_record(self) -> int | None:
+        """Fetch the rewinds, and if the mirror is ahead, the record. In that case return its newest step."""
+        if self._claim is None:
+            return None
+        self._write_link(self._claim.run)
+        if self._rewinds != history.read(self.run):
+            self.folder.fetch_file(history.REWINDS, self.run / history.REWINDS)
+        here = [step for step, state in _local_states(self.run).items() if not is_abandoned(state, self._rewinds)]
+        newest = max(self.steps(), default=None)
+        if newest is None and not here and self.folder.read("model/config.json") and not self._rewinds:
+            raise UserError(f"The mirror {self.folder.location} holds a model but no checkpoint. {_OTHER_MIRROR}")
+        is_ahead = newest is not None and newest > max(here, default=-1)
+        if is_ahead or self._joins_another_run:
+            for name in RECORD:
+                with suppress(FileNotFoundError):
+                    self.folder.fetch_file(name, self.run / name)
+        return newest if is_ahead else None
+
+    def fetch_checkpoint(self, step: int) -> None:
+        """Fetch a checkpoint, unless the folder has it already or the mirror has none. It is not verified here."""
+        target = store.checkpoint_folder(self.run, step)
+        if step not in self.steps():
+            return
+        if is_abandoned(store.state_bytes(target), self._rewinds):
+            store.set_aside(target, "rewound")
+        if not target.exists():
+            logger.info(f"Fetching the checkpoint of step {step:,} from {self.folder.location}.")
+            with room.explaining_failed_write(target):
+                self.folder.fetch_folder(checkpoint_name(step), target)
+            self._fetched.add(step)
+
+    def read_checkpoint(self, step: int) -> store.Checkpoint:
+        """Read the folder's copy of a checkpoint, or the mirror's where that is missing or damaged."""
+        target = store.checkpoint_folder(self.run, step)
+        self.fetch_checkpoint(step)
+        try:
+            return store.read(target)
+        except store.DamagedCheckpoint as error:
+            if step in self._fetched:
+                raise store.DamagedCheckpoint(f"{error} It was fetched from {self.folder.location}.") from error
+            if step not in self.steps():
+                raise
+            logger.warning(f"{error} It is kept as {store.set_aside(target, 'damaged')}.")
+        return self.read_checkpoint(step)
+
+    def take_over(self, settings: dict[str, Any]) -> None:
+        """Become the one job that writes to the mirror. An earlier one that still runs will notice, and stop."""
+        if self.folder.read_claim() != self._claim:
+            raise UserError(f"Another job has just started on the mirror {self.folder.location}.")
+        run_id = self._claim.run if self._claim else self._run_id or uuid.uuid4().hex
+        self._write_link(run_id)
+        self.folder.write_claim(Claim(run_id, uuid.uuid4().hex, socket.gethostname(), str(self.run), settings))
+        self._has_taken_over = True
+
+    def close(self) -> None:
+        """A job that was refused gives back what it fetched, or its folder would be bound to another's run."""
+        if self._has_taken_over or not self._joins_another_run:
+            return
+        for folder in store.list_checkpoints(self.run):
+            files.remove(folder)
+        for name in (*RECORD, history.REWINDS, LINK):
+            (self.run / name).unlink(missing_ok=True)
+
+    def _require_apart(self) -> None:
+        if storage.is_remote(self.folder.location):
+            return
+        path = Path(self.folder.location).resolve()
+        if path.is_relative_to(self.run) or self.run.is_relative_to(path):
+            raise UserError(f"checkpoint.mirror={path} and output={self.run} overlap. Name a folder on another disk.")
+        if path.is_file():
+            raise UserError(f"checkpoint.mirror={path} is a file. {_OTHER_MIRROR}")
+
+    def _require_empty(self) -> None:
+        others = [name for name in storage.list_entries(self.folder.location) if not name.endswith(files.PARTIAL)]
+        if others:
+            held = f"holds other files ({others[0]}), and no {CLAIM}"
+            raise UserError(f"checkpoint.mirror={self.folder.location} {held}. {_OTHER_MIRROR}")
+
+    def _require_same_run(self, claim: Claim) -> None:
+        """A folder with no id is the mirror's run if it is blank, or has a checkpoint that the mirror has too."""
+        here = _local_states(self.run)
+        if self._run_id:
+            is_same = self._run_id == claim.run
+        else:
+            is_same = _is_blank(self.run) or any(self._states.get(step) == state for step, state in here.items())
+        if not is_same:
+            raise UserError(
+                f"checkpoint.mirror={self.folder.location} belongs to another run than {self.run}: the one in "
+                f"{claim.folder} on {claim.host}. {_OTHER_MIRROR} To resume that run, name an empty output= folder."
+            )
+
+    def _require_no_live_job(self, claim: Claim) -> None:
+        """The last job's lock can be seen only from its own node, or on shared storage."""
+        other = Path(claim.folder)
+        with suppress(OSError):
+            if other.samefile(self.run) or _read_link(other).get("run") != claim.run:
+                return
+            try:
+                with locked(other / run_folder.LOCK):
+                    return
+            except LockHeld as error:
+                raise UserError(
+                    f"Another job ({error.holder}) is writing to {other} and to its mirror {self.folder.location}. "
+                    "Stop it first, or give this run a checkpoint.mirror of its own."
+                ) from None
+
+    def _merged_rewinds(self) -> list[history.Rewind]:
+        shorter, longer = sorted([history.read(self.run), read_rewinds(self.folder)], key=len)
+        if shorter != longer[: len(shorter)]:
+            raise UserError(
+                f"{self.run} and its mirror {self.folder.location} were each rewound without the other. Name an empty "
+                "output= folder to go on with the mirror's run, or a new checkpoint.mirror for the folder's."
+            )
+        return longer
+
+    def _write_link(self, run_id: str) -> None:
+        files.write_text(self.run / LINK, json.dumps({"run": run_id, "mirror": self.folder.location}))
+
+
+@contextmanager
+def opened_mirror(run: Path, location: str | None, cluster: Cluster) -> Iterator[Mirror | None]:
+    """Fetch what is newer in the run's mirror. Yield the mirror on rank 0, and None elsewhere or if there is none."""
+    with ExitStack() as stack:
+
+        def open_mirror() -> Mirror | None:
+            if not cluster.is_rank_zero or location is None:
+                return None
+            mirror = stack.enter_context(closing(Mirror(run, location)))
+            mirror.fetch_what_is_newer()
+            return mirror
+
+        yield cluster.on_every_rank(open_mirror)
+
+
+def is_mirror(location: str) -> bool:
+    """A copy of a mirror becomes a run folder once a job has locked it."""
+    is_run_folder = not storage.is_remote(location) and Path(location, run_folder.LOCK).exists()
+    return not is_run_folder and storage.exists(f"{location.rstrip('/')}/{CLAIM}")
+
+
+def linked_mirror(run: Path) -> str | None:
+    """Return the mirror that a run folder last had."""
+    return _read_link(run).get("mirror")
+
+
+def unlink_mirror(run: Path) -> None:
+    """Note that a run goes on with no mirror. It keeps its id, so that it can have the same one again."""
+    if link := _read_link(run):
+        files.write_text(run / LINK, json.dumps({"run": link["run"]}))
+
+
+def mirrored_encoder_config(run: Path, location: str) -> EncoderConfig | None:
+    """Return the config of the encoder that a run began with, if its folder or its mirror has a checkpoint."""
+    folder = MirrorFolder(location)
+    rewinds = max(history.read(run), read_rewinds(folder), key=len)
+    if saved := store.saved_encoder_config(run, rewinds):
+        return saved
+    for step, state in sorted(folder.read_states().items(), reverse=True):
+        if state and not is_abandoned(state, rewinds):
+            with tempfile.TemporaryDirectory(prefix="bertscale-") as scratch, suppress(store.DamagedCheckpoint):
+                Path(scratch, store.STATE).write_bytes(state)
+                Path(scratch, "config.json").write_bytes(folder.read(f"{checkpoint_name(step)}/config.json"))
+                return store.first_encoder_config(Path(scratch))
+    return None
+
+
+def read_rewinds(folder: MirrorFolder) -> list[history.Rewind]:
+    content = folder.read(history.REWINDS)
+    return history.parse(content, f"{folder.location}/{history.REWINDS}") if content else []
+
+
+def is_abandoned(state: bytes, rewinds: list[history.Rewind]) -> bool:
+    progress = _progress(state) if rewinds else None
+    return progress is not None and history.is_abandoned(progress, rewinds)
+
+
+def _progress(state: bytes) -> Progress | None:
+    """Return None for a `state.json` that is damaged."""
+    with suppress(store.DamagedCheckpoint):
+        return store.parse_state(state, "in the mirror").progress
+    return None
+
+
+def _is_blank(run: Path) -> bool:
+    """Say whether the folder holds nothing that a start would go on from."""
+    return not (store.saved_steps(run) or history.read(run) or (run / "model").exists())
+
+
+def _local_states(run: Path) -> dict[int, bytes]:
+    return {step: store.state_bytes(store.checkpoint_folder(run, step)) for step in store.saved_steps(run)}
+
+
+def _read_link(run: Path) -> dict[str, str]:
+    return storage.read_json(str(run / LINK)) if (run / LINK).exists() else {}

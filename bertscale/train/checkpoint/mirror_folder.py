@@ -1,0 +1,188 @@
+"""What a mirror holds, in a bucket or on a disk: a run folder's layout, and `mirror.json`. See docs/checkpoints.md.
+
+A bucket cannot rename, so there a checkpoint or a model counts only while its marker does. That is the one file of it
+that is written last and deleted first. Where nothing may be deleted, the marker is emptied.
+"""
+
+import dataclasses
+import itertools
+import json
+import logging
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bertscale import files, storage
+from bertscale.errors import UserError, check_format_version
+from bertscale.storage.retries import StoreError
+from bertscale.train.checkpoint.store import STATE
+
+FORMAT_VERSION = 1
+CLAIM = "mirror.json"
+logger = logging.getLogger(__name__)
+
+
+class TakenOver(UserError):
+    """Another job has claimed the mirror."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A claim says which run a mirror belongs to, and which job may write to it."""
+
+    run: str  # an id that the run keeps on any disk
+    job: str  # an id of one start
+    host: str
+    folder: str  # the run folder on that host
+    settings: dict[str, Any]  # they tell runs apart until there is a checkpoint
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoints/step-{step}"
+
+
+class MirrorFolder:
+    """Every change needs a claim, and first checks that the claim still stands."""
+
+    def __init__(self, location: str) -> None:
+        self.location = storage.absolute(location)
+        self.on_progress: Callable[[], None] = lambda: None  # it is called for each part that is sent
+        self._claim: Claim | None = None
+        self._is_bucket = storage.is_remote(location)
+        self._may_delete = True
+
+    def read(self, name: str) -> bytes:
+        """Return b"" for a file that is not there."""
+        return _read_if_there(self._at(name))
+
+    def holds(self, name: str) -> bool:
+        return storage.exists(self._at(name))
+
+    def read_claim(self) -> Claim | None:
+        content = self.read(CLAIM)
+        if not content:
+            return None
+        try:
+            stored = json.loads(content)
+            check_format_version(stored.pop("format_version"), FORMAT_VERSION, self._at(CLAIM))
+            return Claim(**stored)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            remedy = "Copy the mirror to a local folder, and name that as output=, with a new checkpoint.mirror."
+            raise UserError(f"{self._at(CLAIM)} is damaged. {remedy}") from error
+
+    def read_states(self) -> dict[int, bytes]:
+        """Return each checkpoint's `state.json` by its step. It is empty if the checkpoint does not count."""
+        matches = (re.fullmatch(r"step-(0|[1-9]\d*)", name) for name in storage.list_entries(self._at("checkpoints")))
+        steps = [int(match[1]) for match in matches if match]
+        markers = [self._at(f"{checkpoint_name(step)}/{STATE}") for step in steps]
+        return dict(zip(steps, storage.read_each(_read_if_there, markers), strict=True))
+
+    def fetch_file(self, name: str, target: Path) -> None:
+        storage.download(self._at(name), target)
+
+    def fetch_folder(self, name: str, target: Path) -> None:
+        with files.atomic(target) as partial:
+            partial.mkdir()
+            for file in storage.list_files(self._at(name)):
+                self.fetch_file(f"{name}/{file}", partial / file)
+
+    def write_claim(self, claim: Claim) -> None:
+        storage.write_json(self._at(CLAIM), {"format_version": FORMAT_VERSION} | dataclasses.asdict(claim))
+        self._claim = claim
+
+    def check_claim(self) -> None:
+        found = self.read_claim()
+        if found is None:
+            raise UserError(f"{self._at(CLAIM)} is gone.")
+        if self._claim is None or found.job != self._claim.job:
+            raise TakenOver(
+                f"Another job, in {found.folder} on {found.host}, has taken over the mirror {self.location}, so this "
+                "one stops. If the two are meant to be different runs, give each its own checkpoint.mirror."
+            )
+
+    def put_file(self, path: Path, name: str) -> None:
+        self.check_claim()
+        storage.upload(path, self._at(name), self.on_progress)
+        self.on_progress()
+
+    def put_folder(self, folder: Path, name: str, marker: str) -> None:
+        """Copy a checkpoint or a model, so that it appears whole or not at all."""
+        paths = sorted(filter(Path.is_file, folder.iterdir()), key=lambda path: path.name == marker)
+        if self._is_bucket:
+            if self.read(f"{name}/{marker}"):
+                self._withdraw(name, marker)
+            for path in paths:
+                self.put_file(path, f"{name}/{path.name}")
+            return
+        self.check_claim()
+        with files.shared(Path(self._at(name))) as partial:
+            for path in paths:
+                storage.upload(path, str(partial / path.name), self.on_progress)
+            self.check_claim()
+
+    def set_aside(self, name: str, new_name: str, marker: str) -> None:
+        """Move a checkpoint or a model to `new_name`, with a number after it if that is taken."""
+        names = itertools.chain([new_name], (f"{new_name}-{number}" for number in itertools.count(1)))
+        target = next(free for free in names if not self.holds(f"{free}/{marker}"))
+        self.check_claim()
+        if self._is_bucket:
+            for file in sorted(storage.list_files(self._at(name)), key=lambda file: file == marker):
+                self._copy(f"{name}/{file}", f"{target}/{file}")
+            self._withdraw(name, marker)
+            self.delete(name)
+        else:
+            Path(self._at(target)).parent.mkdir(exist_ok=True)
+            Path(self._at(name)).rename(self._at(target))
+        logger.warning(f"The mirror's {name} is kept as {self._at(target)}.")
+
+    def remove(self, name: str, marker: str) -> None:
+        """Remove a checkpoint. Where nothing may be deleted, it stays whole."""
+        if self._is_bucket:
+            self.delete(f"{name}/{marker}")
+            self.delete(name)
+        elif self.holds(name):
+            self.check_claim()
+            files.remove(Path(self._at(name)))
+
+    def delete(self, name: str) -> None:
+        """Delete a file or a folder, if that is allowed."""
+        if not self._may_delete:
+            return
+        self.check_claim()
+        try:
+            storage.delete(self._at(name))
+        except StoreError as error:
+            if error.status != 403:
+                raise
+            self._may_delete = False
+            logger.warning(f"Nothing may be deleted in the mirror {self.location}, so old checkpoints stay there.")
+
+    def sweep(self) -> None:
+        """Delete what a killed job left half written on a disk."""
+        if not self._is_bucket:
+            for folder in (self.location, self._at("checkpoints")):
+                files.sweep(Path(folder))
+
+    def _withdraw(self, name: str, marker: str) -> None:
+        self.delete(f"{name}/{marker}")
+        if not self._may_delete:
+            self.check_claim()
+            storage.write_bytes(self._at(f"{name}/{marker}"), b"")
+
+    def _copy(self, name: str, new_name: str) -> None:
+        with tempfile.TemporaryDirectory(prefix="bertscale-") as scratch:
+            storage.download(self._at(name), Path(scratch, "file"), self.on_progress)
+            self.put_file(Path(scratch, "file"), new_name)
+
+    def _at(self, name: str) -> str:
+        return f"{self.location}/{name}"
+
+
+def _read_if_there(location: str) -> bytes:
+    try:
+        return storage.read_bytes(location)
+    except FileNotFoundError:
+        return b""
