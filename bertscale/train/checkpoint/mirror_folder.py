@@ -110,7 +110,7 @@ class MirrorFolder:
 
     def put_folder(self, folder: Path, name: str, marker: str) -> None:
         """Copy a checkpoint or a model, so that it appears whole or not at all."""
-        paths = sorted(filter(Path.is_file, folder.iterdir()), key=lambda path: path.name == marker)
+        paths = sorted(filter(Path.is_file, folder.iterdir()), key=lambda path: (path.name == marker, path.name))
         if self._is_bucket:
             if self.read(f"{name}/{marker}"):
                 self._withdraw(name, marker)
