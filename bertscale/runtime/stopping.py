@@ -4,6 +4,7 @@ Among the steps, the loop reads the request, saves and exits. Anywhere else ther
 few seconds and is then broken off.
 """
 
+import logging
 import math
 import os
 import select
@@ -12,13 +13,16 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 
 from bertscale.errors import Stopped
 from bertscale.runtime.cluster import launcher_size
 from bertscale.runtime.faults import RankLost, exit_now
 from bertscale.runtime.launchers import Launchers
 from bertscale.runtime.rendezvous import forbid_restarts
+
+logger = logging.getLogger(__name__)
 
 # A job script sets this to tell a person's stop, which is final, from the scheduler's.
 STATUS_VARIABLE = "BERTSCALE_SIGINT_STATUS"
@@ -27,6 +31,7 @@ _SECONDS_OF_GRACE = 3
 _SECONDS_TO_UNWIND = 3
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_OF_ONE_KEYPRESS = 0.1  # a wrapper such as `timeout` delivers one SIGINT twice
+_STOPPING = "Stopping. A second Ctrl-C would end the job without saving."
 _BROKEN_OFF = "Stopped while no step was under way, so none was lost. Run the same command to go on."
 _INSISTED = "Interrupted twice, so nothing more was saved. Run the same command to resume from the last checkpoint."
 
@@ -77,23 +82,35 @@ class StopRequest:
         self.is_deferred = False
 
 
+_current_request: ContextVar[StopRequest] = ContextVar("stop request")
+
+
 @contextmanager
 def stoppable() -> Iterator[StopRequest]:
-    """Let the job inside be stopped. Off the main thread no signal is caught, and only a launcher's end stops it."""
-    request = StopRequest()
+    """Let the job inside be stopped. Off the main thread no signal is caught, and only a launcher's end stops it.
+
+    Jobs inside another `stoppable` share its request, so one that comes too late for a job stops the next.
+    """
+    outer = _current_request.get(None)
+    request = StopRequest() if outer is None else outer
+    request.is_deferred = False
+    token = _current_request.set(request)
     try:
-        with _Listener(request).running():
+        with _Listener(request).running() if outer is None else nullcontext():
             yield request
     except Stopped as stopped:
         stopped.exit_status = request.exit_status
         raise
-    except (KeyboardInterrupt, RankLost) as error:  # the rank that was lost has merely stopped first
-        if not request or request.is_deferred or request.is_insistent:
+    except (KeyboardInterrupt, RankLost) as error:
+        # Outside the steps, a rank that is lost has merely stopped first. Among them, it has spoiled the save.
+        is_failure = isinstance(error, RankLost) and request.is_deferred
+        if not request or request.is_insistent or is_failure:
             raise
         broken_off = Stopped(_BROKEN_OFF)
         broken_off.exit_status = request.exit_status
         raise broken_off from error
     finally:
+        _current_request.reset(token)
         if request.is_by_person:
             forbid_restarts()
 
@@ -149,6 +166,8 @@ class _Listener:
             is_readable = select.select([heard], [], [], _SECONDS_BETWEEN_LOOKS)[0]
             numbers = set(heard.recv(256)) if is_readable else set()
             if signal.SIGINT in numbers:
+                if not self._request.is_by_person:  # in a thread, since a log that nobody reads would block this one
+                    threading.Thread(target=logger.info, args=(_STOPPING,), daemon=True).start()
                 self._request.count_ctrl_c()
             if numbers.intersection(self._signals) or self._launchers.have_gone():
                 self._request.make()

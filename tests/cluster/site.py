@@ -89,7 +89,7 @@ class Site:
 
     def boot(self, name):
         folder = self._folder
-        private_files = {"/etc/hosts": folder / "hosts", "/etc/passwd": folder / "passwd"}
+        private_files = {f"/etc/{file}": folder / file for file in ("hosts", "passwd", "nsswitch.conf")}
         host = self.hosts[name] = Host(name, self._switch, self._environment, private_files)
         host.run("mkdir", "/run/munge", "/run/sshd", "/run/slurmd")
         munge_files = [f"--{kind}-file=/run/munge/{kind}" for kind in ("pid", "log", "seed")]
@@ -121,5 +121,6 @@ class Site:
             (folder / name).write_text(text.format(folder=folder))
         names = "".join(f"{address} {name}\n" for name, address in ADDRESSES.items())
         (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+        (folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")  # so no DNS is asked
         (folder / "munge.key").write_bytes(os.urandom(128))
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key"], check=True)

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bertscale import api
+from bertscale.errors import Stopped
 from bertscale.runtime import stopping
 from bertscale.train.checkpoint import store
 from tests import tiny
@@ -207,3 +208,15 @@ def train_in_a_host(words, folder):
 def test_the_python_function_leaves_its_hosts_signals_alone_and_works_in_a_thread(ranks, shards, tmp_path):
     assert ranks(1).each(train_in_a_host, [*tiny.SETTINGS, f"data={shards}", "train.steps=2"], tmp_path) == [[]]
     tiny.assert_identical(tmp_path / "thread", tmp_path / "main")
+
+
+def train_after_a_signal(*words):
+    with stopping.stoppable():
+        signal.raise_signal(signal.SIGUSR1)
+        api.train(*words)
+
+
+def test_a_signal_between_two_jobs_of_a_series_stops_the_next(ranks, shards, run):
+    with pytest.raises(Stopped):
+        ranks(1).each(train_after_a_signal, *tiny.SETTINGS, f"data={shards}", "train.steps=5", f"output={run}")
+    assert tiny.last_step(run) <= 1
