@@ -48,7 +48,7 @@ def _sets(curves: Curves) -> Table:
             row += ["", "", "", "", "0"]
         rows.append(row)
     header = ["Set", "Tokens seen", "First MLM loss", "Last MLM loss", "Change", "MLM accuracy", "Examples scored"]
-    return Table("Gains and losses by set", header, rows)
+    return Table("What the model gained or forgot, by set", header, rows)
 
 
 def _pair_files(curves: Curves) -> Table:
