@@ -173,7 +173,7 @@ def train(*overrides: str, **settings: Any) -> Outcome:
 
 @as_guest()
 def evaluate(*overrides: str, **settings: Any) -> dict[str, float]:
-    """Score a model on the validation shards.
+    """Score a model on validation shards, or on minimal pairs.
 
     bertscale evaluate init=run/model data=shards
     """
