@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import signal
+import time
 
 import pytest
 
@@ -56,13 +57,15 @@ def once_training(run):
     return lambda request: tiny.last_step(run) >= 3
 
 
-@pytest.mark.parametrize("seconds", [8, pytest.param(60, marks=pytest.mark.long)])
+@pytest.mark.parametrize("seconds", [6, pytest.param(60, marks=pytest.mark.long)])
 def test_throttling_of_one_rank_costs_only_time(data, unbroken, proxy_of_rank_1, tmp_path, seconds):
     run = tmp_path / "run"
-    proxy_of_rank_1.throttle(seconds, starting_with=once_training(run))
+    proxy_of_rank_1.throttle(600, starting_with=once_training(run))
     with start(data, run, "faults.timeout=5", prepare=functools.partial(send_rank_1_to, proxy_of_rank_1.url)) as job:
+        job.wait_until(lambda: "Training waits for the object store to give rank 1" in job.log.read_text())
+        time.sleep(seconds)  # from now, since the examples that were loaded ahead hide the start of the throttling
+        proxy_of_rank_1.heal()
         assert job.statuses() == [0, 0], job.log.read_text()
-    assert "Training waits for the object store to give rank 1 its examples." in job.log.read_text()
     tiny.assert_identical(run, unbroken)
 
 
