@@ -26,7 +26,8 @@ class Footprint:
     has_flash: bool  # without it, attention may hold a number for each pair of tokens
 
     def total(self, micro_batch_size: int) -> float:
-        return RUNTIME_BYTES[self.device_type] + self.model_states() + micro_batch_size * self.activations()
+        fixed = RUNTIME_BYTES[self.device_type] + self.model_states() + self.checkpoint_copy()
+        return fixed + micro_batch_size * self.activations()
 
     def largest_micro_batch(self, memory: float) -> int:
         """Return 0 if not even one example is likely to fit."""
@@ -55,6 +56,10 @@ class Footprint:
         config = self.job.encoder_config
         copies = 4 * (self.zero.stage - 1) * config.vocab_size * config.hidden_size
         return parameters * (weights + gradients + optimizer) + 4 * (2 * bucket_elements(parameters) + copies)
+
+    def checkpoint_copy(self) -> float:
+        """Count this rank's share of the host memory that rank 0 saves from. On a CPU, the ranks draw on one memory."""
+        return 0 if self.device_type == "cuda" else 12 * self.job.num_parameters / self.ranks
 
     def activations(self) -> float:
         """Count the bytes of one example."""
