@@ -155,6 +155,6 @@ def collect_in_parts(backend):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
-def test_partitions_reach_rank_0_in_parts_by_the_way_of_either_backend(ranks, backend):
+def test_partitions_reach_rank_0_by_the_way_of_either_backend(ranks, backend):
     expected = [[100 * rank + index for index in range(11)] for rank in range(3)]
     assert ranks(3).each(collect_in_parts, backend) == [expected, [], []]

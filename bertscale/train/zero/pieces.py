@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bertscale.runtime.cluster import Cluster
 
-_ELEMENTS_AT_ONCE = 2**22  # over all ranks; it bounds the device's memory for `collect`
+_ELEMENTS_AT_ONCE = 2**24  # over all ranks; it bounds the device's memory for `collect`
 
 
 class Piece(NamedTuple):
@@ -45,24 +45,32 @@ def collect(flat: Tensor, rows: Tensor, cluster: Cluster) -> None:
     """
     if cluster.size == 1:
         rows[0] = flat
+    elif dist.get_backend() == "gloo":
+        _collect_by_sending(flat, rows, cluster)
+    else:
+        _collect_by_all_gather(flat, rows, cluster)
+
+
+def _collect_by_sending(flat: Tensor, rows: Tensor, cluster: Cluster) -> None:
+    """Gloo's own gather would copy everything once more."""
+    if not cluster.is_rank_zero:
+        dist.send(flat, dst=0)
         return
+    rows[0] = flat
+    for rank in range(1, cluster.size):
+        dist.recv(rows[rank], src=rank)
+
+
+def _collect_by_all_gather(flat: Tensor, rows: Tensor, cluster: Cluster) -> None:
+    """Under NCCL, sending would connect rank 0 to every other rank, and keep buffers for each on its device."""
     length = _ELEMENTS_AT_ONCE // cluster.size
     for start in range(0, len(flat), length):
-        part = flat[start : start + length].to(cluster.device)
-        target = rows[:, start : start + length]
-        if dist.get_backend() == "gloo":
-            dist.gather(part, list(target) if cluster.is_rank_zero else None)
-        else:
-            _collect_by_all_gather(part, target, cluster)
-
-
-def _collect_by_all_gather(part: Tensor, target: Tensor, cluster: Cluster) -> None:
-    """NCCL's gather would connect rank 0 to every other rank, and keep buffers for each on the device."""
-    table = part.new_empty(cluster.size, len(part))
-    table[cluster.rank] = part
-    cluster.all_gather(table.view(-1))
-    if cluster.is_rank_zero:
-        target.copy_(table)
+        part = flat[start : start + length]
+        table = torch.empty(cluster.size, len(part), dtype=flat.dtype, device=cluster.device)
+        table[cluster.rank] = part
+        cluster.all_gather(table.view(-1))
+        if cluster.is_rank_zero:
+            rows[:, start : start + length] = table
 
 
 class MatrixExchange:
