@@ -37,7 +37,8 @@ class Namespaces:
         return self._started[-1]
 
     def close(self):
-        self._unshare.communicate()
+        self._unshare.stdin.close()
+        self._unshare.wait()
         for process in self._started:
             process.wait()
 

@@ -16,6 +16,7 @@ class BatchJob:
         script = run.folder.with_suffix(".sbatch")
         script.write_text((ROOT / "launch/train.sbatch").read_text().replace("#SBATCH --gpus-per-node=8\n", ""))
         sizes = ["--nodes=2", "--ntasks-per-node=1", "--cpus-per-task=1"]
+        site.head.run("scancel", "--user=root")  # what an earlier test has left
         site.wait_until_idle()
         site.set_link_rate(SLOW_LINK)
         self.id = site.head.run("sbatch", "--parsable", *sizes, f"--output={run.log}", script, *run.words).strip()

@@ -161,7 +161,7 @@ def test_scoring_with_no_epochs_can_be_stopped(run, tmp_path):
     words += ["task=classify", "train.epochs=0", "train.micro_batch_size=2"]
     with Command(1, tmp_path / "log", "finetune", *words, prepare=functools.partial(signal_in_evaluation, 1)) as job:
         assert job.statuses() == [75], job.log.read_text()
-    assert not (run / "results.json").exists()
+    assert "Stopped during an evaluation" in job.log.read_text() and not (run / "results.json").exists()
 
 
 def ignore_hangups():
