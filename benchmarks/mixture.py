@@ -54,7 +54,9 @@ def mixture_settings(folders: list[Path]) -> list[str]:
 
 
 def first_phase(settings: list[str]) -> Phase:
-    return pretraining_job(compose(TrainConfig, "train", [*settings, "output=unused"])).phases[0]
+    return pretraining_job(compose(TrainConfig, "train", [*settings, "output=unused", "train.eval_examples=0"])).phases[
+        0
+    ]
 
 
 def tokens_per_second(settings: list[str], micro_batch_size: int, steps: int) -> float:

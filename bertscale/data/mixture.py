@@ -4,6 +4,7 @@ Each step holds a fixed count of each set's examples, and takes them from where 
 the step they lie in short runs, so a rank's unbroken stretch of it meets few sets, and reads whole blocks of them.
 """
 
+import bisect
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -55,9 +56,9 @@ def example_shares(sets: Sequence[ShardSet]) -> list[float]:
 class _Layout(NamedTuple):
     """These are the runs of one step, in order."""
 
-    starts: np.ndarray  # (runs + 1,) positions in the mixture
-    sets: np.ndarray  # (runs,)
-    firsts: np.ndarray  # (runs,) positions in the run's own set
+    starts: list[int]  # positions in the mixture, and the end of the step
+    sets: list[int]
+    firsts: list[int]  # positions in the run's own set
 
 
 class MixtureOrder:
@@ -93,17 +94,14 @@ class MixtureOrder:
             yield 0, start, stop
             return
         while start < stop:
-            step = self._step_around(start)
-            layout = self._layout(step)
-            end = min(stop, step.stop)
-            cuts = layout.starts.clip(start, end)
-            sizes = np.diff(cuts)
-            wanted = np.flatnonzero(sizes)
-            firsts = layout.firsts[wanted] + cuts[wanted] - layout.starts[wanted]
-            yield from zip(
-                layout.sets[wanted].tolist(), firsts.tolist(), (firsts + sizes[wanted]).tolist(), strict=True
-            )
-            start = end
+            starts, sets, firsts = self._layout(self._step_around(start))
+            for run in range(bisect.bisect_right(starts, start) - 1, len(sets)):
+                end = min(stop, starts[run + 1])
+                shift = firsts[run] - starts[run]
+                yield sets[run], start + shift, end + shift
+                start = end
+                if start == stop:
+                    return
 
     def _plan_step(self, step: range) -> _Layout:
         before = np.array(self.counts_before(step.start))
@@ -115,7 +113,9 @@ class MixtureOrder:
         # Each set's runs are spread evenly over the step. A small set keeps its place, so one rank reads its blocks.
         places = (nth + (sets + 0.5) / len(counts)) / num_runs[sets]
         order = places.argsort(kind="stable")
-        return _Layout(step.start + offsets_of(sizes[order]), sets[order], (before[sets] + nth * RUN_ROWS)[order])
+        starts = step.start + offsets_of(sizes[order])
+        firsts = before[sets] + nth * RUN_ROWS
+        return _Layout(starts.tolist(), sets[order].tolist(), firsts[order].tolist())
 
 
 class Cursor(NamedTuple):
