@@ -177,8 +177,9 @@ class TrainConfig(LoopConfig):
 
     def shard_locations(self) -> list[str]:
         """List the shards that any phase trains on, each once."""
-        phases = self.all_phases().values()
-        locations = [member.data for phase in phases for member in (phase, *phase.mixture.values())]
+        locations = []
+        for phase in self.all_phases().values():
+            locations += [phase.data, *(member.data for member in phase.mixture.values())]
         return list(dict.fromkeys(filter(None, locations)))
 
 
