@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 # A job script sets this to tell a person's stop, which is final, from the scheduler's.
 STATUS_VARIABLE = "BERTSCALE_SIGINT_STATUS"
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-_SECONDS_OF_GRACE = 3
+_SECONDS_OF_GRACE = 3  # the other ranks may take two to hear of the request
 _SECONDS_TO_UNWIND = 3
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_OF_ONE_KEYPRESS = 0.1  # a wrapper such as `timeout` delivers one SIGINT twice

@@ -24,8 +24,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 def stall(name, how, rank=1):
-    """On this rank, call `how` before the function of this name. All ranks are less patient than usual."""
-    stopping._SECONDS_OF_GRACE = 1
+    """On this rank, call `how` before the function of this name."""
     if os.environ["RANK"] != str(rank):
         return
     owner, _, attribute = name.rpartition(".")
@@ -77,6 +76,7 @@ def test_a_rank_that_is_cut_off_during_the_start_ends_the_job_after_the_timeout(
     assert message in job.log.read_text()
 
 
+@pytest.mark.long
 def test_ranks_wait_beyond_the_timeout_for_one_that_is_at_work(start_job):
     with start_job("faults.timeout=5", "train.steps=1", prepare=stalling(BUILDING, compute)) as job:
         assert job.statuses() == [0, 0], job.log.read_text()
@@ -101,6 +101,7 @@ def test_a_signal_to_one_rank_ends_the_trial_on_all(start_job, run):
     assert "the time allows" not in job.log.read_text() and "Traceback" not in job.log.read_text()
 
 
+@pytest.mark.long
 def test_an_export_that_is_broken_off_is_made_by_the_next_start(start_job, run):
     with start_job("train.steps=2", size=1, prepare=stalling(EXPORT, sleep, rank=0)) as job:
         wait_for_stall(job)
