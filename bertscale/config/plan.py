@@ -20,7 +20,7 @@ class DraftConfig(TrainConfig):
         super().__post_init__()
         has_shards = self.data or self.mixture
         if has_shards and self.max_length:
-            raise UserError("The shards in data= or mixture have their own length. Leave out max_length=.")
+            raise UserError("Shards have their own length. Set data= (or mixture) or max_length=, not both.")
         if self.vocab_size and (has_shards or self.init):
             raise UserError("data=, mixture and init= bring their own vocabulary. Leave out vocab_size=.")
 
