@@ -100,7 +100,7 @@ def test_a_loss_that_stays_high_stops_the_run(batch_size, wreck):
 def test_a_slow_climb_keeps_a_checkpoint_from_near_the_bottom(seed):
     levels = np.r_[falling(500), 2 + 0.002 * np.arange(1500)]
     stop, kept = follow([sampled(np.random.default_rng(seed), levels, 256)])
-    assert 3.4 < levels[stop] < 4.2
+    assert stop and 3.4 < levels[stop] < 4.2
     assert levels[kept[0]] < 2.2 and kept[1:] == [stop]
 
 
