@@ -69,7 +69,8 @@ class LossWatch:
         if not is_finetuning:
             watch = watch._lowering_limit(_MARGIN_SHARE)
         elif watch.count * batch_size >= _FINETUNING_SETTLING_EXAMPLES:
-            watch = watch._lowering_limit(_FINETUNING_MARGIN_SHARE)
+            widening = 1 + 2 / watch.count  # the mean of the first few steps may be far too low
+            watch = watch._lowering_limit(_FINETUNING_MARGIN_SHARE * widening)
         return dataclasses.replace(watch, good_checkpoint=last_checkpoint) if watch.is_at_best else watch
 
     def _averaging(self, loss: float, batch_size: int) -> Self:

@@ -75,6 +75,10 @@ def test_no_healthy_run_is_stopped(make, seeds):
     assert [seed for seed in range(seeds) if follow(*make(seed))[0]] == []
 
 
+def test_a_lucky_first_batch_does_not_set_the_limit_of_fine_tuning():
+    assert follow([[1.1] + [8, 12] * 50], 32, "finetune")[0] is None
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_a_spike_that_passes_costs_nothing_and_the_checkpoint_before_it_stays(seed):
     rng = np.random.default_rng(seed)
