@@ -35,7 +35,9 @@ class Progress:
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         """Undo `dataclasses.asdict`. A field that an earlier release did not store has its default."""
-        return cls(**stored | {"loss_watch": LossWatch(**stored.get("loss_watch", {}))})
+        fields = dict(stored)
+        fields["loss_watch"] = LossWatch(**stored.get("loss_watch", {}))
+        return cls(**fields)
 
     def in_new_phase(self, warmup_steps: int) -> Self:
         """The step before the last phase's decay stays, since that phase may be rewound to its end and made longer."""
