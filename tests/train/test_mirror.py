@@ -265,7 +265,7 @@ def test_a_live_job_keeps_its_mirror_where_it_can_be_seen_and_else_stops_once_it
             assert second.statuses() == [75], second.log.read_text()
         taken = steps_in(mirror)
         os.kill(first.ranks[0].pid, signal.SIGCONT)
-        assert first.statuses() == [1]
+        assert first.statuses() == [73]
     assert "has taken over the mirror" in first.log.read_text()
     assert steps_in(mirror) == taken
     assert json.loads((mirror / "mirror.json").read_text())["folder"] == str(tmp_path / "second")

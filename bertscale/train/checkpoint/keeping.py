@@ -64,7 +64,7 @@ class Keeper:
     def raise_failure(self) -> None:
         """Call this once any rank `has_failed`."""
         self._saver.wait()
-        raise UserError(self._cluster.on_rank_zero(self._shortfall))
+        self._raise_if_taken_over()
 
     @contextmanager
     def flushing(self) -> Iterator[None]:
@@ -76,6 +76,7 @@ class Keeper:
             if isinstance(ending, DataUnavailable):  # the mirror may well be in the store that has failed
                 self._patience = min(self._patience, _PATIENCE_AFTER_A_FAULT)
             self._flush()
+            self._raise_if_taken_over()
             if shortfall := self._cluster.on_rank_zero(self._shortfall):
                 raise type(ending)(f"{ending}\n{shortfall}") from None
             raise
@@ -88,6 +89,7 @@ class Keeper:
         if self._mirroring:
             self._mirroring.send_model()
         self._wait_for_mirror()
+        self._raise_if_taken_over()
         if shortfall := self._cluster.on_rank_zero(self._shortfall):
             raise UserError(
                 f"The run has finished, and its model is in {self._run / 'model'}.\n{shortfall}\n"
@@ -104,6 +106,10 @@ class Keeper:
             self._mirroring.send_checkpoint(step, retention)
         else:
             prune(self._run, retention)
+
+    def _raise_if_taken_over(self) -> None:
+        if error := self._cluster.on_rank_zero(lambda: self._mirroring.taken_over if self._mirroring else None):
+            raise error
 
     def _flush(self) -> None:
         self._saver.wait()

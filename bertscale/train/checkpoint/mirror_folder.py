@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 class TakenOver(UserError):
     """Another job has claimed the mirror."""
 
+    exit_status = 73  # EX_CANTCREAT, by which a job script knows not to queue it again, and so take the mirror back
+
 
 @dataclass(frozen=True)
 class Claim:
