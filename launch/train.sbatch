@@ -17,6 +17,7 @@ retries=3  # in a row, after attempts that wrote no new checkpoint
 max_restarts=50  # after these no failure is retried: on empty disks, a fetched checkpoint looks new
 stopped=75
 diverged=65
+taken_over=73
 stopped_by_a_person=130
 export BERTSCALE_SIGINT_STATUS=$stopped_by_a_person  # W&B's Stop button sends SIGINT
 
@@ -47,7 +48,7 @@ note=$run/.slurm-$SLURM_JOB_ID
 fruitless_since=$(cat "$note" 2>/dev/null)
 fruitless=$((restarts + 1 - ${fruitless_since:-0}))
 
-if $ended_by_slurm || ((status == 0 || status == diverged || status == stopped_by_a_person)); then
+if $ended_by_slurm || ((status == 0 || status == diverged || status == taken_over || status == stopped_by_a_person)); then
   exit "$status"
 elif ((fruitless > retries)); then
   echo "bertscale: $fruitless attempts in a row wrote no checkpoint, so the job is not queued again." >&2
