@@ -89,18 +89,22 @@ def multirun(command: str, arguments: Arguments) -> SweepResult:
     for trial in trials:
         if trial.failure:
             logger.warning(f"{trial.combination} will not run: {trial.failure}")
-    sweep = Sweep(command, configs[0])
-    sweep.run([trial for trial in trials if trial.config])
+
+    from bertscale.runtime.stopping import stoppable
+
+    with stoppable():  # a signal that comes too late for one run stops the next
+        sweep = Sweep(command, configs[0])
+        sweep.run([trial for trial in trials if trial.config])
     return SweepResult(trials, sweep.report(trials))
 
 
 def agent_trial(command: str, words: Sequence[str]) -> object:
     """Run what `wandb agent` asks for. All its trials have the same `output=`, so each gets a folder inside that."""
     try:
-        output = compose(SCHEMAS[command], command, words).output
-    except MissingSettings:  # if another setting is missing too, the command says so
-        output = f"sweeps/{os.environ['WANDB_SWEEP_ID']}"
-    return getattr(api, command)(*words, output=f"{output}/{os.environ['WANDB_RUN_ID']}")
+        config = compose(SCHEMAS[command], command, words)
+    except MissingSettings:
+        config = compose(SCHEMAS[command], command, words, {"output": f"sweeps/{os.environ['WANDB_SWEEP_ID']}"})
+    return getattr(api, command)(*words, **_own_folders(config, os.environ["WANDB_RUN_ID"]))
 
 
 class Sweep:
@@ -179,7 +183,8 @@ class Sweep:
         assert trial.config is not None
         name = trial.combination.name
         prefix = trial.config.wandb.name or os.environ.get("WANDB_NAME")
-        own: dict[str, Any] = {"output": self._output / name, "wandb": {"name": f"{prefix}-{name}" if prefix else None}}
+        own = _own_folders(dataclasses.replace(trial.config, output=str(self._output)), name)
+        own["wandb.name"] = f"{prefix}-{name}" if prefix else None
         if self._command == "train":
             results: dict[str, Any] = api.train(*trial.combination.words, **own).evaluation
         else:
@@ -193,6 +198,12 @@ class Sweep:
     def _save_record(self) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION} | dataclasses.asdict(self._record), indent=2)
         self._cluster.on_rank_zero(lambda: files.write_text(self._output / RECORD, text))
+
+
+def _own_folders(config: LoopConfig, name: str) -> dict[str, Any]:
+    """Return the settings that give a run its own folder inside `output=`, and inside the mirror."""
+    shared = {"output": config.output, "checkpoint.mirror": config.checkpoint.mirror}
+    return {key: f"{folder.rstrip('/')}/{name}" for key, folder in shared.items() if folder}
 
 
 def _compose_trial(command: str, combination: Combination) -> Trial:

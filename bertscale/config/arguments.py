@@ -33,7 +33,7 @@ class Arguments:
 
     def flags(self) -> list[str]:
         """Return the words that would give these flags again."""
-        values = [("--config-dir", folder) for folder in self.config_dirs]
+        values: list[tuple[str, str | None]] = [("--config-dir", folder) for folder in self.config_dirs]
         values += [("--config-name", self.config_name), ("--cfg", self.cfg), ("--package", self.package)]
         switches = [("--resolve", self.resolve), ("--multirun", self.multirun)]
         with_values = [f"{flag}={value}" for flag, value in values if value]

@@ -179,7 +179,7 @@ def _validate(schema: type[Schema], command: str, settings: Mapping[str, Setting
     """Build the dataclass, or say all that is missing or wrong. `unanswered` may be None, as far as its type says."""
     given = {key: setting for key, setting in settings.items() if not setting.is_missing}
     missing = set(settings) - set(given)
-    mistakes = {}
+    mistakes: dict[str, str] = {}
     try:
         config = pydantic.TypeAdapter(schema).validate_python(values.nest({key: given[key].value for key in given}))
     except UserError as error:  # a rule about several settings

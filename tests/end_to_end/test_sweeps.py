@@ -63,7 +63,7 @@ def stop_in_the_second_run():
 def test_a_sweep_on_two_ranks_stops_resumes_skips_and_outlives_a_failure(ranks, experiment, tmp_path):
     output = tmp_path / "sweep"
     words = ["train", "--multirun", f"config={experiment}", f"output={output}", "train.steps=5"]
-    words += ["optimizer.lr=0.01,0.02,0.03,0.04"]
+    words += ["optimizer.lr=0.01,0.02,0.03,0.04", f"checkpoint.mirror={tmp_path / 'mirror'}"]
     first, second, blocked, last = (output / f"optimizer.lr=0.0{number}" for number in range(1, 5))
 
     statuses, printed = run(2, tmp_path, *words, prepare=stop_in_the_second_run)
@@ -81,6 +81,7 @@ def test_a_sweep_on_two_ranks_stops_resumes_skips_and_outlives_a_failure(ranks, 
     expected = {folder.name: f"{tiny.column(folder, 'eval/loss')[-1]:.5g}" for folder in (first, second, last)}
     assert scores == expected | {blocked.name: "-"}
     assert all(name in (output / "report.html").read_text() for name in expected)
+    assert {path.name for path in (tmp_path / "mirror").iterdir()} >= set(expected)
     identities = [starts(folder)[0]["wandb"] for folder in (first, second, last)]
     assert [len({identity[key] for identity in identities}) for key in ("group", "id", "name")] == [1, 3, 3]
 
