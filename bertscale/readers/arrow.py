@@ -62,14 +62,16 @@ def read_rows(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
         yield from enumerate((row for batch in batches for row in _python_rows(batch)), 1)
 
 
-def read_arrow_column(source: Source) -> Iterator[tuple[int, pa.Scalar]]:
+def read_arrow_column(source: Source, whole_rows: bool) -> Iterator[tuple[int, pa.Scalar]]:
+    """Yield each row's number and its text cell, or with `whole_rows` a struct of all its cells."""
     with _open_batches(source) as (_, batches):
-        cells = (cell for batch in batches for cell in _validated(batch.column(source.column)))
+        cells = (cell for batch in batches for cell in _validated(_cells(batch, source, whole_rows)))
         yield from enumerate(cells, 1)
 
 
-def read_parquet_column(source: Source, part: int, parts: int) -> Iterator[tuple[int, pa.Scalar]]:
-    """Yield one of `parts` runs of rows. Only the row groups that hold them are read."""
+def read_parquet_column(source: Source, part: int, parts: int, whole_rows: bool) -> Iterator[tuple[int, pa.Scalar]]:
+    """Yield the same for one of `parts` runs of rows. Only the row groups and columns that are needed are read."""
+    columns = None if whole_rows else [source.column]
     with _open_parquet(source) as file:
         start = file.metadata.num_rows * part // parts
         end = file.metadata.num_rows * (part + 1) // parts
@@ -77,8 +79,8 @@ def read_parquet_column(source: Source, part: int, parts: int) -> Iterator[tuple
         for group in range(file.num_row_groups):
             group_end = group_start + file.metadata.row_group(group).num_rows
             if group_start < end and group_end > start:
-                batches = file.iter_batches(_BATCH_ROWS, [group], [source.column], use_threads=False)
-                cells = (cell for batch in batches for cell in batch.column(0))
+                batches = file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
+                cells = (cell for batch in batches for cell in _cells(batch, source, whole_rows))
                 yield from islice(enumerate(cells, group_start + 1), max(start - group_start, 0), end - group_start)
             group_start = group_end
 
@@ -90,6 +92,10 @@ def python_value(cell: pa.Scalar) -> Any:
         raise undecodable_record("utf-8") from error
     except _UNCONVERTIBLE as error:
         raise BadRecord(f"it holds a value of type {cell.type} that cannot be read ({error})") from error
+
+
+def _cells(batch: pa.RecordBatch, source: Source, whole_rows: bool) -> pa.Array:
+    return batch.to_struct_array() if whole_rows else batch.column(source.column)
 
 
 def _python_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:

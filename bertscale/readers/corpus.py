@@ -3,10 +3,10 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -27,10 +27,25 @@ _MAX_SCANS = 8
 _EXAMPLE_FAULTS = 3
 
 
+class Place(NamedTuple):
+    """Where a record is. As a string it is "FILE, line N"."""
+
+    source: Source
+    byte_range: ByteRange | None
+    number: int  # of the line or row, counted from the start of the range
+
+    def __str__(self) -> str:
+        """This may read the file up to the record, so it is for the few places that a user is shown."""
+        lines_above = lines_before(self.source, self.byte_range[0]) if self.byte_range else 0
+        return self.source.place(lines_above + self.number)
+
+
 @dataclass(frozen=True)
 class Document:
     text: str  # one paragraph per line, with no blank lines
     key: bytes  # 16 bytes that depend on the text alone
+    place: Place | None = field(default=None, compare=False)
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the record's others, if asked for
 
 
 @dataclass(frozen=True)
@@ -76,12 +91,17 @@ def split(source: Source, part_bytes: int, scan_bytes: int) -> list[FilePart]:
     return [FilePart(source, part, parts) for part in range(parts)]
 
 
-def read_documents(file_parts: Sequence[FilePart], config: ReadConfig, tally: Tally) -> Iterator[Document]:
-    """Yield the documents, and count in `tally` every record that was read or dropped."""
+def read_documents(
+    file_parts: Sequence[FilePart], config: ReadConfig, tally: Tally, with_fields: bool = False
+) -> Iterator[Document]:
+    """Yield the documents, and count in `tally` every record that was read or dropped.
+
+    `with_fields` gives each document its record's other fields, for which all the columns of a table must be read.
+    """
     for file_part in file_parts:
         source = file_part.source
         try:
-            yield from _read_part(file_part, config, tally)
+            yield from _read_part(file_part, config, tally, with_fields)
         except BadFile as fault:
             if config.on_bad_record == "stop":
                 raise refusal(source.file.location, fault) from fault
@@ -90,21 +110,22 @@ def read_documents(file_parts: Sequence[FilePart], config: ReadConfig, tally: Ta
                 tally.note(f"{source.file.location} {fault}")
 
 
-def _read_part(file_part: FilePart, config: ReadConfig, tally: Tally) -> Iterator[Document]:
+def _read_part(file_part: FilePart, config: ReadConfig, tally: Tally, with_fields: bool) -> Iterator[Document]:
     source = file_part.source
     byte_range = _byte_range(file_part)
-    for number, record in _records(file_part, byte_range, config.max_record_bytes):
+    for number, record in _records(file_part, byte_range, config.max_record_bytes, with_fields):
         tally.read += 1
+        place = Place(source, byte_range, number)
         try:
-            text = _text_of(record, source, config.max_record_bytes)
-            document = None if text is None else _document(text)
+            text, fields = _text_and_fields(record, source, config.max_record_bytes, with_fields)
+            document = None if text is None else make_document(text, place, fields)
         except UnicodeEncodeError as error:  # the mark of a byte that did not decode
             if error.object is record:
-                number += record.count("\n", 0, error.start)
-            _stop_or_count(undecodable_record(source.encoding), source, byte_range, number, config, tally)
+                place = place._replace(number=number + record.count("\n", 0, error.start))
+            _stop_or_count(undecodable_record(source.encoding), place, config, tally)
             continue
         except BadRecord as fault:
-            _stop_or_count(fault, source, byte_range, number, config, tally)
+            _stop_or_count(fault, place, config, tally)
             continue
         if document is None:
             tally.dropped["not_an_article"] += 1
@@ -114,18 +135,13 @@ def _read_part(file_part: FilePart, config: ReadConfig, tally: Tally) -> Iterato
             yield document
 
 
-def _stop_or_count(
-    fault: BadRecord, source: Source, byte_range: ByteRange | None, number: int, config: ReadConfig, tally: Tally
-) -> None:
-    """Deal with a bad record at line `number` of `byte_range`, as `on_bad_record=` says."""
-    is_shown = config.on_bad_record == "stop" or len(tally.faults) < _EXAMPLE_FAULTS
-    if byte_range and is_shown:  # this reads the file from its start
-        number += lines_before(source, byte_range[0])
-    message = f"{source.place(number)}: {fault}"
+def _stop_or_count(fault: BadRecord, place: Place, config: ReadConfig, tally: Tally) -> None:
+    """Deal with a bad record as `on_bad_record=` says."""
     if config.on_bad_record == "stop":
-        raise UserError(f"{message}. To count bad records and go on, set on_bad_record=skip.") from fault
+        raise UserError(f"{place}: {fault}. To count bad records and go on, set on_bad_record=skip.") from fault
     tally.dropped["bad_record"] += 1
-    tally.note(message)
+    if len(tally.faults) < _EXAMPLE_FAULTS:  # naming a place may read the file from its start
+        tally.note(f"{place}: {fault}")
 
 
 def _starts_record(source: Source) -> StartsRecord | None:
@@ -156,18 +172,20 @@ def _byte_range(file_part: FilePart) -> ByteRange | None:
     return align(source, start, end, starts_record)
 
 
-def _records(file_part: FilePart, byte_range: ByteRange | None, limit: int) -> Iterator[tuple[int, Any]]:
+def _records(
+    file_part: FilePart, byte_range: ByteRange | None, limit: int, with_fields: bool
+) -> Iterator[tuple[int, Any]]:
     """Yield the part's records with their lines or rows, parsed as little as possible."""
     source = file_part.source
     records: Iterator[tuple[int, Any]]
     if source.format == "unreadable":
         raise BadFile(source.fault)
     if source.format == "parquet":
-        return arrow.read_parquet_column(source, file_part.part, file_part.parts)
+        return arrow.read_parquet_column(source, file_part.part, file_part.parts, with_fields)
     if source.format == "arrow":
-        records = arrow.read_arrow_column(source)
+        records = arrow.read_arrow_column(source, with_fields)
     elif source.format in ("csv", "tsv"):
-        records = _table_cells(source, limit)
+        records = _table_cells(source, limit, with_fields)
     elif source.format == "json":
         records = json_items(source, limit)
     else:
@@ -177,7 +195,7 @@ def _records(file_part: FilePart, byte_range: ByteRange | None, limit: int) -> I
     return islice(records, file_part.part, None, file_part.parts)
 
 
-def _table_cells(source: Source, limit: int) -> Iterator[tuple[int, str | BadRecord]]:
+def _table_cells(source: Source, limit: int, whole_rows: bool) -> Iterator[tuple[int, Any]]:
     table = TableReader(source, limit)
     if source.column not in table.header:
         raise BadFile(f"has a header in which the column {source.column!r} cannot be read")
@@ -186,7 +204,7 @@ def _table_cells(source: Source, limit: int) -> Iterator[tuple[int, str | BadRec
         if isinstance(cells, BadRecord):
             yield number, cells
         elif cells != table.header:  # a table of one column may repeat its header too
-            yield number, cells[index]
+            yield number, dict(zip(table.header, cells, strict=True)) if whole_rows else cells[index]
 
 
 def _text_records(source: Source, byte_range: ByteRange | None, limit: int) -> Iterator[Line]:
@@ -199,38 +217,45 @@ def _text_records(source: Source, byte_range: ByteRange | None, limit: int) -> I
     return group_lines(lines, starts_record, limit)
 
 
-def _text_of(record: Any, source: Source, limit: int) -> str | None:
-    """Return a record's text, or None for a wiki page that is not an article."""
+def _text_and_fields(record: Any, source: Source, limit: int, with_fields: bool) -> tuple[str | None, dict[str, Any]]:
+    """Return a record's text, or None for a wiki page that is not an article; and its other fields."""
+    fields = {}
     if isinstance(record, BadRecord):
         raise record
     if isinstance(record, pa.Scalar):
         record = arrow.python_value(record)
+    if with_fields and isinstance(record, dict):
+        fields = record
+        record = fields.pop(source.column)
     if isinstance(record, bytes):
         record = decode_cell(record)
     if isinstance(record, str) and (len(record) > limit or len(record.encode()) > limit):
         raise BadRecord(f"this record is larger than max_record_mb={limit / 2**20:.4g}")
     if source.format == "mediawiki":
-        return wiki.article_text(record)
+        return wiki.article_text(record), fields
     if source.format == "wikiextractor":
-        return wiki.doc_text(record)
+        return wiki.doc_text(record), fields
     if source.format in ("json", "jsonl"):
-        record = _json_text(parse_json(record), source.column)
+        value = parse_json(record)
+        record = _take_json_text(value, source.column)
+        if with_fields and isinstance(value, dict):
+            fields = value
     if not isinstance(record, str | None):
         raise BadRecord(f"it holds a value of type {type(record).__name__} where text should be")
-    return plain.plain_text(record or "", source.layout)
+    return plain.plain_text(record or "", source.layout), fields
 
 
-def _json_text(value: Any, column: str | None) -> Any:
+def _take_json_text(value: Any, column: str | None) -> Any:
     if not isinstance(value, dict):
         return value
     matches = text_columns(list(value), column)
     if len(matches) != 1:
         raise BadRecord(f"it has no field '{column or 'text'}', only: {', '.join(list(value)[:30])}")
-    return value[matches[0]]
+    return value.pop(matches[0])
 
 
-def _document(text: str) -> Document:
+def make_document(text: str, place: Place | None = None, fields: Mapping[str, Any] | None = None) -> Document:
     """White space at the ends of lines differs between formats and means nothing, so it is no part of a document."""
     lines = text.lstrip(BOM).replace("\r", "\n").split("\n")
     text = "\n".join(filter(None, map(str.strip, lines)))
-    return Document(text, hashlib.sha256(text.encode()).digest()[:16])
+    return Document(text, hashlib.sha256(text.encode()).digest()[:16], place, fields or {})

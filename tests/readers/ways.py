@@ -9,11 +9,25 @@ from bertscale.readers.inputs import find_inputs
 from bertscale.readers.records import read_records, refusing_bad_file
 
 
-def as_corpus(path, text_field=None, format="auto", encoding="auto", layout="lines", on_bad_record="stop", parts=1):
+def documents_of(
+    path,
+    text_field=None,
+    format="auto",
+    encoding="auto",
+    layout="lines",
+    on_bad_record="stop",
+    parts=1,
+    with_fields=False,
+    tally=None,
+):
     config = ReadConfig(format, layout, text_field, encoding, on_bad_record, max_record_mb=1)
     [source] = detect(find_inputs([str(path)]), config)
     file_parts = [FilePart(source, part, parts) for part in range(parts)]
-    return [document.text for document in read_documents(file_parts, config, Tally())]
+    return list(read_documents(file_parts, config, tally or Tally(), with_fields))
+
+
+def as_corpus(path, *settings, **named_settings):
+    return [document.text for document in documents_of(path, *settings, **named_settings)]
 
 
 def as_records(path, text_field=None, format="auto", encoding="auto"):
