@@ -6,17 +6,21 @@ from typing import Any
 
 import apache_beam as beam
 
-from bertscale.data.build import stages
 from bertscale.data.build.job import ShardingJob, TokenizeTask
+from bertscale.data.build.stages.finish import finish
+from bertscale.data.build.stages.plan import plan
+from bertscale.data.build.stages.regroup import regroup
+from bertscale.data.build.stages.tokenize import tokenize
+from bertscale.data.build.stages.write import write_bucket
 from bertscale.errors import UserError
 from bertscale.pipelines import workers
 
 _STAGES: dict[str, Callable[..., list[Any]]] = {
-    "Tokenize": stages.tokenize,
-    "Plan": stages.plan,
-    "Regroup": stages.regroup,
-    "Write": stages.write_bucket,
-    "Manifest": stages.finish,
+    "Tokenize": tokenize,
+    "Plan": plan,
+    "Regroup": regroup,
+    "Write": write_bucket,
+    "Manifest": finish,
 }
 
 

@@ -81,7 +81,7 @@ def test_unfinished_work_on_other_settings_or_text_is_not_mixed_in(tmp_path, wor
         "output": tmp_path / "out",
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bertscale.data.build.stages.write_manifest", lambda *arguments: None)
+        patch.setattr("bertscale.data.build.stages.finish.write_manifest", lambda *arguments: None)
         with pytest.raises(UserError, match="unfinished"):
             api.shard(*words, *[earlier] * ("=" in earlier), **settings)
     if " " in earlier:

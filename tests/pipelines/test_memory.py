@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 
 from bertscale import api
-from bertscale.data.build import stages
+from bertscale.data.build.stages import finish, plan, regroup, tokenize
+from bertscale.data.build.stages import write as writing_stage
 from bertscale.data.shards import write_shard
 from tests.text.corpora import documents, jsonl, write
 
@@ -34,7 +35,7 @@ def peak_of(function, *arguments, **settings):
 def test_each_stage_holds_as_much_for_ten_times_the_corpus(tmp_path, words, corpora, monkeypatch):
     monkeypatch.setattr("bertscale.data.build.job._MAX_SPILL_TOKENS", 30_000)
     monkeypatch.setattr("bertscale.data.build.job._MIN_TASK_BYTES", 1 << 30)
-    monkeypatch.setattr("bertscale.data.build.stages._BATCH_CHARS", 100_000)
+    monkeypatch.setattr("bertscale.data.build.stages.tokenize._BATCH_CHARS", 100_000)
     monkeypatch.setattr("bertscale.readers.source._BUFFER_BYTES", 1 << 16)
     peaks, held_by_arrow = [], []
 
@@ -52,16 +53,16 @@ def test_each_stage_holds_as_much_for_ten_times_the_corpus(tmp_path, words, corp
             return peak_of(work) + max(held_by_arrow) - before
 
         def write_buckets():
-            for _, group in stages.plan(job, [task.name for task in tasks]):
-                for _, bucket in stages.regroup(job, [group]):
-                    receipts.extend(receipt for _, receipt in stages.write_bucket(job, [bucket]))
+            for _, group in plan.plan(job, [task.name for task in tasks]):
+                for _, bucket in regroup.regroup(job, [group]):
+                    receipts.extend(receipt for _, receipt in writing_stage.write_bucket(job, [bucket]))
 
         receipts = []
-        peaks.append([measured(lambda: stages.tokenize(job, tasks)), measured(write_buckets)])
-        stages.finish(job, receipts)
+        peaks.append([measured(lambda: tokenize.tokenize(job, tasks)), measured(write_buckets)])
+        finish.finish(job, receipts)
 
-    monkeypatch.setattr(stages, "tokenize_documents", noting_arrow(stages.tokenize_documents))
-    monkeypatch.setattr(stages, "write_shard", noting_arrow(write_shard))
+    monkeypatch.setattr(tokenize, "tokenize_documents", noting_arrow(tokenize.tokenize_documents))
+    monkeypatch.setattr(writing_stage, "write_shard", noting_arrow(write_shard))
     monkeypatch.setattr("bertscale.pipelines.shard_corpus._run", run_without_beam)
     for run, corpus in enumerate([corpora[0], *corpora]):  # the first run also pays for late imports
         api.shard(*words, "dupe_factor=1", "shard_tokens=50000", input=corpus, output=tmp_path / str(run))

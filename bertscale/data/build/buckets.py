@@ -26,6 +26,10 @@ class KeyRange:
     high: int
 
 
+BucketGroup = tuple[KeyRange, ...]
+BucketInput = tuple[KeyRange, str]  # a bucket, and the file that lists the spills which hold its documents
+
+
 def plan_buckets(lowest_keys: list[int], tokens: int, holdout: float, shard_tokens: int) -> list[KeyRange]:
     """Return the buckets in the order of their keys. `lowest_keys` are distinct and ascending."""
     documents = _estimate_documents(lowest_keys)

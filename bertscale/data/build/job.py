@@ -16,6 +16,7 @@ from bertscale.data.build.versions import installed_versions
 from bertscale.readers.corpus import FilePart, split, text_bytes
 from bertscale.readers.source import Source
 
+ONE_KEY = 0  # the references that a stage returns under this key all go to one call of the next
 FAN_OUT = 1000  # the most readers of one scratch file
 _MIN_TASK_BYTES = 1 << 21
 _MAX_TASK_BYTES = 1 << 28

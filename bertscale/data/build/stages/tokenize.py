@@ -1,0 +1,92 @@
+"""The first stage, which turns files into spills of tokenized documents."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from bertscale import storage
+from bertscale.data.build.buckets import SAMPLE_KEYS
+from bertscale.data.build.documents import longest_sentence, tokenize_documents
+from bertscale.data.build.held_out import LowestKeys
+from bertscale.data.build.job import ONE_KEY, ShardingJob, TokenizeTask
+from bertscale.data.build.spills import column_sum, write_spills
+from bertscale.data.build.thread_tokenizer import tokenizer_and_encoder
+from bertscale.data.build.versions import check_worker_versions
+from bertscale.readers.corpus import Document, Tally, read_documents
+
+_BATCH_CHARS = 2_000_000  # of text tokenized at once
+
+
+def tokenize(job: ShardingJob, tasks: Iterable[TokenizeTask]) -> list[tuple[int, str]]:
+    """Read and tokenize the tasks' documents, and write them to spills."""
+    check_worker_versions(job.versions)
+    names = []
+    for task in tasks:
+        if not _is_tokenized(job, task):
+            _tokenize_task(job, task)
+        names.append(task.name)
+    return [(ONE_KEY, name) for name in names]
+
+
+def _is_tokenized(job: ShardingJob, task: TokenizeTask) -> bool:
+    """A task that skipped bad records is not done for a job that must stop at them."""
+    receipt = job.receipt_path(task.name)
+    if not storage.exists(receipt):
+        return False
+    return job.config.on_bad_record == "skip" or not storage.read_json(receipt)["faults"]
+
+
+def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
+    config = job.config
+    tokenizer, encoder = tokenizer_and_encoder(job)
+    longest = longest_sentence(config.max_length, config.pair_task)
+    tally = Tally()
+    totals = Counter[str]()
+    lowest_keys = np.zeros(0, np.uint64)
+    file_keys = LowestKeys()
+
+    def read() -> Iterator[Document]:
+        for piece in task.pieces:
+            yield from file_keys.watch(piece.source.file.location, read_documents([piece], config, tally))
+
+    def tables() -> Iterator[pa.Table]:
+        nonlocal lowest_keys
+        for documents in _batches(read()):
+            table = tokenize_documents(documents, tokenizer, encoder, config.language, longest)
+            tally.dropped["empty"] += len(documents) - len(table)
+            is_pairable = table["sentences"].combine_chunks().value_lengths().to_numpy() > 1
+            totals["tokens"] += column_sum(table, "tokens")
+            totals["pairable"] += int(table["tokens"].to_numpy()[is_pairable].sum())
+            if config.pair_task == "sop":
+                tally.dropped["one_sentence"] += int(np.count_nonzero(~is_pairable))
+                table = table.filter(is_pairable)
+            lowest_keys = np.union1d(lowest_keys, table["key"].to_numpy())[:SAMPLE_KEYS]
+            yield table
+
+    spills = write_spills(tables(), f"{job.scratch}/spills/{task.name}", job.spill_tokens)
+    totals.update(read=tally.read, damaged_files=tally.damaged_files)
+    receipt = {
+        "totals": totals,
+        "dropped": tally.dropped,
+        "faults": tally.faults,
+        "lowest": lowest_keys.tolist(),
+        "lowest_by_file": file_keys.by_file,
+        "spills": spills,
+    }
+    storage.write_json(job.receipt_path(task.name), receipt)
+
+
+def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    batch = []
+    size = 0
+    for document in documents:
+        batch.append(document)
+        size += len(document.text) + 100  # a very short document still takes memory
+        if size >= _BATCH_CHARS:
+            yield batch
+            batch = []
+            size = 0
+    if batch:
+        yield batch
