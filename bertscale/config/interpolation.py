@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
@@ -16,6 +16,16 @@ from bertscale.errors import UserError
 
 def resolve(settings: Mapping[str, Setting]) -> dict[str, Setting]:
     """Return the settings with each interpolation replaced. One that waits for a missing value is left as it is."""
+    doubtful = {key: setting for key, setting in settings.items() if setting.may_be_text and setting.is_interpolation}
+    settled = {**settings, **{key: dataclasses.replace(setting, is_literal=True) for key, setting in doubtful.items()}}
+    for key, setting in doubtful.items():
+        with suppress(UserError):
+            _resolve(settled | {key: setting})
+            settled[key] = setting
+    return _resolve(settled)
+
+
+def _resolve(settings: Mapping[str, Setting]) -> dict[str, Setting]:
     written = nest({key: as_written(setting) for key, setting in settings.items()})
     resolved = dict(settings)
     is_incomplete = any(setting.is_missing for setting in settings.values())

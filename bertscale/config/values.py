@@ -25,6 +25,7 @@ MISSING = "???"
 _LIST_ITEM = re.compile(r"""\s*"[^"]*"|\s*'[^']*'|[^,]+""")
 _QUOTED = re.compile(r"""(["'])(?P<text>(?:(?!\1).)*)\1""")
 _SCIENTIFIC_NOTATION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)e[-+]?\d{1,2}", re.IGNORECASE)
+_RESOLVER = re.compile(r"\$\{[^{}]*:")  # as in ${oc.env:HOME}
 _YAML_NULL = "tag:yaml.org,2002:null"
 _DEEPEST_KEY = 16  # an alias can make a section hold itself
 _UNTYPED = ValueType(Any)
@@ -36,6 +37,7 @@ class Setting:
     value: Any
     is_literal: bool = True  # otherwise `${...}` in it is an interpolation, and `???` asks for a value
     place: str | None = None  # the line of a user's file that holds it
+    may_be_text: bool = False  # if it cannot be interpolated, it is taken as it is
 
     @property
     def is_missing(self) -> bool:
@@ -91,7 +93,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_word(schema: type, word: Word) -> list[Setting]:
-    """Read a word of a command line. Only a setting that is not text may be an interpolation."""
+    """Read a word of a command line."""
     kind = type_of(schema, word.key)
     if kind is not None and TextKind.PROSE in kind.members:
         return [Setting(word.key, word.text)]
@@ -101,7 +103,14 @@ def from_word(schema: type, word: Word) -> list[Setting]:
         return [Setting(word.key, word.text)]
     if kind.has_open_keys or kind.is_untyped:
         return _from_yaml_word(schema, word)
-    return [Setting(word.key, _parse_text(word.text, kind), is_literal=kind.is_text)]
+    is_literal = kind.is_text and not _may_interpolate(word.text, kind)
+    return [Setting(word.key, _parse_text(word.text, kind), is_literal, may_be_text=kind.is_text)]
+
+
+def _may_interpolate(text: str, kind: ValueType) -> bool:
+    """A typed path or name may refer to other settings, and only a path may read the environment too."""
+    is_name = TextKind.NAME in (kind.item or kind).members
+    return "${" in text and not (is_name and _RESOLVER.search(text))
 
 
 def from_python(schema: type, key: str, value: Any) -> list[Setting]:

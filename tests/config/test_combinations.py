@@ -26,7 +26,7 @@ def settings(combination):
         ("seeds=[1,2],[3]", [[1, 2], [3]]),
         ("seeds=[1,2]", [[1, 2]]),
         ("task=glob(s*,exclude=squad*)", ["sst2", "stsb"]),
-        ("data=007,a b/x=1,é,${oc.env:HOME}", ["007", "a b/x=1", "é", "${oc.env:HOME}"]),
+        ("data=007,a b/x=1,é,${5}", ["007", "a b/x=1", "é", "${5}"]),
         ("data='a,b',it's,Bob's", ["a,b", "it's", "Bob's"]),
         ("label_field=no,null", ["no", None]),
     ],

@@ -33,7 +33,15 @@ def test_a_text_to_predict_on_arrives_as_it_was_given(text):
         assert (config.text, config.pair) == (text, f"It costs {text}")
 
 
-@pytest.mark.parametrize("text", PIECES, ids=ascii)
+def test_a_typed_path_or_name_refers_to_settings_as_in_release_1(monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    words = ["data=${oc.env:SCRATCH}/shards", "output=runs/${seed}", "seed=3", "wandb.name=of ${output}"]
+    config = train(*words, "init=${sead}", "wandb.project=${oc.env:SCRATCH}")
+    assert (config.data, config.output, config.wandb.name) == ("/scratch/shards", "runs/3", "of runs/3")
+    assert (config.init, config.wandb.project) == ("${sead}", "${oc.env:SCRATCH}")
+
+
+@pytest.mark.parametrize("text", [text for text in PIECES if text not in ("${oc.env:HOME}", "${seed}")], ids=ascii)
 def test_a_path_arrives_as_it_was_typed(text):
     path = f"/data/{text}"
     config = compose(ShardConfig, "shard", [f"input={path}", f"output={path}", "tokenizer=t"])
@@ -64,7 +72,7 @@ def test_text_comes_back_unchanged_from_a_saved_run_and_from_cfg_job(tmp_path):
 @pytest.mark.parametrize("text", ["${oc.env:HOME}", "???", "a\\${b}\\"])
 def test_a_file_may_refer_to_a_text_without_waking_it(tmp_path, text):
     (tmp_path / "own.yaml").write_text("wandb:\n  name: on ${data}\n")
-    assert train(f"config={tmp_path / 'own.yaml'}", f"data={text}", "output=o").wandb.name == f"on {text}"
+    assert train(f"config={tmp_path / 'own.yaml'}", "output=o", data=text).wandb.name == f"on {text}"
 
 
 def test_what_is_not_text_may_be_an_interpolation_and_a_path_may_start_at_home(monkeypatch):
