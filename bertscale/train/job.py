@@ -125,8 +125,19 @@ class Job:
             step -= phase.steps
         raise IndexError(step)
 
+    def phase_at(self, step: int) -> Phase:
+        return self.phases[self.locate(step).phase]
+
+    def ends_phase(self, step: int) -> bool:
+        return self.locate(step).step_in_phase + 1 == self.phase_at(step).steps
+
+    def lr_at(self, step: int, warmup_steps: int, settings: StepConfig) -> float:
+        """`warmup_steps` are those that the step's phase began with."""
+        phase = self.phase_at(step)
+        return phase.lr * phase.lr_schedule(warmup_steps, settings).lr_factor(self.locate(step).step_in_phase)
+
     def encoder_config_at(self, step: int) -> EncoderConfig:
-        return self.phases[self.locate(step).phase].encoder_config or self.encoder_config
+        return self.phase_at(step).encoder_config or self.encoder_config
 
     def config_writer(self, step: int) -> Callable[[Path], None]:
         """Return a function that writes all of a model folder but its weights, for the model of this step."""

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError
@@ -22,6 +22,7 @@ from bertscale.runtime.watchdog import Watchdog, excused
 from bertscale.streams import lossy_output
 from bertscale.train import budget, divergence
 from bertscale.train.checkpoint import history, restoring, resuming, run_folder, store
+from bertscale.train.checkpoint.identity import check_ranks_agree
 from bertscale.train.checkpoint.mirror import Mirror, opened_mirror
 from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
 from bertscale.train.estimates.set_usage import describe_mixtures
@@ -46,6 +47,12 @@ class Outcome:
         return f"{self.model}: {self.steps:,} steps{scores}"
 
 
+class _Start(NamedTuple):
+    job: Job  # with its steps, if it was given hours
+    progress: Progress
+    checkpoint: store.Checkpoint | None
+
+
 @dataclass(frozen=True)
 class Launch:
     """A launch is this process's place in a cluster. It can run several `Job`s in turn."""
@@ -57,35 +64,42 @@ class Launch:
     def run(self, job: Job, config: LoopConfig) -> Outcome:
         """Train, or resume, in `config.output`. Every rank calls this."""
         cluster = self.cluster
-        resuming.check_ranks_agree(job, config, cluster)
+        check_ranks_agree(job, config, cluster)
         if config.checkpoint.keep_best and not any(phase.evaluate for phase in job.phases):
             raise UserError("checkpoint.keep_best=true needs validation examples, and train.eval_examples above 0.")
         with (
             run_folder.claim(config.output, cluster, config.faults.timeout, bool(config.checkpoint.mirror)) as run,
             opened_mirror(run, config.checkpoint.mirror, cluster) as mirror,
         ):
-            fresh = Progress()
-            pace = None
-            if job.hours is not None:
-                # The run keeps the micro-batch that was timed.
-                fresh = Progress(micro_batch_sizes=choose_micro_batch_sizes(job, config, cluster, {}).automatic)
-                pace = budget.find_pace(job.hours, run, cluster, functools.partial(self._trial, job, config, fresh))
-                job = budget.fit_to_hours(job, job.hours, pace)
-            checkpoint = restoring.read_on_rank_zero(cluster, lambda: resuming.resume_point(run, job, config, mirror))
-            resumed = checkpoint.progress if checkpoint else None
-            if pace is not None:  # only now: a command that is refused was timed with the wrong settings
-                cluster.on_rank_zero(lambda: budget.store_pace(run, pace))
-            if resumed and divergence.has_diverged(resumed, job, config):
-                raise divergence.high_loss_error(resumed, job, config)
-            for table in describe_mixtures(job):
-                logger.info(table)
-            self._warn_of_waste(job)
-            start = history.brought_up_to_date(resumed or fresh, cluster.on_rank_zero(lambda: history.read(run)))
-            progress = self._train(job, config, run, start, checkpoint, mirror)
-        return Outcome(run / "model", progress.step, progress.evaluation)
+            start = self._find_start(job, config, run, mirror)
+            self._describe(start.job)
+            end = self._train(start, config, run, mirror)
+        return Outcome(run / "model", end.step, end.evaluation)
 
-    def _warn_of_waste(self, job: Job) -> None:
-        """Fine-tuning is short, and its small batches are chosen for the result."""
+    def _find_start(self, job: Job, config: LoopConfig, run: Path, mirror: Mirror | None) -> _Start:
+        """Turn any budget in hours into steps, and read the checkpoint to go on from. Refuse a run that cannot."""
+        cluster = self.cluster
+        progress = Progress()
+        pace = None
+        if job.hours is not None:
+            # The run keeps the micro-batch that was timed.
+            progress = Progress(micro_batch_sizes=choose_micro_batch_sizes(job, config, cluster, {}).automatic)
+            pace = budget.find_pace(job.hours, run, cluster, functools.partial(self._trial, job, config, progress))
+            job = budget.fit_to_hours(job, job.hours, pace)
+        checkpoint = restoring.read_on_rank_zero(cluster, lambda: resuming.resume_point(run, job, config, mirror))
+        if pace is not None:  # only now: a command that is refused was timed with the wrong settings
+            cluster.on_rank_zero(lambda: budget.store_pace(run, pace))
+        if checkpoint:
+            progress = checkpoint.progress
+            if divergence.has_diverged(progress, job, config):
+                raise divergence.high_loss_error(progress, job, config)
+        rewinds = cluster.on_rank_zero(lambda: history.read(run))
+        return _Start(job, history.brought_up_to_date(progress, rewinds), checkpoint)
+
+    def _describe(self, job: Job) -> None:
+        """Show the mixtures, and warn of waste. Fine-tuning is short, and its small batches are chosen on purpose."""
+        for table in describe_mixtures(job):
+            logger.info(table)
         if job.kind == "finetune":
             return
         on_gpu = self.cluster.device.type == "cuda"
@@ -95,30 +109,23 @@ class Launch:
 
     # DeepSpeed takes seconds to import, so these methods load it only after all that can be refused has been.
 
-    def _train(
-        self,
-        job: Job,
-        config: LoopConfig,
-        run: Path,
-        start: Progress,
-        checkpoint: store.Checkpoint | None,
-        mirror: Mirror | None,
-    ) -> Progress:
+    def _train(self, start: _Start, config: LoopConfig, run: Path, mirror: Mirror | None) -> Progress:
         from bertscale.train.checkpoint.keeping import Keeper
         from bertscale.train.loop import Loop
         from bertscale.train.setup import prepared
 
         cluster = self.cluster
-        with prepared(job, config, cluster, start, checkpoint) as setup, ExitStack() as stack:
-            logger.info(f"{setup} Resuming from step {start.step:,}." if checkpoint else str(setup))
+        job, progress, checkpoint = start
+        with prepared(job, config, cluster, progress, checkpoint) as setup, ExitStack() as stack:
+            logger.info(f"{setup} Resuming from step {progress.step:,}." if checkpoint else str(setup))
             monitor = None
             if cluster.is_rank_zero:
-                monitor = stack.enter_context(_monitor(job, config, run, job.facts | setup.facts(), start.step))
+                monitor = stack.enter_context(_monitor(job, config, run, job.facts | setup.facts(), progress.step))
             with self.stop.deferred(), self.watchdog.expecting_heartbeats() as heartbeat:
                 keeper = stack.enter_context(closing(Keeper(run, job, config, setup.engine, heartbeat)))
-                keeper.begin(start, has_checkpoint=checkpoint is not None, mirror=mirror)
+                keeper.begin(progress, has_checkpoint=checkpoint is not None, mirror=mirror)
                 with keeper.flushing():
-                    end = Loop(setup, config, keeper, start, monitor, self.stop, heartbeat).train()
+                    end = Loop(setup, config, keeper, progress, monitor, self.stop, heartbeat).train()
             cluster.on_rank_zero(lambda: store.copy_model(store.checkpoint_folder(run, end.step), run / "model"))
             # The others wait for this, or a launcher might take rank 0 for a straggler.
             cluster.on_rank_zero(lambda: _finish(monitor, run / "model"))

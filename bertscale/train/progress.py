@@ -1,12 +1,9 @@
-"""What a run remembers besides its tensors. Only the loop advances it."""
+"""What a run remembers besides its tensors. Only the loop advances it, by `bookkeeping`."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from bertscale.train import metrics
 from bertscale.train.loss_watch import LossWatch
-from bertscale.train.metrics import StepResult
 
 
 @dataclass(frozen=True)
@@ -38,26 +35,3 @@ class Progress:
         fields = dict(stored)
         fields["loss_watch"] = LossWatch(**stored.get("loss_watch", {}))
         return cls(**fields)
-
-    def in_new_phase(self, warmup_steps: int) -> Self:
-        """The step before the last phase's decay stays, since that phase may be rewound to its end and made longer."""
-        return dataclasses.replace(
-            self,
-            warmup_steps=warmup_steps,
-            before_decay=None,
-            milestones=[*self.milestones, self.before_decay] if self.before_decay else self.milestones,
-            loss_watch=self.loss_watch.in_new_phase(),
-        )
-
-    def after(self, result: StepResult, batch_size: int) -> Self:
-        """Count a step. A loss that is not finite stays out of the sums, or it would hide the other steps' losses."""
-        tokens_by_set = {name: self.tokens_by_set.get(name, 0) + count for name, count in result.tokens_by_set.items()}
-        return dataclasses.replace(
-            self,
-            step=self.step + 1,
-            skipped_steps=self.skipped_steps + (0 if result.applied else 1),
-            tokens=self.tokens + result.tokens,
-            tokens_by_set=self.tokens_by_set | tokens_by_set,
-            examples=self.examples + batch_size,
-            unlogged=metrics.add(self.unlogged, result.sums) if result.has_finite_loss else self.unlogged,
-        )

@@ -22,7 +22,8 @@ from bertscale.pretrain.check.training import TrainingChecks
 from bertscale.pretrain.draft import draft_job
 from bertscale.runtime import faults, hardware
 from bertscale.runtime.cluster import Cluster
-from bertscale.train.checkpoint import resuming, run_folder
+from bertscale.train.checkpoint import run_folder
+from bertscale.train.checkpoint.identity import check_ranks_agree
 from bertscale.train.estimates.sizing import batch_warnings
 from bertscale.train.job import Job
 from bertscale.train.launch import launched
@@ -35,7 +36,7 @@ def check(config: CheckConfig) -> CheckReport:
         cluster = launch.cluster
         device = cluster.device
         job = cluster.on_every_rank(lambda: stack.enter_context(draft_job(config)))
-        resuming.check_ranks_agree(job, config, cluster)
+        check_ranks_agree(job, config, cluster)
         precision = cluster.agree_on_precision(config.train.precision)
         memory = min(cluster.gather(hardware.usable_memory(device)))
         nodes = len(set(cluster.gather(socket.gethostname())))

@@ -1,0 +1,74 @@
+"""How a step and an evaluation change a run's `Progress`. These are pure functions, so all ranks come to the same."""
+
+import math
+from dataclasses import replace
+
+from bertscale.config.loop import LoopConfig
+from bertscale.train import metrics
+from bertscale.train.job import Job, loss_weights
+from bertscale.train.metrics import StepResult
+from bertscale.train.progress import Progress
+
+
+def before_step(progress: Progress, job: Job) -> Progress:
+    """Begin a phase, if the next step is its first.
+
+    The step before the last phase's decay stays, since that phase may be rewound to its end and made longer.
+    """
+    position = job.locate(progress.step + 1)
+    if position.step_in_phase > 0:
+        return progress
+    phase = job.phases[position.phase]
+    return replace(
+        progress,
+        warmup_steps=round(phase.warmup * phase.steps),
+        before_decay=None,
+        milestones=[*progress.milestones, progress.before_decay] if progress.before_decay else progress.milestones,
+        loss_watch=progress.loss_watch.in_new_phase(),
+    )
+
+
+def after_step(progress: Progress, result: StepResult, job: Job, config: LoopConfig, last_checkpoint: int) -> Progress:
+    """Count the step, mark it if it is to be kept, and show its loss to the watch."""
+    position = job.locate(progress.step + 1)
+    batch_size = len(job.phases[position.phase].batches.positions(position.step_in_phase))
+    progress = _counting(progress, result, batch_size)
+    progress = _marking_kept_step(progress, job, config)
+    loss = metrics.means(result.sums, loss_weights(job.objectives))["loss"]
+    watch = progress.loss_watch.after(loss, last_checkpoint, batch_size, is_finetuning=job.kind == "finetune")
+    return replace(progress, loss_watch=watch)
+
+
+def noting_best(progress: Progress, job: Job, keep_best: bool) -> Progress:
+    """Compare the latest evaluation with the best. Each phase has validation data of its own, and starts afresh."""
+    if not keep_best:
+        return replace(progress, best_step=None, best_loss=None)
+    to_beat = math.inf
+    if progress.best_loss is not None and job.locate(progress.best_step or 0).phase == job.locate(progress.step).phase:
+        to_beat = progress.best_loss
+    loss = progress.evaluation.get("loss", math.inf)
+    return replace(progress, best_step=progress.step, best_loss=loss) if loss < to_beat else progress
+
+
+def _counting(progress: Progress, result: StepResult, batch_size: int) -> Progress:
+    """A loss that is not finite stays out of the sums, or it would hide the other steps' losses."""
+    tokens_by_set = {name: progress.tokens_by_set.get(name, 0) + count for name, count in result.tokens_by_set.items()}
+    return replace(
+        progress,
+        step=progress.step + 1,
+        skipped_steps=progress.skipped_steps + (0 if result.applied else 1),
+        tokens=progress.tokens + result.tokens,
+        tokens_by_set=progress.tokens_by_set | tokens_by_set,
+        examples=progress.examples + batch_size,
+        unlogged=metrics.add(progress.unlogged, result.sums) if result.has_finite_loss else progress.unlogged,
+    )
+
+
+def _marking_kept_step(progress: Progress, job: Job, config: LoopConfig) -> Progress:
+    step = progress.step
+    schedule = job.phase_at(step).lr_schedule(progress.warmup_steps, config.train)
+    if schedule.ends_stable_stretch(job.locate(step).step_in_phase):
+        progress = replace(progress, before_decay=step)
+    if config.checkpoint.keep_every and step % config.checkpoint.keep_every == 0:
+        progress = replace(progress, milestones=[*progress.milestones, step])
+    return progress
