@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import re
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -18,6 +17,8 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from bertscale import storage
 from bertscale.errors import UserError
 from bertscale.hub import find_file
+from bertscale.text import added_words
+from bertscale.text.word_edges import WordEdges, find_word_edges
 
 log = logging.getLogger(__name__)
 
@@ -73,29 +74,11 @@ class Tokenizer:
 
     def word_starts(self, ids: np.ndarray) -> np.ndarray:
         """Say for each token of a text whether it begins a word rather than continues one."""
-        starts_word, ends_word = self._word_edges
-        starts = starts_word[ids]
-        starts[:1] = True
-        if ends_word is not None:
-            starts[1:] |= ends_word[ids[:-1]]
-        return starts
+        return self._word_edges.word_starts(ids)
 
     @cached_property
-    def _word_edges(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """Say for each id whether a word always starts with it and, where no prefix tells, whether one ends."""
-        prefix = getattr(self.backend.model, "continuing_subword_prefix", None)
-        if prefix:
-            return np.array([not token.startswith(prefix) or token == prefix for token in self.tokens]), None
-        # Byte-level BPE and SentencePiece keep the space before a word, but no space separates one from punctuation.
-        added = self.backend.get_added_tokens_decoder()
-        starts = np.zeros(self.size, bool)
-        ends = np.zeros(self.size, bool)
-        for index, token in enumerate(self.tokens):
-            text = self.backend.decode([index], skip_special_tokens=False) or " "
-            is_part_of_ideograph = text[0] == "\ufffd" and token[0] in "äåæçèé"  # their first bytes in UTF-8
-            starts[index] = index in added or token[0] == "▁" or _stands_alone(text[0]) or is_part_of_ideograph
-            ends[index] = index in added or (_stands_alone(text[-1]) and text[-1] != " ")
-        return starts, ends
+    def _word_edges(self) -> WordEdges:
+        return find_word_edges(self.backend, self.tokens)
 
     @property
     def is_bert(self) -> bool:
@@ -132,20 +115,15 @@ class Tokenizer:
 
     def pieces(self, word: str) -> list[int]:
         """Return the ids of a word in running text, where byte-level BPE spells it with the space before it."""
-        return self.backend.encode(f" {word}", add_special_tokens=False).ids
+        return added_words.pieces(self.backend, word)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Decode with special tokens, and with the space that an added token took in when the text was read."""
-        spaced = list(ids[:1])
-        for token_id in ids[1:]:
-            if token_id in self._taking_space:
-                spaced += self.pieces("")
-            spaced.append(token_id)
-        return self.backend.decode(spaced, skip_special_tokens=False)
+        """Decode with special tokens."""
+        return added_words.decode(self.backend, ids)
 
-    @cached_property
-    def _taking_space(self) -> set[int]:
-        return {index for index, token in self.backend.get_added_tokens_decoder().items() if token.lstrip}
+    def with_words(self, words: Sequence[str]) -> "Tokenizer":
+        """Return a copy in which each of `words` is one token where it stands alone. Known words keep their ids."""
+        return replace(self, backend=added_words.add_words(self.backend, words, self.unk_id))
 
     @property
     def has_segments(self) -> bool:
@@ -157,23 +135,6 @@ class Tokenizer:
             return self
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         _frame_as_bert(backend, self.cls_id, self.sep_id)
-        return replace(self, backend=backend)
-
-    def with_words(self, words: Sequence[str]) -> "Tokenizer":
-        """Return a copy in which each of `words` is one token where it stands alone. Known words keep their ids."""
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        if words and backend.get_vocab_size() != self.size:
-            raise UserError("This tokenizer's ids have gaps, so a new token would take an id that is in use.")
-        new: dict[str, str] = {}
-        for word in words:
-            form = backend.normalizer.normalize_str(word).strip() if backend.normalizer else word
-            if len(word.split()) != 1 or not form:
-                raise UserError(f"{word!r} is not one word, so it cannot be one token.")
-            ids = self.pieces(word)
-            if (len(ids) > 1 or ids == [self.unk_id]) and backend.token_to_id(word) is None:
-                new.setdefault(form, word)
-        takes_space = not isinstance(backend.model, models.WordPiece)
-        backend.add_tokens([AddedToken(w, single_word=True, lstrip=takes_space, normalized=True) for w in new.values()])
         return replace(self, backend=backend)
 
     def files(self, max_length: int = 512) -> dict[str, bytes]:
@@ -200,19 +161,13 @@ class Tokenizer:
             (folder / name).write_bytes(data)
 
 
-def _stands_alone(character: str) -> bool:
-    """As in BERT's tokenizer, white space, a punctuation mark or an ideograph is no part of a longer word."""
-    is_in_word = unicodedata.category(character)[0] in "LMN" or character == "\ufffd"  # some bytes of a character
-    return not is_in_word or "\u4e00" <= character <= "\u9fff"
-
-
 def wordpiece(tokens: Sequence[str], config: Mapping[str, Any]) -> Tokenizer:
     """Build BERT's tokenizer over `tokens`, with settings as tokenizer_config.json spells them."""
     backend = tokenizers.Tokenizer(models.WordPiece({token: index for index, token in enumerate(tokens)}))
     backend.normalizer = normalizers.BertNormalizer()
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
-    tokenizer = _configure(backend, config)
+    tokenizer = from_backend(backend, config)
     backend.model.unk_token = tokenizer.tokens[tokenizer.unk_id]
     return tokenizer
 
@@ -245,7 +200,7 @@ def _load(main: Path, find: Callable[[str], Path | None]) -> Tokenizer:
 
     config = read("tokenizer_config.json")
     if main.suffix == ".json":
-        return _configure(tokenizers.Tokenizer.from_str(main.read_text(encoding="utf-8-sig")), config)
+        return from_backend(tokenizers.Tokenizer.from_str(main.read_text(encoding="utf-8-sig")), config)
     tokens = _read_vocab(main)
     if "do_lower_case" not in config and sum(token.istitle() for token in tokens) > len(tokens) / 20:
         remedy = 'To keep case, put a tokenizer_config.json with {"do_lower_case": false} beside it.'
@@ -265,7 +220,8 @@ def _read_vocab(path: Path) -> list[str]:
     return tokens
 
 
-def _configure(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> Tokenizer:
+def from_backend(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> Tokenizer:
+    """Finish `backend` with settings as tokenizer_config.json spells them, and find its special tokens."""
     backend.no_padding()
     backend.no_truncation()
     if isinstance(backend.model, models.BPE):
