@@ -38,7 +38,7 @@ def shard_corpus(config: ShardConfig) -> str:
     files = find_inputs(config.input, outputs=[config.output, scratch_folder(config)])
     sources = detect(files, config)
     tokenizer = load_tokenizer(config.tokenizer)
-    job, tasks = plan_job(config, sources, tokenizer.fingerprint)
+    job, tasks = plan_job(config, sources, tokenizer.fingerprint, config.cleaning())
     with claim(job, files) as is_finished:
         if is_finished:
             logger.info(f"{config.output} already holds these shards.")

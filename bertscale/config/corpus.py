@@ -96,6 +96,7 @@ class ShardConfig(ReadConfig):
     short_rate: Fraction
     language: Text
     dedupe: bool
+    filters: list[Name]
     seed: Annotated[NonNegativeInt, Le(2**64 - 1)]
     shard_tokens: Annotated[Count, Le(200_000_000)]
     workers: Annotated[Count, Le(4096)] | None
@@ -123,6 +124,10 @@ class ShardConfig(ReadConfig):
             "shard_tokens",
         )
         return {name: getattr(self, name) for name in names}
+
+    def cleaning(self) -> dict[str, object]:
+        """Return the settings of the filters that are on."""
+        return {"filters": self.filters} if self.filters else {}
 
 
 @dataclass(frozen=True)

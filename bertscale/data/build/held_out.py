@@ -4,7 +4,8 @@ The manifest does not record them, since it must not depend on how the documents
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from bertscale import storage
 from bertscale.data.build.buckets import KeyRange
@@ -23,15 +24,11 @@ class LowestKeys:
     def __init__(self) -> None:
         self.by_file: dict[str, int] = {}
 
-    def watch(self, location: str, documents: Iterable[Document]) -> Iterator[Document]:
-        """Pass on the documents of a file, or of a part of one."""
-        lowest = None
-        for document in documents:
-            if lowest is None or document.key < lowest:
-                lowest = document.key
-            yield document
-        if lowest is not None:
-            self.update({location: int.from_bytes(lowest[:8])})
+    def add(self, documents: Iterable[Document]) -> None:
+        for source, of_file in groupby(documents, lambda document: document.place and document.place.source):
+            if source:
+                lowest = min(document.key for document in of_file)
+                self.update({source.file.location: int.from_bytes(lowest[:8])})
 
     def update(self, by_file: dict[str, int]) -> None:
         for location, key in by_file.items():

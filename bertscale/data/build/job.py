@@ -36,6 +36,11 @@ class ShardingJob:
     spill_tokens: int
     fan_out: int
     versions: dict[str, str]  # of the libraries, where the job was started
+    cleaning: dict[str, Any]  # all that decides what the filters do; it is empty where they are off
+
+    def recipe(self) -> dict[str, Any]:
+        """Return what, with the documents and the tokenizer, decides every byte of the shards."""
+        return self.config.recipe() | self.cleaning
 
     def receipt_path(self, task_name: str) -> str:
         """Name the file that a tokenizing task writes when it is done."""
@@ -63,7 +68,7 @@ def scratch_folder(config: ShardConfig) -> str:
 
 
 def plan_job(
-    config: ShardConfig, sources: Sequence[Source], fingerprint: str
+    config: ShardConfig, sources: Sequence[Source], fingerprint: str, cleaning: dict[str, Any]
 ) -> tuple[ShardingJob, list[TokenizeTask]]:
     # Sizes are powers of two and ignore the number of workers, so that a second run mostly has the same tasks.
     total_bytes = 1 << sum(map(text_bytes, sources)).bit_length()
@@ -80,6 +85,7 @@ def plan_job(
         config.max_length,
         config.pair_task == "sop",
         config.max_record_mb,
+        *cleaning.items(),
     ]
     batches = _batch_pieces(sources, task_bytes, scan_bytes=total_bytes // 8)
     tasks = [TokenizeTask(_digest([depends_on, batch]), tuple(batch)) for batch in batches]
@@ -92,6 +98,7 @@ def plan_job(
         spill_tokens=spill_tokens,
         fan_out=FAN_OUT,
         versions=versions,
+        cleaning=cleaning,
     )
     return job, tasks
 

@@ -52,7 +52,7 @@ def _record_of(job: ShardingJob, files: Sequence[InputFile]) -> JobRecord:
     return {
         "format_version": FORMAT_VERSION,
         "name": job.name,
-        "settings": {"tokenizer": job.tokenizer_fingerprint, **job.config.recipe(), **reading},
+        "settings": {"tokenizer": job.tokenizer_fingerprint, **job.recipe(), **reading},
         "input": [asdict(file) for file in files],
     }
 
@@ -97,8 +97,9 @@ def _require_empty(job: ShardingJob) -> None:
 def _describe_changes(earlier: JobRecord, now: JobRecord) -> str:
     """Say how the settings and the input differ, as part of a sentence. It is empty if they are the same."""
     changes = []
-    for name, new in now["settings"].items():
+    for name in now["settings"] | earlier["settings"]:  # a kind of cleaning that is off has no entry
         old = earlier["settings"].get(name)
+        new = now["settings"].get(name)
         if old != new:
             changes.append(f"{name} has changed from {old} to {new}")
     if input_change := _describe_input_change(earlier, now):

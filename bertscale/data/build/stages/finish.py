@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from bertscale import storage
 from bertscale.data.build.job import ShardingJob
+from bertscale.data.dropped import DroppedExamples
 from bertscale.data.manifest import Manifest, ShardFile, write_manifest
 from bertscale.errors import UserError
 
@@ -15,6 +16,8 @@ def finish(job: ShardingJob, receipts: Iterable[str]) -> list[None]:
     receipts = sorted(set(receipts))
     totals = Counter[str]()
     files: list[ShardFile] = []
+    examples = DroppedExamples()
+    examples.update(planned.get("dropped_examples", {}))
     for receipt in storage.read_each(storage.read_json, receipts):
         totals.update(receipt["totals"])
         files += map(ShardFile.from_json, receipt["files"])
@@ -37,6 +40,7 @@ def finish(job: ShardingJob, receipts: Iterable[str]) -> list[None]:
     files.sort(key=lambda file: file.path)
     train = [file for file in files if file.path.startswith("train/")]
     validation = [file for file in files if file.path.startswith("validation/")]
-    manifest = Manifest(job.config.recipe(), counts, job.tokenizer_fingerprint, train, validation, job.versions)
+    manifest = Manifest(job.recipe(), counts, job.tokenizer_fingerprint, train, validation, job.versions)
+    examples.write(job.output)
     write_manifest(job.output, manifest)
     return []

@@ -11,6 +11,7 @@ from bertscale.config.corpus import ShardConfig
 from bertscale.data.build.buckets import SAMPLE_KEYS, BucketGroup, plan_buckets
 from bertscale.data.build.held_out import LowestKeys
 from bertscale.data.build.job import ShardingJob
+from bertscale.data.dropped import DroppedExamples
 from bertscale.errors import UserError
 
 
@@ -18,6 +19,7 @@ def plan(job: ShardingJob, task_names: Iterable[str]) -> list[tuple[int, BucketG
     """With all the text counted, choose the buckets, in at most `fan_out` groups."""
     totals = Counter[str]()
     dropped = Counter[str]()
+    examples = DroppedExamples()
     lowest_keys = np.zeros(0, np.uint64)
     file_keys = LowestKeys()
     spills = []
@@ -26,10 +28,14 @@ def plan(job: ShardingJob, task_names: Iterable[str]) -> list[tuple[int, BucketG
     for receipt in storage.read_each(storage.read_json, receipts):
         totals.update(receipt["totals"])
         dropped.update(receipt["dropped"])
+        examples.update(receipt.get("dropped_examples", {}))
         lowest_keys = np.union1d(lowest_keys, np.array(receipt["lowest"], np.uint64))[:SAMPLE_KEYS]
         file_keys.update(receipt.get("lowest_by_file", {}))  # a job that an earlier release began has none
         spills += receipt["spills"]
         faults += receipt["faults"]
+    if not totals["tokens"] and examples.by_reason:
+        reasons = ", ".join(f"{count:,} by {reason}" for reason, count in dropped.most_common() if count)
+        raise UserError(f"Every document was dropped: {reasons}.")
     if not totals["tokens"]:
         reason = f" The first fault: {faults[0]}." if faults else ""
         raise UserError(f"The input {', '.join(job.config.input)} holds no text.{reason}")
@@ -38,6 +44,7 @@ def plan(job: ShardingJob, task_names: Iterable[str]) -> list[tuple[int, BucketG
     buckets = plan_buckets(lowest_keys.tolist(), totals["tokens"], job.config.holdout, job.config.shard_tokens)
     storage.write_json(job.work_path("spills.json"), spills)
     summary = {"totals": totals, "dropped": dropped, "faults": sorted(faults)[:5], "buckets": len(buckets)}
+    summary["dropped_examples"] = examples.by_reason
     summary["not_held_out"] = file_keys.not_held_out(buckets, totals["read"])
     storage.write_json(job.work_path("plan.json"), summary)
     group_size = math.ceil(len(buckets) / job.fan_out)

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from bertscale import storage
 from bertscale.data.build.buckets import SAMPLE_KEYS
+from bertscale.data.build.cleaning.cleaner import Cleaner
 from bertscale.data.build.documents import longest_sentence, tokenize_documents
 from bertscale.data.build.held_out import LowestKeys
 from bertscale.data.build.job import ONE_KEY, ShardingJob, TokenizeTask
@@ -20,7 +21,7 @@ _BATCH_CHARS = 2_000_000  # of text tokenized at once
 
 
 def tokenize(job: ShardingJob, tasks: Iterable[TokenizeTask]) -> list[tuple[int, str]]:
-    """Read and tokenize the tasks' documents, and write them to spills."""
+    """Read, clean and tokenize the tasks' documents, and write them to spills."""
     check_worker_versions(job.versions)
     names = []
     for task in tasks:
@@ -46,14 +47,13 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     totals = Counter[str]()
     lowest_keys = np.zeros(0, np.uint64)
     file_keys = LowestKeys()
-
-    def read() -> Iterator[Document]:
-        for piece in task.pieces:
-            yield from file_keys.watch(piece.source.file.location, read_documents([piece], config, tally))
+    cleaner = Cleaner(config, tally.dropped)
 
     def tables() -> Iterator[pa.Table]:
         nonlocal lowest_keys
-        for documents in _batches(read()):
+        batches = _batches(read_documents(task.pieces, config, tally, cleaner.needs_fields))
+        for documents in filter(None, map(cleaner.clean, batches)):
+            file_keys.add(documents)
             table = tokenize_documents(documents, tokenizer, encoder, config.language, longest)
             tally.dropped["empty"] += len(documents) - len(table)
             is_pairable = table["sentences"].combine_chunks().value_lengths().to_numpy() > 1
@@ -70,6 +70,7 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     receipt = {
         "totals": totals,
         "dropped": tally.dropped,
+        "dropped_examples": cleaner.examples.by_reason,
         "faults": tally.faults,
         "lowest": lowest_keys.tolist(),
         "lowest_by_file": file_keys.by_file,

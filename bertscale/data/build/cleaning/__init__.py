@@ -1,0 +1,1 @@
+"""The filters that judge each document by itself, before it is tokenized. `cleaner.py` runs them."""
