@@ -151,7 +151,7 @@ def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> 
     stored = folder.fields.get(STORED_KEY, {})
     inherited = ("null_threshold",) if config.max_length else ("null_threshold", "max_length", "stride")
     config = dataclasses.replace(config, **{key: stored.get(key) for key in inherited if getattr(config, key) is None})
-    task = task_settings(stored.get("name", ""), config, folder.config.max_position_embeddings)
+    task = task_settings(stored.get("name", ""), config, folder.config.max_length)
     return dataclasses.replace(
         task,
         has_pairs=stored.get("has_pairs") if head else False,

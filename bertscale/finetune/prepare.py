@@ -65,7 +65,7 @@ def prepare(config: FinetuneConfig) -> Prepared:
         raise UserError(
             f"init={config.init} has {tokenizer.size:,} tokens, and only {init.config.vocab_size:,} embeddings."
         )
-    task = task_settings(config.task, config, init.config.max_position_embeddings, config.label_field)
+    task = task_settings(config.task, config, init.config.max_length, config.label_field)
 
     def read(inputs: list[InputFile], labelled: bool) -> list[Any]:
         nonlocal task

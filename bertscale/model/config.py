@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from bertscale.model.stack import LayerStack
 
 HeadKind = Literal["sequence", "token", "span"]
+PoolerActivation = Literal["tanh", "relu"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class HeadLayout:
     """What lies between the encoder and a task's logits, in the order in which it runs."""
 
     pools_mean: bool = False  # a sequence is read as the mean of its tokens, not from [CLS]
-    has_pooler: bool = False
+    input_dropout: float = 0.0
+    has_pooler: bool = False  # a dense layer on [CLS], which the next-sentence task has trained
+    pre_classifier: PoolerActivation | None = None  # the activation of such a layer that only this head has
     has_transform: bool = False
     dropout: float = 0.0
     output_name: str = "classifier"  # the last linear layer
@@ -72,11 +75,16 @@ class EncoderConfig(ABC):
 
     @abstractmethod
     def with_dropout(self, rate: float) -> Self:
-        """Return a copy in which every dropout of the encoder has this rate."""
+        """Return a copy in which every dropout of the encoder and of its heads has this rate."""
 
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that an example may have. Not every family has a token at each of its positions."""
+        return self.max_position_embeddings
 
     @property
     def has_segments(self) -> bool:

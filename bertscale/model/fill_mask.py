@@ -33,7 +33,7 @@ class MaskFiller:
 
     @classmethod
     def load(cls, folder: ModelFolder) -> "MaskFiller":
-        return cls(load_masked_model(folder), load_tokenizer(folder.source), folder.config.max_position_embeddings)
+        return cls(load_masked_model(folder), load_tokenizer(folder.source), folder.config.max_length)
 
     def encode(self, text: str) -> list[int]:
         ids = self.tokenizer.backend.encode(text).ids

@@ -17,7 +17,8 @@ from bertscale.errors import UserError, check_format_version
 from bertscale.hub import find_file
 from bertscale.model import names
 from bertscale.model.config import EncoderConfig
-from bertscale.model.families import find_family, model_types
+from bertscale.model.families import find_family
+from bertscale.model.model_types import model_types
 from bertscale.model.stack import encoder_of
 from bertscale.text.tokenizer import Tokenizer
 
@@ -126,4 +127,4 @@ def save_config_and_tokenizer(
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    tokenizer.save(folder, config.max_position_embeddings)
+    tokenizer.save(folder, config.max_length)

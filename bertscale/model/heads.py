@@ -67,7 +67,9 @@ class TaskModel(nn.Module):
         self.head = head
         self.encoder = config.build_encoder()
         self.pooler = Pooler(config.hidden_size) if layout.has_pooler else None
+        self.pre_classifier = Pooler(config.hidden_size, layout.pre_classifier) if layout.pre_classifier else None
         self.transform = config.build_transform() if layout.has_transform else None
+        self.input_dropout = layout.input_dropout
         self.dropout = layout.dropout
         self.output_name = layout.output_name
         num_logits = len(head.labels) or 2  # a span has no labels, but a start and an end
@@ -78,8 +80,11 @@ class TaskModel(nn.Module):
         hidden = self.encoder(tokens)  # [outputs, hidden]
         if self.head.pools_mean:
             hidden = _mean_pool(hidden, tokens)  # [examples, hidden]
+        hidden = dropout(hidden, self.input_dropout if self.training else 0.0)
         if self.pooler:
             hidden = self.pooler(hidden, tokens)  # [examples, hidden]
+        if self.pre_classifier:
+            hidden = self.pre_classifier(hidden, tokens)  # [examples, hidden]
         if self.transform:
             hidden = self.transform(hidden)
         hidden = dropout(hidden, self.dropout if self.training else 0.0)

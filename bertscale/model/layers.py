@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bertscale.model.config import PoolerActivation
 from bertscale.model.cpu_kernels import LayerNorm
 from bertscale.model.packing import Packed
 
@@ -31,11 +32,12 @@ class Transform(nn.Module):
 
 
 class Pooler(nn.Module):
-    def __init__(self, hidden_size: int) -> None:
+    def __init__(self, hidden_size: int, activation: PoolerActivation = "tanh") -> None:
         super().__init__()
         self.dense = nn.Linear(hidden_size, hidden_size)
+        self.activation = F.tanh if activation == "tanh" else F.relu
 
     def forward(self, hidden: Tensor, tokens: Packed) -> Tensor:
         """Return one vector per example, from the example's first output, which must be [CLS]."""
         first_outputs = tokens.output_spans.cu_seqlens[:-1]  # [examples]
-        return self.dense(hidden.index_select(0, first_outputs)).tanh()  # [examples, hidden]
+        return self.activation(self.dense(hidden.index_select(0, first_outputs)))  # [examples, hidden]

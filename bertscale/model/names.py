@@ -9,6 +9,8 @@ from bertscale.model.config import EncoderConfig
 from bertscale.model.stack import encoder_of
 
 TRAINING_ONLY = "training_only."  # starts the name of a parameter that checkpoints hold and model folders do not
+# The stored names of the next-sentence head, in a family for which `transformers` has none.
+TRAINING_ONLY_PAIR_HEAD = {"pooler.dense": f"{TRAINING_ONLY}pooler", "nsp": f"{TRAINING_ONLY}nsp"}
 WORD_EMBEDDINGS = "encoder.embeddings.word.weight"  # our name for them, in every family
 
 

@@ -55,9 +55,12 @@ def _with_shards(config: DraftConfig, folder: Path) -> TrainConfig:
     if all(phase.has_shards for phase in config.all_phases().values()):
         return as_train_config(config)
     tokenizer = _tokenizer(config)
-    limit = (open_model(config.init).config if config.init else config.model).max_position_embeddings
+    limit = open_model(config.init).config.max_length if config.init else config.model.max_position_embeddings
     if config.max_length and config.max_length > limit:
-        raise UserError(f"max_length={config.max_length} is more than the model's max_position_embeddings, {limit}.")
+        excess = f"max_length={config.max_length} is more than"
+        if config.init:
+            raise UserError(f"{excess} the {limit} tokens that init={config.init} takes.")
+        raise UserError(f"{excess} the model's max_position_embeddings, {limit}.")
 
     def made_up(name: str, length: int) -> str:
         return write_synthetic_shards(folder / name, tokenizer, np.full(max(64, _TOKENS // length), min(length, limit)))

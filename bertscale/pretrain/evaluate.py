@@ -65,7 +65,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
     sets = [*weighed, *_scored_only(config.validation, tokenizer, folder.config, config.init)]
     pairs = None
     if config.minimal_pairs.data:
-        pairs = load_minimal_pairs(config.minimal_pairs, tokenizer, folder.config.max_position_embeddings)
+        pairs = load_minimal_pairs(config.minimal_pairs, tokenizer, folder.config.max_length)
 
     pair_tasks = {one.manifest.settings.get("pair_task") for one in sets if has_pairs(one.manifest)}
     next_sentence = bool(pair_tasks) and all(has_pairs(one.manifest) for one in weighed)
@@ -96,7 +96,7 @@ def phase_scorers(
     scored_only = list(_scored_only(config.validation, tokenizer, encoder_config, config.init))
     pairs = None
     if config.minimal_pairs.data:
-        pairs = load_minimal_pairs(config.minimal_pairs, tokenizer, encoder_config.max_position_embeddings)
+        pairs = load_minimal_pairs(config.minimal_pairs, tokenizer, encoder_config.max_length)
     if cap:
         _say_what_validation_lacks(sets_by_section)
 
@@ -127,7 +127,7 @@ def other_tokenizer(data: str, init: str) -> UserError:
 
 def check_length(data: str, manifest: Manifest, encoder_config: EncoderConfig, init: str | None) -> None:
     """Refuse shards whose examples are longer than the model takes."""
-    limit = encoder_config.max_position_embeddings
+    limit = encoder_config.max_length
     if manifest.max_length > limit:
         remedy = "" if init else f", or set model.max_position_embeddings={manifest.max_length}"
         raise UserError(

@@ -58,6 +58,8 @@ ENCODERS = {
     "bert": (transformers.BertConfig, save_wordpiece, None),
     "modern": (transformers.ModernBertConfig, save_wordpiece, "mean"),
     "modern-bpe": (transformers.ModernBertConfig, save_byte_level, "cls"),
+    "roberta": (transformers.RobertaConfig, save_byte_level, None),
+    "distilbert": (transformers.DistilBertConfig, save_wordpiece, None),
 }
 
 
@@ -68,6 +70,8 @@ def save_model(folder, encoder="bert", kind="masked", labels=(), spread=0.2, **f
     fields |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 35}
     fields["vocab_size"] = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
     fields |= {"max_position_embeddings": 128, "initializer_range": spread, "pad_token_id": 0}
+    if encoder == "distilbert":
+        fields["hidden_dim"] = fields.pop("intermediate_size")
     if pooling:
         fields |= {"classifier_pooling": pooling, "local_attention": 8}
         fields |= {"cls_token_id": 2, "bos_token_id": 2, "sep_token_id": 3, "eos_token_id": 3}

@@ -5,7 +5,6 @@ import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import get_args, get_type_hints
-from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -17,6 +16,7 @@ from bertscale.errors import UserError
 from bertscale.model import families
 from bertscale.model.folder import open_model, save_config_and_tokenizer
 from bertscale.model.heads import load_task_model, make_head, save_task_config_and_tokenizer, stored_head
+from bertscale.model.model_types import model_types
 from bertscale.model.names import stored_parameters
 from bertscale.pretrain.initial_weights import init_weights
 from tests import tiny
@@ -92,11 +92,12 @@ class Encoder(LayerStack):
 @contextmanager
 def families_from(folder):
     """Make the files in `folder` part of the package of families."""
-    with mock.patch.object(families, "__path__", [*families.__path__, str(folder)]):
-        try:
-            yield
-        finally:
-            sys.modules.pop(f"{families.__name__}.toy_mlp", None)
+    families.__path__.append(str(folder))
+    try:
+        yield
+    finally:
+        families.__path__.remove(str(folder))
+        sys.modules.pop(f"{families.__name__}.toy_mlp", None)
 
 
 def train_with_families_from(folder, *settings):
@@ -172,4 +173,4 @@ def test_a_model_type_that_no_family_has_is_refused(toy_family, tmp_path, model_
 
 def test_every_choice_of_architecture_has_a_family():
     choices = get_args(get_type_hints(ModelConfig)["architecture"])
-    assert choices and set(choices) <= set(families.model_types())
+    assert choices and set(choices) <= set(model_types())

@@ -12,6 +12,7 @@ from bertscale.pretrain.batches import collate
 from bertscale.text.tokenizer import load_tokenizer
 from tests import oracle, tiny
 from tests.helpers import BERT_BASE, BERT_TINY, MODERNBERT
+from tests.model.stock import LIKE_BERT, MAX_LENGTH, save_stock
 
 TEXT = (
     "The harbour was quiet before dawn, and the ferry waited for its first passengers. A keeper walked along the "
@@ -46,7 +47,9 @@ def assert_same(source, examples):
         )
     sum(losses.values()).backward()
     gradients = {name: parameter.grad for name, parameter in stored_parameters(ours).items()}
-    torch.testing.assert_close(gradients, {name: p.grad for name, p in theirs.named_parameters()}, atol=1e-4, rtol=1e-4)
+    assert {theirs.get_parameter(name) for name in gradients} == set(theirs.parameters())
+    wanted_gradients = {name: theirs.get_parameter(name).grad for name in gradients}
+    torch.testing.assert_close(gradients, wanted_gradients, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("source", [BERT_TINY, BERT_BASE])
@@ -75,6 +78,11 @@ def test_a_modernbert_that_transformers_saved_gives_the_same(tmp_path, layers, e
     torch.manual_seed(0)
     transformers.ModernBertForMaskedLM(config).save_pretrained(tmp_path)
     assert_same(tmp_path, tiny.make_examples([24, 5, 13]))
+
+
+@pytest.mark.parametrize("model_type", LIKE_BERT)
+def test_a_relative_of_bert_that_transformers_saved_gives_the_same(tmp_path, model_type):
+    assert_same(save_stock(tmp_path, model_type), tiny.make_examples([MAX_LENGTH, 5, 13]))
 
 
 @pytest.mark.parametrize("source", [BERT_TINY, MODERNBERT])

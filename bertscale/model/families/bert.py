@@ -20,6 +20,24 @@ from bertscale.model.stack import LayerStack
 from bertscale.text.tokenizer import Tokenizer
 
 
+def stored_encoder_modules(root: str) -> dict[str, str]:
+    """Return Hugging Face's names for the modules of the encoder, which its classes keep under `root`."""
+    return {
+        "encoder.embeddings.word": f"{root}.embeddings.word_embeddings",
+        "encoder.embeddings.position": f"{root}.embeddings.position_embeddings",
+        "encoder.embeddings.segment": f"{root}.embeddings.token_type_embeddings",
+        "encoder.embeddings.norm": f"{root}.embeddings.LayerNorm",
+        "encoder.layers.#.query": f"{root}.encoder.layer.#.attention.self.query",
+        "encoder.layers.#.key": f"{root}.encoder.layer.#.attention.self.key",
+        "encoder.layers.#.value": f"{root}.encoder.layer.#.attention.self.value",
+        "encoder.layers.#.attention_output": f"{root}.encoder.layer.#.attention.output.dense",
+        "encoder.layers.#.attention_norm": f"{root}.encoder.layer.#.attention.output.LayerNorm",
+        "encoder.layers.#.up": f"{root}.encoder.layer.#.intermediate.dense",
+        "encoder.layers.#.down": f"{root}.encoder.layer.#.output.dense",
+        "encoder.layers.#.output_norm": f"{root}.encoder.layer.#.output.LayerNorm",
+    }
+
+
 @dataclass(frozen=True)
 class BertConfig(EncoderConfig):
     model_type: ClassVar[str] = "bert"
@@ -31,18 +49,7 @@ class BertConfig(EncoderConfig):
         "hidden_act": list(ACTIVATIONS),
     }
     stored_modules: ClassVar[dict[str, str]] = {
-        "encoder.embeddings.word": "bert.embeddings.word_embeddings",
-        "encoder.embeddings.position": "bert.embeddings.position_embeddings",
-        "encoder.embeddings.segment": "bert.embeddings.token_type_embeddings",
-        "encoder.embeddings.norm": "bert.embeddings.LayerNorm",
-        "encoder.layers.#.query": "bert.encoder.layer.#.attention.self.query",
-        "encoder.layers.#.key": "bert.encoder.layer.#.attention.self.key",
-        "encoder.layers.#.value": "bert.encoder.layer.#.attention.self.value",
-        "encoder.layers.#.attention_output": "bert.encoder.layer.#.attention.output.dense",
-        "encoder.layers.#.attention_norm": "bert.encoder.layer.#.attention.output.LayerNorm",
-        "encoder.layers.#.up": "bert.encoder.layer.#.intermediate.dense",
-        "encoder.layers.#.down": "bert.encoder.layer.#.output.dense",
-        "encoder.layers.#.output_norm": "bert.encoder.layer.#.output.LayerNorm",
+        **stored_encoder_modules("bert"),
         "transform.dense": "cls.predictions.transform.dense",
         "transform.norm": "cls.predictions.transform.LayerNorm",
         "decoder": "cls.predictions",
@@ -50,6 +57,7 @@ class BertConfig(EncoderConfig):
         "nsp": "cls.seq_relationship",
     }
     tied_decoder_weight: ClassVar[str] = "cls.predictions.decoder.weight"
+    drops_attention_output: ClassVar[bool] = True  # whether dropout follows the attention's output layer
 
     max_position_embeddings: int = 512
     type_vocab_size: int = 2
@@ -129,12 +137,16 @@ class Encoder(LayerStack):
 
     def forward(self, tokens: Packed) -> Tensor:
         """Return the last hidden state of the tokens in `tokens.output_indices`."""
-        x = self.embeddings(tokens.input_ids, tokens.token_type_ids, tokens.position_ids)  # [tokens, hidden]
+        x = self.embeddings(tokens.input_ids, tokens.token_type_ids, self.positions(tokens))  # [tokens, hidden]
         *layers, last = self.layers
         for layer in layers:
             x = self.run_layer(layer, x, tokens.spans, None, tokens.spans)  # [tokens, hidden]
         # Nothing attends to the last layer's output, so it is computed only where it is needed.
         return self.run_layer(last, x, tokens.spans, tokens.output_indices, tokens.output_spans)  # [outputs, hidden]
+
+    def positions(self, tokens: Packed) -> Tensor:
+        """Return each token's row in the position embeddings."""
+        return tokens.position_ids
 
 
 class Embeddings(nn.Module):
@@ -144,13 +156,16 @@ class Embeddings(nn.Module):
         super().__init__()
         self.word = Embedding(config.vocab_size, config.hidden_size)
         self.position = Embedding(config.max_position_embeddings, config.hidden_size)
-        self.segment = Embedding(config.type_vocab_size, config.hidden_size)
+        self.segment = Embedding(config.type_vocab_size, config.hidden_size) if config.type_vocab_size else None
         self.norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.dropout = config.hidden_dropout_prob
 
     def forward(self, input_ids: Tensor, token_type_ids: Tensor, position_ids: Tensor) -> Tensor:
-        segments = token_type_ids.clamp(max=self.segment.num_embeddings - 1)  # some BERTs have only one segment
-        x = self.word(input_ids) + self.segment(segments) + self.position(position_ids)  # [tokens, hidden]
+        x = self.word(input_ids)  # [tokens, hidden]
+        if self.segment is not None:
+            segments = token_type_ids.clamp(max=self.segment.num_embeddings - 1)  # some models have only one
+            x = x + self.segment(segments)
+        x = x + self.position(position_ids)
         return dropout(self.norm(x), self.dropout if self.training else 0.0)
 
 
@@ -171,6 +186,7 @@ class Layer(nn.Module):
         self.num_heads = config.num_attention_heads
         self.dropout = config.hidden_dropout_prob
         self.attention_dropout = config.attention_probs_dropout_prob
+        self.drops_attention_output = config.drops_attention_output
 
     def forward(self, x: Tensor, spans: Spans, output_indices: Tensor | None, output_spans: Spans) -> Tensor:
         """Return the next hidden state of the rows in `output_indices`, or of all rows if that is None."""
@@ -185,7 +201,8 @@ class Layer(nn.Module):
             x = x.index_select(0, output_indices)  # [outputs, hidden]
             query = self.query(x).unflatten(-1, (self.num_heads, -1))  # [outputs, heads, head size]
         attended = attend(query, key, value, output_spans, spans, attention_dropout).flatten(1)  # [outputs, hidden]
-        x = self.attention_norm(x + dropout(self.attention_output(attended), hidden_dropout))  # [outputs, hidden]
+        attended = dropout(self.attention_output(attended), hidden_dropout if self.drops_attention_output else 0.0)
+        x = self.attention_norm(x + attended)  # [outputs, hidden]
         return self.output_norm(x + dropout(self.feed_forward(x), hidden_dropout))  # [outputs, hidden]
 
     def feed_forward(self, x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from bertscale.model.attention import attend
 from bertscale.model.config import EncoderConfig, HeadKind, HeadLayout
 from bertscale.model.cpu_kernels import Embedding, LayerNorm, dropout
 from bertscale.model.layers import Transform
-from bertscale.model.names import TRAINING_ONLY
+from bertscale.model.names import TRAINING_ONLY_PAIR_HEAD
 from bertscale.model.packing import Packed, Spans
 from bertscale.model.stack import LayerStack
 from bertscale.text.tokenizer import Tokenizer
@@ -50,9 +50,7 @@ class ModernBertConfig(EncoderConfig):
         "encoder.norm": "model.final_norm",
         "transform.dense": "head.dense",
         "transform.norm": "head.norm",
-        # `transformers` has no next-sentence head for ModernBERT.
-        "pooler.dense": f"{TRAINING_ONLY}pooler",
-        "nsp": f"{TRAINING_ONLY}nsp",
+        **TRAINING_ONLY_PAIR_HEAD,
     }
     tied_decoder_weight: ClassVar[str] = "decoder.weight"
 
