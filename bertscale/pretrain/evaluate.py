@@ -42,6 +42,10 @@ class Scorer:
             return held_out
         return replace(held_out, metrics=held_out.metrics | score_minimal_pairs(self.pairs, run, self.max_length))
 
+    @property
+    def has_overall_loss(self) -> bool:
+        return any(one.share for one in self.validation.sets)
+
     def describe(self) -> str:
         """Say what is scored, in words that differ if the examples do."""
         parts = [f"{one.name or 'data'} (shards {one.manifest.fingerprint})" for one in self.validation.sets]
@@ -67,10 +71,9 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
     if config.minimal_pairs.data:
         pairs = load_minimal_pairs(config.minimal_pairs, tokenizer, folder.config.max_length)
 
-    pair_tasks = {one.manifest.settings.get("pair_task") for one in sets if has_pairs(one.manifest)}
-    next_sentence = bool(pair_tasks) and all(has_pairs(one.manifest) for one in weighed)
+    pair_tasks = _pair_tasks_to_score(weighed or [one for one in sets if has_pairs(one.manifest)])
     with explaining_faults():
-        model = load_masked_model(folder, next_sentence)
+        model = load_masked_model(folder, next_sentence=bool(pair_tasks))
         objectives = pretraining_objectives(folder.config, model.next_sentence)
         validation = Validation(sets, config.train.eval_examples, tokenizer, objectives, pair_tasks)
         score = Scorer(validation, pairs, max((one.manifest.max_length for one in sets), default=_USUAL_LENGTH))
@@ -108,7 +111,7 @@ def phase_scorers(
         by_name = earlier | {one.name: one for one in own}
         sets = [one for one in (*by_name.values(), *scored_only) if cap and _has_validation(one)]
         validation = Validation(sets, cap, tokenizer, objectives, pair_tasks)
-        max_length = max(one.manifest.max_length for one in own)
+        max_length = max(one.manifest.max_length for one in own if one.share)
         scorers[section] = Scorer(validation, pairs, max_length) if sets or pairs else None
     _check_settings_have_scores(config, scorers)
     return scorers
@@ -136,18 +139,43 @@ def check_length(data: str, manifest: Manifest, encoder_config: EncoderConfig, i
         )
 
 
+def _pair_tasks_to_score(sets: list[ShardSet]) -> set[str | None]:
+    """A model does not record the pair task that its head learnt. It is taken to be theirs, if these sets agree."""
+    tasks = {one.manifest.settings.get("pair_task") for one in sets}
+    if "none" in tasks:
+        return set()
+    recorded = sorted(filter(None, tasks))
+    if len(recorded) > 1:
+        logger.warning(
+            f"The sets have the pair tasks {' and '.join(recorded)}, and a model learns one, so neither is scored. "
+            "To score one, give a set that has it as data=, and the others as validation.NAME=."
+        )
+        return set()
+    return tasks
+
+
 def _check_settings_have_scores(config: TrainConfig, scorers: dict[str, Scorer | None]) -> None:
     if config.train.eval_at_start and scorers["train"] is None:
         raise UserError(
             "train.eval_at_start=true has nothing to score. It needs validation examples and train.eval_examples "
             "above 0, or minimal_pairs.data=."
         )
-    active = list(filter(None, scorers.values()))
-    has_overall_loss = any(one.share for scorer in active for one in scorer.validation.sets)
-    if config.checkpoint.keep_best and active and not has_overall_loss:
+    if config.checkpoint.keep_best and any(scorers.values()):  # the launch refuses a run that scores nothing
+        _check_there_is_a_best(scorers)
+
+
+def _check_there_is_a_best(scorers: dict[str, Scorer | None]) -> None:
+    with_overall_loss = [section for section, scorer in scorers.items() if scorer and scorer.has_overall_loss]
+    if not with_overall_loss:
         raise UserError(
             "checkpoint.keep_best=true goes by the held-out loss of the training data, not by validation.NAME= or "
             "minimal pairs. That data needs validation examples, and train.eval_examples above 0."
+        )
+    *_, last = scorers
+    if last not in with_overall_loss:
+        logger.warning(
+            f"checkpoint.keep_best=true can choose no step of {last}, whose sets have no validation examples. "
+            "The best step will be one of an earlier phase."
         )
 
 
@@ -173,10 +201,13 @@ def _has_validation(one: ShardSet) -> bool:
 
 
 def _nothing_held_out(key: str, one: ShardSet) -> str:
-    remedy = "Shard the corpus with holdout= above 0."
+    return f"{key}={one.location} has no validation examples. {_how_to_hold_out(one)}"
+
+
+def _how_to_hold_out(one: ShardSet) -> str:
     if one.manifest.settings.get("holdout"):
-        remedy = "Its corpus is one document, and holdout= needs two. Shard it with a layout= that parts the text."
-    return f"{key}={one.location} has no validation examples. {remedy}"
+        return "Its corpus is one document, and holdout= needs two. Shard it with a layout= that parts the text."
+    return "Shard the corpus with holdout= above 0."
 
 
 def _say_what_validation_lacks(sets_by_section: dict[str, list[ShardSet]]) -> None:
@@ -184,13 +215,17 @@ def _say_what_validation_lacks(sets_by_section: dict[str, list[ShardSet]]) -> No
     for section, own in sets_by_section.items():
         for one in own:
             first_uses.setdefault(one.location, (data_key(section, one), one))
+    bare_by_remedy: dict[str, list[tuple[str, ShardSet]]] = {}
     few = []
     for key, one in first_uses.values():
         documents = one.manifest.counts.get("documents", {}).get("validation")
         if not _has_validation(one):
-            logger.warning(f"{_nothing_held_out(key, one)} As it is, no held-out loss covers it.")
+            bare_by_remedy.setdefault(_how_to_hold_out(one), []).append((key, one))
         elif documents and documents < _FEW_DOCUMENTS:
             few.append(f"{key} ({documents})")
+    for first, *others in bare_by_remedy.values():
+        likewise = f" The same holds for {', '.join(key for key, _ in others)}." if others else ""
+        logger.warning(f"{_nothing_held_out(*first)} As it is, no held-out loss covers it.{likewise}")
     if few:
         logger.info(
             f"Few documents are held out of {', '.join(few)}, so a language or source may have no validation text. "

@@ -39,7 +39,8 @@ def pretraining_phases(
             encoder_config = with_rope_theta(encoder_config, section, settings.global_rope_theta)
         batches = _batch_schedule(config) if number == 0 else BatchSchedule(settings.batch_size)
         stream = streams.next_phase(sets, batches, settings.steps)
-        mask_rate = _mask_rate(config, section, settings, sets)
+        trained_on = [one for one in sets if one.share]
+        mask_rate = _mask_rate(config, section, settings, trained_on)
         identity = _identity(section, settings, sets) | {f"phase {number + 1}": section}
         optional_identity = _optional_identity(config, section, settings, sets)
         if number == 0:
@@ -57,7 +58,7 @@ def pretraining_phases(
             lr=settings.lr,
             warmup=settings.warmup,
             schedule=settings.schedule,
-            max_length=max(one.manifest.max_length for one in sets),
+            max_length=max(one.manifest.max_length for one in trained_on),
             load=load,
             evaluate=scorer,
             scored_on=scorer.describe() if scorer else "nothing",
@@ -67,7 +68,7 @@ def pretraining_phases(
             encoder_config=encoder_config,
             output_share=mask_rate,
             logits_per_token=mask_rate * encoder_config.vocab_size,
-            epoch_size=sum(one.examples for one in sets),
+            epoch_size=sum(one.examples for one in trained_on),
             tokens_per_example=_tokens_per_example(sets),
             sets=_shares(stream),
         )

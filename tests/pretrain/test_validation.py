@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import re
 
 import psutil
 import pytest
@@ -33,6 +34,8 @@ def sets(tmp_path_factory):
         "b": tiny.make_shards(root / "b", validation=(3, 2), max_length=12, seed=2),
         "long": tiny.make_shards(root / "long", validation=(4,), max_length=33, seed=3),
         "single": with_pair_task(tiny.make_shards(root / "single", seed=4), "none"),
+        "nsp": with_pair_task(tiny.make_shards(root / "nsp", seed=6), "nsp"),
+        "sop": with_pair_task(tiny.make_shards(root / "sop", seed=7), "sop"),
         "bare": tiny.make_shards(root / "bare", validation=(), seed=5),
         "foreign": tiny.make_shards(root / "foreign", tokenizer=wordpiece([*tiny.TOKENS[:-1], "x"], {})),
         "pairs": root / "pairs.csv",
@@ -211,3 +214,36 @@ def test_a_mistake_is_refused_before_training(ranks, sets, tmp_path, line, messa
 def test_evaluate_refuses_a_mistake(sets, start, line, message):
     with pytest.raises(UserError, match=message):
         api.evaluate(*typed(line, sets), init=start)
+
+
+@pytest.mark.parametrize(
+    ("line", "with_pair_scores"),
+    [
+        ("data={nsp} validation.same={nsp} validation.other={sop}", {"eval", "eval/same"}),
+        ("validation.x={sop} validation.y={single}", {"eval/x"}),
+        ("validation.x={nsp} validation.y={sop}", set()),
+        ("mixture.x.data={nsp} mixture.y.data={sop}", set()),
+    ],
+)
+def test_evaluate_scores_one_pair_task_at_most(sets, start, line, with_pair_scores):
+    scores = api.evaluate(*typed(line, sets), init=start)
+    assert {key.removesuffix("/nsp_loss") for key in scores if key.endswith("/nsp_loss")} == with_pair_scores
+
+
+def test_many_sets_with_nothing_held_out_share_one_warning(sets, tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("bertscale.pretrain.evaluate.logger.warning", warnings.append)
+    words = [f"mixture.{name}.data={tiny.make_shards(tmp_path / name, validation=())}" for name in "xyz"]
+    api.plan(*words, "model=tiny", "gpu=a100", f"mixture.a.data={sets['a']}")
+    [warning] = warnings
+    assert re.findall(r"mixture\.(\w)\.data", warning) == ["x", "y", "z"] and "holdout=" in warning
+
+
+@pytest.mark.parametrize(("later", "is_warned"), [("bare", True), ("b", False)])
+def test_keep_best_warns_of_a_last_phase_that_cannot_have_the_best_step(sets, monkeypatch, later, is_warned):
+    warnings = []
+    monkeypatch.setattr("bertscale.pretrain.evaluate.logger.warning", warnings.append)
+    late = f"mixture.x.data={sets[later]} steps=1 batch_size=4 micro_batch_size=2 lr=0.01 warmup=0"
+    words = typed(MIXTURE, sets) + [f"phases.late.{word}" for word in late.split()]
+    api.plan(*words, "model=tiny", "gpu=a100", "checkpoint.keep_best=true")
+    assert any("no step of phases.late" in warning for warning in warnings) == is_warned

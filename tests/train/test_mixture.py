@@ -1,7 +1,9 @@
 """Runs on a mixture of shard sets, and phases that change it."""
 
+import itertools
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -129,6 +131,12 @@ def test_over_1000_steps_each_set_gives_its_share_of_the_tokens(job, settings, w
 def test_a_set_counts_by_its_text_and_not_by_its_copies(job, sets):
     dense, plain = job("mixture.dense.data={dense} mixture.plain.data={nsp}").phases[0].sets
     assert dense.share / plain.share == pytest.approx(dense.size / 10 / plain.size)
+
+
+def test_a_set_of_weight_0_does_not_size_its_phase(job):
+    trained = "mixture.a.data={short} mixture.a.weight=1 objective.masks=token"
+    [phase] = job(f"{trained} mixture.b.data={{dense}} mixture.b.weight=0").phases
+    assert (phase.max_length, phase.evaluate.max_length, phase.epoch_size, phase.output_share) == (8, 8, 9, 0.15)
 
 
 def test_a_mixture_of_one_set_is_the_same_as_data(job):
@@ -347,6 +355,18 @@ def test_a_plan_gives_each_sets_share_tokens_and_epochs(words, job):
     plan = api.plan(*words(settings), gpu="h100")
     assert re.search(rf"short +25.00% +~{short['tokens']:,.0f} +{short['epochs']:.2f}\n", str(plan))
     assert "data=SHARDS" not in plan.command
+
+
+def test_the_three_phases_of_the_manual_can_be_planned(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/mixtures.md").read_text()
+    [example] = [block for block in re.findall(r"(?s)```yaml\n(.*?)```", manual) if "phases:" in block]
+    (tmp_path / "phases.yaml").write_text(example)
+    for seed, (name, length) in enumerate(itertools.product(["web", "wiki"], [128, 2048])):
+        tiny.make_shards(tmp_path / f"{name}-{length}", (3,), (1,), max_length=length, seed=seed)
+    monkeypatch.chdir(tmp_path)
+    phases = api.plan(config="phases.yaml", gpu="h100", format="json")["phases"]
+    assert [phase["max_length"] for phase in phases] == [128, 2048, 2048]
+    assert [[one["share"] for one in phase["sets"]] for phase in phases] == [[0.9, 0.1], [0.9, 0.1], [0.25, 0.75]]
 
 
 def test_a_run_shows_its_sets_at_the_start_and_in_the_report(words, sets, tmp_path):
