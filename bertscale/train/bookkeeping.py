@@ -40,14 +40,18 @@ def after_step(progress: Progress, result: StepResult, job: Job, config: LoopCon
 
 
 def noting_best(progress: Progress, job: Job, keep_best: bool) -> Progress:
-    """Compare the latest evaluation with the best. Each phase has validation data of its own, and starts afresh."""
+    """Compare the latest evaluation with the best. Another phase, or another number of examples, starts afresh."""
     if not keep_best:
-        return replace(progress, best_step=None, best_loss=None)
+        return replace(progress, best_step=None, best_loss=None, best_examples=None)
+    examples = progress.evaluation.get("examples")
+    is_same_phase = job.locate(progress.best_step or 0).phase == job.locate(progress.step).phase
     to_beat = math.inf
-    if progress.best_loss is not None and job.locate(progress.best_step or 0).phase == job.locate(progress.step).phase:
+    if progress.best_loss is not None and is_same_phase and examples == progress.best_examples:
         to_beat = progress.best_loss
     loss = progress.evaluation.get("loss", math.inf)
-    return replace(progress, best_step=progress.step, best_loss=loss) if loss < to_beat else progress
+    if loss < to_beat:
+        return replace(progress, best_step=progress.step, best_loss=loss, best_examples=examples)
+    return progress
 
 
 def _counting(progress: Progress, result: StepResult, batch_size: int) -> Progress:

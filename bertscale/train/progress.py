@@ -27,6 +27,7 @@ class Progress:
     milestones: list[int] = field(default_factory=list)  # steps that are kept whatever a later start's settings are
     best_step: int | None = None  # under checkpoint.keep_best, the step with the lowest held-out loss of its phase
     best_loss: float | None = None
+    best_examples: float | None = None  # how many that loss is the mean of
     rewinds: int = 0  # how often the run had been rewound when it took this step
 
     @classmethod

@@ -36,7 +36,8 @@ def test_the_step_with_the_lowest_held_out_loss_is_kept_and_exported(run, shards
     assert best["step"] < 20
     assert saved_steps(run) == [40, 20, best["step"]]
     model = api.export(f"run={run}", f"output={tmp_path}", "step=best")
-    assert api.evaluate(init=model, data=shards)["eval/loss"] == pytest.approx(best["eval/loss"], abs=1e-5)
+    scores = api.evaluate("train.precision=fp32", init=model, data=shards)
+    assert scores["eval/loss"] == pytest.approx(best["eval/loss"], abs=1e-5)
 
 
 def test_the_best_outlasts_a_restart_and_a_new_phase_has_its_own(train, run, tmp_path):
@@ -52,6 +53,14 @@ def test_the_best_outlasts_a_restart_and_a_new_phase_has_its_own(train, run, tmp
     model = api.export(run=copy, output=tmp_path / "model", step="best")
     expected = copy / f"checkpoints/step-{best['step']}/model.safetensors"
     assert (model / "model.safetensors").read_bytes() == expected.read_bytes()
+
+
+def test_losses_on_another_number_of_examples_are_not_compared(train, run, tmp_path):
+    copy = tiny.rewind(run, 20, tmp_path / "run")
+    train(copy, "train.eval_examples=8")
+    best = lowest(copy, after=20)
+    assert best["eval/loss"] > lowest(run)["eval/loss"]
+    assert set(saved_steps(copy)) == {40, 20, best["step"]}
 
 
 def test_an_average_is_the_plain_mean_and_loads_in_transformers(run, tmp_path):
