@@ -14,6 +14,7 @@ from rich.progress import track
 from bertscale.config.corpus import InspectConfig
 from bertscale.data.examples import Examples
 from bertscale.data.manifest import SPLITS, Manifest, ShardFile, fetch_tokenizer, read_manifest
+from bertscale.data.overlap import ValidationOverlap, describe_overlap, overlap_warnings
 from bertscale.data.shards import ShardReader
 from bertscale.text.tokenizer import Tokenizer
 
@@ -27,10 +28,12 @@ def inspect_shards(config: InspectConfig) -> str | dict[str, Any]:
     manifest = read_manifest(config.data)
     tokenizer = fetch_tokenizer(f"{config.data.rstrip('/')}/tokenizer", manifest.tokenizer_fingerprint)
     files = manifest.train + manifest.validation
-    totals, lengths = _verify_and_count(config.data, files, tokenizer, manifest.max_length)
+    validation = (ShardReader(config.data, file).read_verified() for file in manifest.validation)
+    overlap = ValidationOverlap(validation, tokenizer)
+    totals, lengths = _verify_and_count(config.data, manifest, tokenizer, overlap)
     first_shard = ShardReader(config.data, files[0]).read_verified()
     shown_rows = range(min(config.examples, len(first_shard)))
-    warnings = log_warnings(manifest)
+    warnings = log_warnings(manifest, overlap.share)
     report = {
         **_manifest_statistics(manifest),
         "verified_files": len(files),
@@ -39,6 +42,7 @@ def inspect_shards(config: InspectConfig) -> str | dict[str, Any]:
             **{kind: totals[kind] / totals["targets"] for kind in ("mask", "random", "kept")},
         },
         "not_next_rate": totals["not_next"] / int(lengths.sum()),
+        "validation_overlap": overlap.share,
         "lengths": _bin_lengths(lengths, manifest.max_length),
         "examples": [_decode(first_shard.take(np.array([row])), tokenizer) for row in shown_rows],
         "warnings": warnings,
@@ -73,9 +77,9 @@ def summarize(manifest: Manifest) -> str:
     return "\n".join(lines)
 
 
-def log_warnings(manifest: Manifest) -> list[str]:
+def log_warnings(manifest: Manifest, overlap_share: float | None = None) -> list[str]:
     """Log, and return, each sign that training on these shards would be wasted."""
-    warnings = list(_find_warnings(manifest))
+    warnings = [*_find_warnings(manifest), *overlap_warnings(overlap_share)]
     for warning in warnings:
         logger.warning(warning)
     return warnings
@@ -124,12 +128,20 @@ def _manifest_statistics(manifest: Manifest) -> dict[str, Any]:
 
 
 def _verify_and_count(
-    location: str, files: list[ShardFile], tokenizer: Tokenizer, max_length: int
+    location: str, manifest: Manifest, tokenizer: Tokenizer, overlap: ValidationOverlap
 ) -> tuple[Counter[str], np.ndarray]:
-    """Check every byte of the files. Return the sums of `_count`, and how many examples have each length."""
+    """Check every byte of the files, and search the training ones for `overlap` on the way.
+
+    Return the sums of `_count`, and how many examples have each length.
+    """
+    files = manifest.train + manifest.validation
+    training_paths = {file.path for file in manifest.train}
+    max_length = manifest.max_length
 
     def measure(file: ShardFile) -> tuple[dict[str, int], np.ndarray]:
         examples = ShardReader(location, file).read_verified()
+        if file.path in training_paths:
+            overlap.search(examples)
         histogram = np.bincount(np.diff(examples.offsets), minlength=max_length + 1)
         return _count(examples, tokenizer), histogram
 
@@ -187,6 +199,7 @@ def _detail_lines(report: dict[str, Any]) -> list[str]:
         f"masking     {masking['rate']:.1%} of tokens: "
         f"{masking['mask']:.1%} [MASK], {masking['random']:.1%} random, {masking['kept']:.1%} kept",
         f"pairs       {pairs}",
+        f"overlap     {describe_overlap(report['validation_overlap'])}",
         "lengths",
     ]
     largest_bin = max(report["lengths"].values())
