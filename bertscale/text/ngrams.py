@@ -65,7 +65,16 @@ def ngram_hashes(words: Hashes, n: int) -> Hashes:
     for position in range(n):
         sums *= np.uint64(_BASE)
         sums += words.values[position : position + windows]
-    return Hashes(_mix(sums[ranges(words.offsets[:-1], counts)]), offsets_of(counts))
+    return Hashes(mix(sums[ranges(words.offsets[:-1], counts)]), offsets_of(counts))
+
+
+def hash_rows(values: np.ndarray) -> np.ndarray:
+    """Hash the unsigned integers along the last axis into one uint64."""
+    sums = np.zeros(values.shape[:-1], np.uint64)
+    for column in np.moveaxis(values, -1, 0):
+        sums *= np.uint64(_BASE)
+        sums += column
+    return mix(sums)
 
 
 def _hash_spans(letters: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -79,7 +88,7 @@ def _hash_spans(letters: np.ndarray, starts: np.ndarray) -> np.ndarray:
         powers, inverse_powers = _powers(length.bit_length())
         terms = letters[block[0] : block[-1]] * powers[:length]
         sums[first : first + _BLOCK_WORDS] = np.add.reduceat(terms, local_starts) * inverse_powers[local_starts]
-    return _mix(sums)
+    return mix(sums)
 
 
 @functools.lru_cache(maxsize=4)
@@ -90,7 +99,7 @@ def _powers(bits: int) -> tuple[np.ndarray, np.ndarray]:
     return powers, inverse_powers
 
 
-def _mix(bits: np.ndarray) -> np.ndarray:
+def mix(bits: np.ndarray) -> np.ndarray:
     """Let every bit depend on every other, in place, with the finalizer of MurmurHash3."""
     for multiplier in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
         bits ^= bits >> np.uint64(33)

@@ -1,0 +1,62 @@
+"""MinHash, against the exact Jaccard similarity of sets of word 5-grams."""
+
+import random
+
+import numpy as np
+import pytest
+
+from bertscale.text import minhash
+from tests.text.corpora import STEMS
+
+
+def jaccard(first, second):
+    first, second = ({tuple(words[at : at + 5]) for at in range(len(words) - 4)} for words in (first, second))
+    return len(first & second) / len(first | second)
+
+
+def signatures(texts):
+    return minhash.signatures(minhash.shingles(texts))
+
+
+def edited_pairs(count, length, edits, seed=0):
+    rng = random.Random(seed)
+    originals = [rng.choices(STEMS, k=length) for _ in range(count)]
+    copies = [list(words) for words in originals]
+    for words in copies:
+        for place in rng.sample(range(length), rng.choice(edits)):
+            words[place] = "edit"
+    exact = np.array(list(map(jaccard, originals, copies)))
+    return signatures(list(map(" ".join, originals))), signatures(list(map(" ".join, copies))), exact
+
+
+@pytest.mark.parametrize(("length", "edits"), [(12, [1]), (40, [1, 2]), (400, range(40))])
+def test_the_estimate_has_no_bias_and_the_error_of_independent_bits(length, edits):
+    first, second, exact = edited_pairs(600, length, edits)
+    estimates = minhash.similarity(minhash.sketches(first), minhash.sketches(second))
+    errors = (estimates - exact) / np.sqrt(np.maximum(1 - exact**2, 1e-9) / 256)
+    assert abs(errors.mean()) < 0.15
+    assert 0.88 < errors.std() < 1.12
+
+
+@pytest.mark.parametrize(("threshold", "edits"), [(0.5, 24), (0.65, 14), (0.8, 7), (0.9, 3)])
+def test_a_pair_at_the_threshold_mostly_shares_a_band_and_unrelated_texts_never_do(threshold, edits):
+    first, second, exact = edited_pairs(300, 300, [edits])
+    assert exact.mean() == pytest.approx(threshold, abs=0.015)
+    first, second = (minhash.band_hashes(each, threshold) for each in (first, second))
+    assert (first == second).any(axis=1).mean() > 0.83
+    assert not (first[1:] == second[:-1]).any()
+
+
+def test_a_signature_depends_on_neither_the_other_texts_nor_the_blocks(monkeypatch):
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices(STEMS, k=rng.choice([0, 0, 1, 4, 5, 6, 11, 60]))) for _ in range(40)]
+    alone = np.concatenate([signatures([text]) for text in texts])
+    monkeypatch.setattr(minhash, "_BLOCK_NGRAMS", 7)
+    assert np.array_equal(signatures(texts), alone)
+
+
+def test_a_text_of_fewer_than_five_words_matches_only_the_same_words():
+    texts = ["Log in", "LOG IN!", "in log", "log", "log in now", "?!"]
+    ngrams = minhash.shingles(texts)
+    assert np.diff(ngrams.offsets).tolist() == [1, 1, 1, 1, 1, 0]
+    assert ngrams.values[0] == ngrams.values[1] and len(set(ngrams.values.tolist())) == 4
