@@ -1,4 +1,4 @@
-"""The Beam graph: tokenize, plan, regroup, write, manifest."""
+"""The Beam graph: tokenize, drop near-duplicates if asked to, plan, regroup, write, manifest."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -7,21 +7,31 @@ from typing import Any
 import apache_beam as beam
 
 from bertscale.data.build.job import ShardingJob, TokenizeTask
+from bertscale.data.build.stages.compare import compare, plan_comparison
+from bertscale.data.build.stages.drop import drop, plan_dropping
 from bertscale.data.build.stages.finish import finish
-from bertscale.data.build.stages.plan import plan
+from bertscale.data.build.stages.plan import plan, plan_after_dropping
 from bertscale.data.build.stages.regroup import regroup
 from bertscale.data.build.stages.tokenize import tokenize
 from bertscale.data.build.stages.write import write_bucket
 from bertscale.errors import UserError
 from bertscale.pipelines import workers
 
-_STAGES: dict[str, Callable[..., list[Any]]] = {
-    "Tokenize": tokenize,
-    "Plan": plan,
-    "Regroup": regroup,
-    "Write": write_bucket,
-    "Manifest": finish,
+Stage = Callable[..., list[Any]]
+
+_PLANNING: dict[str, Stage] = {"Plan": plan}
+_DROPPING_AND_PLANNING: dict[str, Stage] = {
+    "Plan comparison": plan_comparison,
+    "Compare": compare,
+    "Plan dropping": plan_dropping,
+    "Drop": drop,
+    "Plan": plan_after_dropping,
 }
+
+
+def stages_of(job: ShardingJob) -> dict[str, Stage]:
+    planning = _DROPPING_AND_PLANNING if job.config.near_duplicates else _PLANNING
+    return {"Tokenize": tokenize, **planning, "Regroup": regroup, "Write": write_bucket, "Manifest": finish}
 
 
 def build(
@@ -35,15 +45,13 @@ def build(
     padding = [None] * (width - len(tasks))
     elements = list(enumerate([*tasks, *padding]))
     step = pipeline | "Tasks" >> beam.Create(elements, reshuffle=False).with_output_types(tuple[int, Any])
-    for name, stage in _STAGES.items():
+    for name, stage in stages_of(job).items():
         step |= f"Group for {name}" >> beam.GroupByKey()
         step |= name >> beam.FlatMap(_run_stage, stage, job, pool).with_output_types(tuple[int, Any])
 
 
 @beam.typehints.no_annotations  # Beam would otherwise take the annotations for the step's element types
-def _run_stage(
-    element: tuple[int, Iterable[Any]], stage: Callable[..., list[Any]], job: ShardingJob, pool: int | None
-) -> list[Any]:
+def _run_stage(element: tuple[int, Iterable[Any]], stage: Stage, job: ShardingJob, pool: int | None) -> list[Any]:
     _, grouped = element
     values = [value for value in grouped if value is not None]
     try:

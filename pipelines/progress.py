@@ -18,6 +18,12 @@ logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 15  # where there is no terminal to draw a bar on
 _MIN_PAUSE_SECONDS = 0.25
 _MAX_PAUSE_SECONDS = 300
+# Last first: a stage, the file that plans it, that file's count of its tasks, and the folder of their receipts.
+_LATER_STAGES = (
+    ("Writing shards", "plan.json", "buckets", "written"),
+    ("Dropping near-duplicates", "drop.json", "tasks", "dropped"),
+    ("Finding near-duplicates", "compare.json", "tasks", "compared"),
+)
 
 
 class _Status(NamedTuple):
@@ -71,9 +77,9 @@ def show_progress(job: ShardingJob, tasks: Sequence[TokenizeTask]) -> Iterator[N
 
 
 def _read_status(job: ShardingJob, receipts: set[str]) -> _Status:
-    plan = job.work_path("plan.json")
-    if not storage.exists(plan):
-        tokenized = receipts & storage.list_files(f"{job.scratch}/tokenized").keys()
-        return _Status("Tokenizing", len(tokenized), len(receipts))
-    written = [name for name in storage.list_files(job.work_path("written")) if name.endswith(".json")]
-    return _Status("Writing shards", len(written), storage.read_json(plan)["buckets"])
+    for stage, plan, count, folder in _LATER_STAGES:
+        if storage.exists(job.work_path(plan)):
+            done = [name for name in storage.list_files(job.work_path(folder)) if name.endswith(".json")]
+            return _Status(stage, len(done), storage.read_json(job.work_path(plan))[count])
+    tokenized = receipts & storage.list_files(f"{job.scratch}/tokenized").keys()
+    return _Status("Tokenizing", len(tokenized), len(receipts))

@@ -96,6 +96,7 @@ class ShardConfig(ReadConfig):
     short_rate: Fraction
     language: Text
     dedupe: bool
+    near_duplicates: Annotated[float, Ge(0.5), Le(1)] | None
     filters: list[Name]
     seed: Annotated[NonNegativeInt, Le(2**64 - 1)]
     shard_tokens: Annotated[Count, Le(200_000_000)]
@@ -107,6 +108,8 @@ class ShardConfig(ReadConfig):
         super().__post_init__()
         if not re.fullmatch(r"[a-z]{2,3}(-[a-z]+)*", self.language):
             raise UserError(f"language={self.language} is not an ISO 639 code. Write it like en, zh, ja, ar or hi.")
+        if self.near_duplicates and not self.dedupe:
+            raise UserError("near_duplicates= drops exact duplicates too, so it cannot go with dedupe=false.")
 
     def recipe(self) -> dict[str, object]:
         """Return the settings that, with the documents and the tokenizer, decide every byte of the shards."""
@@ -123,7 +126,10 @@ class ShardConfig(ReadConfig):
             "seed",
             "shard_tokens",
         )
-        return {name: getattr(self, name) for name in names}
+        recipe = {name: getattr(self, name) for name in names}
+        if self.near_duplicates:  # shards that were made before this setting must not look changed
+            recipe["near_duplicates"] = self.near_duplicates
+        return recipe
 
     def cleaning(self) -> dict[str, object]:
         """Return the settings of the filters that are on."""

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from bertscale import storage
 
 DROPPED = "dropped.json"
-_EXAMPLES_PER_REASON = 5
-_EXCERPT_CHARS = 400
+EXAMPLES_PER_REASON = 5
+EXCERPT_CHARS = 400
 
 Example = dict[str, str]  # its key in hexadecimal, the start of its text, and a note on why it was dropped
 
@@ -22,13 +22,13 @@ class DroppedExamples:
         self.by_reason: dict[str, list[Example]] = {}
 
     def add(self, reason: str, key: bytes, text: str, note: str = "") -> None:
-        excerpt = text if len(text) <= _EXCERPT_CHARS else f"{text[:_EXCERPT_CHARS]}..."
+        excerpt = text if len(text) <= EXCERPT_CHARS else f"{text[:EXCERPT_CHARS]}..."
         self.update({reason: [{"key": key.hex(), "text": excerpt, "note": note}]})
 
     def update(self, by_reason: Mapping[str, list[Example]]) -> None:
         for reason, examples in by_reason.items():
             distinct = {example["key"]: example for example in [*self.by_reason.get(reason, []), *examples]}
-            self.by_reason[reason] = [distinct[key] for key in sorted(distinct)[:_EXAMPLES_PER_REASON]]
+            self.by_reason[reason] = [distinct[key] for key in sorted(distinct)[:EXAMPLES_PER_REASON]]
 
     def write(self, folder: str) -> None:
         """Shards from which no example was dropped have no such file."""

@@ -6,9 +6,8 @@ pretraining never trains on what an earlier one validated on.
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 
-from bertscale.data.build.spills import NUM_KEYS
+from bertscale.data.build.spills import NUM_KEYS, even_ranges
 
 SAMPLE_KEYS = 1024  # this many of the lowest keys count a small corpus exactly, and a large one to about 3%
 _MIN_DOCUMENTS = 32  # expected in a bucket; the chance of fewer than the two that NSP needs is then 4e-13
@@ -43,8 +42,8 @@ def plan_buckets(lowest_keys: list[int], tokens: int, holdout: float, shard_toke
         wanted = math.ceil(tokens * fraction / bucket_tokens)
         possible = int(documents * fraction) // _MIN_DOCUMENTS
         count = max(1, min(wanted, possible))
-        edges = [low + (high - low) * index // count for index in range(count + 1)]
-        buckets += [KeyRange(split, index, start, end) for index, (start, end) in enumerate(pairwise(edges))]
+        ranges = even_ranges(low, high, count)
+        buckets += [KeyRange(split, index, start, end) for index, (start, end) in enumerate(ranges)]
     return buckets
 
 

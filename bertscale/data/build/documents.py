@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bertscale.data.shards import id_dtype
 from bertscale.readers.corpus import Document
@@ -55,6 +56,17 @@ def tokenize_documents(
     )
     has_tokens = np.diff(document_bounds) > 0
     return table if has_tokens.all() else table.filter(has_tokens)
+
+
+def is_pairable(documents: pa.Table) -> np.ndarray:
+    """Say of each tokenized document whether it has a second sentence."""
+    return pc.list_value_length(documents["sentences"]).to_numpy() > 1
+
+
+def count_tokens(documents: pa.Table) -> dict[str, int]:
+    """Count all the tokens, and those in documents that can give a pair."""
+    tokens = documents["tokens"].to_numpy()
+    return {"tokens": int(tokens.sum()), "pairable": int(tokens[is_pairable(documents)].sum())}
 
 
 def _cut_points(bounds: np.ndarray, limits: np.ndarray, word_starts: np.ndarray) -> np.ndarray:

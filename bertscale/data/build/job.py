@@ -6,16 +6,19 @@ the first one finished, and can never mistake work on other input or settings fo
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from bertscale import __version__, storage
 from bertscale.config.corpus import ShardConfig
+from bertscale.data.build.spills import ROW_TOKENS
 from bertscale.data.build.versions import installed_versions
 from bertscale.readers.corpus import FilePart, split, text_bytes
 from bertscale.readers.source import Source
 
+T = TypeVar("T")
 ONE_KEY = 0  # the references that a stage returns under this key all go to one call of the next
 FAN_OUT = 1000  # the most readers of one scratch file
 _MIN_TASK_BYTES = 1 << 21
@@ -41,6 +44,16 @@ class ShardingJob:
     def recipe(self) -> dict[str, Any]:
         """Return what, with the documents and the tokenizer, decides every byte of the shards."""
         return self.config.recipe() | self.cleaning
+
+    @property
+    def spill_rows(self) -> int:
+        """A worker holds about this many bands or matches of near-duplicates at once."""
+        return self.spill_tokens // ROW_TOKENS
+
+    def in_groups(self, ranges: Sequence[T]) -> list[tuple[T, ...]]:
+        """Put neighbouring ranges of keys together, in at most `fan_out` groups."""
+        size = math.ceil(len(ranges) / self.fan_out)
+        return [tuple(ranges[start : start + size]) for start in range(0, len(ranges), size)]
 
     def receipt_path(self, task_name: str) -> str:
         """Name the file that a tokenizing task writes when it is done."""
@@ -87,6 +100,8 @@ def plan_job(
         config.max_record_mb,
         *cleaning.items(),
     ]
+    if config.near_duplicates:
+        depends_on.append(config.near_duplicates)  # it decides the width of a band
     batches = _batch_pieces(sources, task_bytes, scan_bytes=total_bytes // 8)
     tasks = [TokenizeTask(_digest([depends_on, batch]), tuple(batch)) for batch in batches]
     job = ShardingJob(

@@ -1,7 +1,12 @@
-"""Spills are scratch files of tokenized documents. They are sorted by key, so a range of keys can be read alone."""
+"""Spills are scratch files of tables, sorted by the column `key`, so that a range of keys can be read alone.
+
+Most hold tokenized documents, and so their size is given in tokens.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,31 +16,74 @@ from bertscale.errors import UserError
 
 NUM_KEYS = 1 << 64
 BY_KEY = [("key", "ascending"), ("key_tail", "ascending")]
+ROW_TOKENS = 16  # what a row counts as, in a table of anything but documents
 _BATCH_TOKENS = 32_000
 
 
+class KeySpan(NamedTuple):
+    """The keys with `low <= key < high`."""
+
+    low: int
+    high: int
+
+
+class SpillWriter:
+    """Writes tables to as many files as it takes to hold only about `spill_tokens` at a time."""
+
+    def __init__(self, prefix: str, spill_tokens: int) -> None:
+        self._prefix = prefix
+        self._spill_tokens = spill_tokens
+        self._written: list[str] = []
+        self._held: list[pa.Table] = []
+        self._held_tokens = 0
+
+    def add(self, table: pa.Table) -> None:
+        if len(table):
+            self._held.append(table)
+            self._held_tokens += _size_in_tokens(table)
+        if self._held_tokens >= self._spill_tokens:
+            self._flush()
+
+    def close(self) -> list[str]:
+        """Write what is still held, and return the names of all the files."""
+        if self._held:
+            self._flush()
+        return self._written
+
+    def _flush(self) -> None:
+        table = pa.concat_tables(self._held).combine_chunks()
+        self._held = []
+        self._held_tokens = 0
+        table = table.sort_by("key")
+        spill = f"{self._prefix}-{len(self._written)}.arrow"
+        storage.write_bytes(spill, _serialize(table))
+        self._written.append(spill)
+
+
 def write_spills(tables: Iterable[pa.Table], prefix: str, spill_tokens: int) -> list[str]:
-    """Write `tables` to as many files as it takes to hold only about `spill_tokens` at a time."""
-    written: list[str] = []
-    held: list[pa.Table] = []
+    """Write all of `tables` with a `SpillWriter`, and return the names of the files."""
+    writer = SpillWriter(prefix, spill_tokens)
+    for table in tables:
+        writer.add(table)
+    return writer.close()
 
-    def flush() -> None:
-        written.append(f"{prefix}-{len(written)}.arrow")
-        table = pa.concat_tables(held).combine_chunks()
-        held.clear()
-        table = table.sort_by(BY_KEY)
-        storage.write_bytes(written[-1], _serialize(table))
 
-    tokens = 0
-    for table in filter(len, tables):
-        held.append(table)
-        tokens += column_sum(table, "tokens")
-        if tokens >= spill_tokens:
-            flush()
-            tokens = 0
-    if held:
-        flush()
-    return written
+def gather(spills: Sequence[str], low: int, high: int, prefix: str, spill_tokens: int) -> str:
+    """Copy a range of keys into spills of its own, unless that is done, and name the file that lists them."""
+    listing = f"{prefix}.json"
+    if not storage.exists(listing):
+        storage.write_json(listing, write_spills(read_range(spills, low, high), prefix, spill_tokens))
+    return listing
+
+
+def even_ranges(low: int, high: int, count: int) -> list[KeySpan]:
+    """Cut the keys with `low <= key < high` into `count` ranges."""
+    edges = [low + (high - low) * index // count for index in range(count + 1)]
+    return [KeySpan(start, end) for start, end in pairwise(edges)]
+
+
+def _size_in_tokens(table: pa.Table) -> int:
+    return column_sum(table, "tokens") if "tokens" in table.column_names else len(table) * ROW_TOKENS
 
 
 def column_sum(table: pa.Table, column: str) -> int:
@@ -44,7 +92,7 @@ def column_sum(table: pa.Table, column: str) -> int:
 
 def _serialize(table: pa.Table) -> pa.Buffer:
     """Lay the table out in small record batches, and list the first key of each in the schema's metadata."""
-    rows = max(1, len(table) * _BATCH_TOKENS // column_sum(table, "tokens"))
+    rows = max(1, len(table) * _BATCH_TOKENS // _size_in_tokens(table))
     first_keys = ",".join(map(str, table["key"].to_numpy()[::rows].tolist()))
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, table.schema.with_metadata({"first_keys": first_keys})) as writer:
@@ -53,7 +101,7 @@ def _serialize(table: pa.Table) -> pa.Buffer:
 
 
 def read_range(spills: Sequence[str], low: int, high: int) -> Iterator[pa.Table]:
-    """Yield the documents with `low <= key < high`, as one table for each spill that has any."""
+    """Yield the rows with `low <= key < high`, as one table for each spill that has any."""
 
     def read(spill: str) -> pa.Table:
         try:

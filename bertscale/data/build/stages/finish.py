@@ -22,7 +22,8 @@ def finish(job: ShardingJob, receipts: Iterable[str]) -> list[None]:
         totals.update(receipt["totals"])
         files += map(ShardFile.from_json, receipt["files"])
 
-    dropped = {**planned["dropped"], "duplicate": totals["duplicate"]}
+    dropped = Counter(planned["dropped"])
+    dropped["duplicate"] += totals["duplicate"]
     read = planned["totals"]["read"]
     used = totals["train"] + totals["validation"]
     arrived = used + sum(dropped.values())

@@ -1,55 +1,57 @@
 """The stage that adds up what was tokenized, and chooses the hold-out and the buckets."""
 
-import math
-from collections import Counter
 from collections.abc import Iterable
-
-import numpy as np
 
 from bertscale import storage
 from bertscale.config.corpus import ShardConfig
-from bertscale.data.build.buckets import SAMPLE_KEYS, BucketGroup, plan_buckets
-from bertscale.data.build.held_out import LowestKeys
+from bertscale.data.build.buckets import BucketGroup, plan_buckets
 from bertscale.data.build.job import ShardingJob
-from bertscale.data.dropped import DroppedExamples
+from bertscale.data.build.tokenized import TokenizedCorpus
 from bertscale.errors import UserError
 
 
 def plan(job: ShardingJob, task_names: Iterable[str]) -> list[tuple[int, BucketGroup]]:
     """With all the text counted, choose the buckets, in at most `fan_out` groups."""
-    totals = Counter[str]()
-    dropped = Counter[str]()
-    examples = DroppedExamples()
-    lowest_keys = np.zeros(0, np.uint64)
-    file_keys = LowestKeys()
-    spills = []
-    faults = []
-    receipts = [job.receipt_path(name) for name in sorted(set(task_names))]
-    for receipt in storage.read_each(storage.read_json, receipts):
-        totals.update(receipt["totals"])
-        dropped.update(receipt["dropped"])
-        examples.update(receipt.get("dropped_examples", {}))
-        lowest_keys = np.union1d(lowest_keys, np.array(receipt["lowest"], np.uint64))[:SAMPLE_KEYS]
-        file_keys.update(receipt.get("lowest_by_file", {}))  # a job that an earlier release began has none
-        spills += receipt["spills"]
-        faults += receipt["faults"]
-    if not totals["tokens"] and examples.by_reason:
-        reasons = ", ".join(f"{count:,} by {reason}" for reason, count in dropped.most_common() if count)
-        raise UserError(f"Every document was dropped: {reasons}.")
-    if not totals["tokens"]:
-        reason = f" The first fault: {faults[0]}." if faults else ""
-        raise UserError(f"The input {', '.join(job.config.input)} holds no text.{reason}")
-    _check_pairs(job.config, len(lowest_keys), totals["pairable"] / totals["tokens"])
+    return _plan(job, TokenizedCorpus.read(job, task_names))
 
-    buckets = plan_buckets(lowest_keys.tolist(), totals["tokens"], job.config.holdout, job.config.shard_tokens)
-    storage.write_json(job.work_path("spills.json"), spills)
-    summary = {"totals": totals, "dropped": dropped, "faults": sorted(faults)[:5], "buckets": len(buckets)}
-    summary["dropped_examples"] = examples.by_reason
-    summary["not_held_out"] = file_keys.not_held_out(buckets, totals["read"])
+
+def plan_after_dropping(job: ShardingJob, receipts: Iterable[str]) -> list[tuple[int, BucketGroup]]:
+    """Plan for the documents that are left once near-duplicates are dropped."""
+    corpus = TokenizedCorpus.read(job, storage.read_json(job.work_path("tasks.json")))
+    corpus.spills = []
+    corpus.lowest_keys = []
+    for receipt in storage.read_each(storage.read_json, sorted(set(receipts))):
+        corpus.add(receipt)
+    return _plan(job, corpus)
+
+
+def _plan(job: ShardingJob, corpus: TokenizedCorpus) -> list[tuple[int, BucketGroup]]:
+    _check_text(job.config, corpus)
+    tokens = corpus.totals["tokens"]
+    _check_pairs(job.config, len(corpus.lowest_keys), corpus.totals["pairable"] / tokens)
+
+    buckets = plan_buckets(corpus.lowest_keys, tokens, job.config.holdout, job.config.shard_tokens)
+    storage.write_json(job.work_path("spills.json"), corpus.spills)
+    summary = {
+        "totals": corpus.totals,
+        "dropped": corpus.dropped,
+        "dropped_examples": corpus.examples.by_reason,
+        "faults": sorted(corpus.faults)[:5],
+        "buckets": len(buckets),
+        "not_held_out": corpus.file_keys.not_held_out(buckets, corpus.totals["read"]),
+    }
     storage.write_json(job.work_path("plan.json"), summary)
-    group_size = math.ceil(len(buckets) / job.fan_out)
-    groups = [tuple(buckets[start : start + group_size]) for start in range(0, len(buckets), group_size)]
-    return list(enumerate(groups))
+    return list(enumerate(job.in_groups(buckets)))
+
+
+def _check_text(config: ShardConfig, corpus: TokenizedCorpus) -> None:
+    if corpus.totals["tokens"]:
+        return
+    if corpus.examples.by_reason:
+        reasons = ", ".join(f"{count:,} by {reason}" for reason, count in corpus.dropped.most_common() if count)
+        raise UserError(f"Every document was dropped: {reasons}.")
+    reason = f" The first fault: {corpus.faults[0]}." if corpus.faults else ""
+    raise UserError(f"The input {', '.join(config.input)} holds no text.{reason}")
 
 
 def _check_pairs(config: ShardConfig, documents: int, pairable_share: float) -> None:

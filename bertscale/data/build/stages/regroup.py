@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from bertscale import storage
 from bertscale.data.build.buckets import BucketGroup, BucketInput, KeyRange
 from bertscale.data.build.job import ShardingJob
-from bertscale.data.build.spills import read_range, write_spills
+from bertscale.data.build.spills import gather
 
 
 def regroup(job: ShardingJob, groups: Iterable[BucketGroup]) -> list[tuple[int, BucketInput]]:
@@ -14,11 +14,7 @@ def regroup(job: ShardingJob, groups: Iterable[BucketGroup]) -> list[tuple[int, 
     listing = job.work_path("spills.json")
     if len(group) > 1:
         prefix = job.work_path(f"groups/{group[0].low}")
-        if not storage.exists(f"{prefix}.json"):
-            tables = read_range(storage.read_json(listing), group[0].low, group[-1].high)
-            spills = write_spills(tables, prefix, job.spill_tokens)
-            storage.write_json(f"{prefix}.json", spills)
-        listing = f"{prefix}.json"
+        listing = gather(storage.read_json(listing), group[0].low, group[-1].high, prefix, job.spill_tokens)
     return [(_bucket_number(bucket), (bucket, listing)) for bucket in group]
 
 

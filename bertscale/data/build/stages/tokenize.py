@@ -1,18 +1,18 @@
-"""The first stage, which turns files into spills of tokenized documents."""
+"""The first stage, which turns files into spills of tokenized documents and, for near-duplicates, of their bands."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import pyarrow as pa
 
 from bertscale import storage
 from bertscale.data.build.buckets import SAMPLE_KEYS
 from bertscale.data.build.cleaning.cleaner import Cleaner
-from bertscale.data.build.documents import longest_sentence, tokenize_documents
+from bertscale.data.build.documents import count_tokens, is_pairable, longest_sentence, tokenize_documents
 from bertscale.data.build.held_out import LowestKeys
 from bertscale.data.build.job import ONE_KEY, ShardingJob, TokenizeTask
-from bertscale.data.build.spills import column_sum, write_spills
+from bertscale.data.build.near_duplicates import band_table
+from bertscale.data.build.spills import SpillWriter
 from bertscale.data.build.thread_tokenizer import tokenizer_and_encoder
 from bertscale.data.build.versions import check_worker_versions
 from bertscale.readers.corpus import Document, Tally, read_documents
@@ -48,24 +48,26 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     lowest_keys = np.zeros(0, np.uint64)
     file_keys = LowestKeys()
     cleaner = Cleaner(config, tally.dropped)
+    writer = SpillWriter(f"{job.scratch}/spills/{task.name}", job.spill_tokens)
+    band_writer = SpillWriter(f"{job.scratch}/bands/{task.name}", job.spill_tokens)
 
-    def tables() -> Iterator[pa.Table]:
-        nonlocal lowest_keys
-        batches = _batches(read_documents(task.pieces, config, tally, cleaner.needs_fields))
-        for documents in filter(None, map(cleaner.clean, batches)):
-            file_keys.add(documents)
-            table = tokenize_documents(documents, tokenizer, encoder, config.language, longest)
-            tally.dropped["empty"] += len(documents) - len(table)
-            is_pairable = table["sentences"].combine_chunks().value_lengths().to_numpy() > 1
-            totals["tokens"] += column_sum(table, "tokens")
-            totals["pairable"] += int(table["tokens"].to_numpy()[is_pairable].sum())
-            if config.pair_task == "sop":
-                tally.dropped["one_sentence"] += int(np.count_nonzero(~is_pairable))
-                table = table.filter(is_pairable)
-            lowest_keys = np.union1d(lowest_keys, table["key"].to_numpy())[:SAMPLE_KEYS]
-            yield table
+    batches = _batches(read_documents(task.pieces, config, tally, cleaner.needs_fields))
+    for documents in filter(None, map(cleaner.clean, batches)):
+        file_keys.add(documents)
+        table = tokenize_documents(documents, tokenizer, encoder, config.language, longest)
+        tally.dropped["empty"] += len(documents) - len(table)
+        totals.update(count_tokens(table))
+        if config.pair_task == "sop":
+            pairable = table.filter(is_pairable(table))
+            tally.dropped["one_sentence"] += len(table) - len(pairable)
+            table = pairable
+        lowest_keys = np.union1d(lowest_keys, table["key"].to_numpy())[:SAMPLE_KEYS]
+        writer.add(table)
+        if config.near_duplicates:
+            bands = band_table(documents, table, config.near_duplicates)
+            totals["bands"] += len(bands)
+            band_writer.add(bands)
 
-    spills = write_spills(tables(), f"{job.scratch}/spills/{task.name}", job.spill_tokens)
     totals.update(read=tally.read, damaged_files=tally.damaged_files)
     receipt = {
         "totals": totals,
@@ -74,7 +76,8 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
         "faults": tally.faults,
         "lowest": lowest_keys.tolist(),
         "lowest_by_file": file_keys.by_file,
-        "spills": spills,
+        "spills": writer.close(),
+        "band_spills": band_writer.close(),
     }
     storage.write_json(job.receipt_path(task.name), receipt)
 
