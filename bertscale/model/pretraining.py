@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bertscale.model import cpu_kernels
+from bertscale.model.chunked_loss import ChunkedLoss, is_chunked
 from bertscale.model.config import EncoderConfig
 from bertscale.model.cpu_kernels import cross_entropy
 from bertscale.model.layers import Pooler
@@ -72,6 +73,9 @@ class PretrainingModel(nn.Module):
         self.decoder = Decoder(self.get_parameter(WORD_EMBEDDINGS))
         self.next_sentence = next_sentence
         self.mlm_loss = VocabularyLoss()
+        self.chunked_loss = (
+            ChunkedLoss(self.decoder.weight, self.decoder.bias) if is_chunked(config.vocab_size) else None
+        )
         if next_sentence:
             self.pooler = Pooler(config.hidden_size)
             self.nsp = nn.Linear(config.hidden_size, 2)
@@ -82,18 +86,34 @@ class PretrainingModel(nn.Module):
         masked = self.transform(hidden.index_select(0, batch.masked))  # [targets, hidden]
         logits = {"mlm": self.decoder(masked)}  # [targets, vocabulary]
         if self.next_sentence:
-            logits["nsp"] = self.nsp(self.pooler(hidden, batch.tokens))  # [examples, 2]
+            logits["nsp"] = self._next_sentence_logits(hidden, batch)
         return logits
 
     def forward(self, batch: PretrainingBatch) -> dict[str, LossOutput]:
-        logits = self.logits(batch)
+        hidden = self.encoder(batch.tokens)  # [outputs, hidden]
+        masked = self.transform(hidden.index_select(0, batch.masked))  # [targets, hidden]
         if batch.wants_log_probabilities:
-            each = F.cross_entropy(logits["mlm"].float(), batch.masked_labels, reduction="none")  # [targets]
+            each = self._loss_of_each_target(masked, batch.masked_labels)  # [targets]
             return {"mlm": LossOutput(each.sum(), None, -each)}
-        losses = {"mlm": self.mlm_loss(logits["mlm"], batch.masked_labels)}
+        losses = {"mlm": self._masked_token_loss(masked, batch.masked_labels)}
         if self.next_sentence:
-            losses["nsp"] = _classification_loss(logits["nsp"], batch.labels()["nsp"])
+            losses["nsp"] = _classification_loss(self._next_sentence_logits(hidden, batch), batch.labels()["nsp"])
         return losses
+
+    def _masked_token_loss(self, masked: Tensor, labels: Tensor) -> LossOutput:
+        if self.chunked_loss is None:
+            return self.mlm_loss(self.decoder(masked), labels)
+        each, predicted = self.chunked_loss(masked, labels)
+        return LossOutput(each.sum(), (predicted == labels).sum(), predicted)
+
+    def _loss_of_each_target(self, masked: Tensor, labels: Tensor) -> Tensor:
+        if self.chunked_loss is None:
+            return F.cross_entropy(self.decoder(masked).float(), labels, reduction="none")
+        each, _ = self.chunked_loss(masked, labels)
+        return each
+
+    def _next_sentence_logits(self, hidden: Tensor, batch: PretrainingBatch) -> Tensor:
+        return self.nsp(self.pooler(hidden, batch.tokens))  # [examples, 2]
 
 
 def _classification_loss(logits: Tensor, labels: Tensor) -> LossOutput:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from bertscale.config.loop import ZeroConfig
+from bertscale.model import chunked_loss
 from bertscale.train.job import Job, Phase
 from bertscale.train.zero.config import bucket_elements
 
@@ -76,9 +77,15 @@ class Footprint:
             last_layer = min(1, 2 * self.phase.output_share)
             encoder = (config.num_hidden_layers - 1 + last_layer) * per_layer
         backward = 2 * config.intermediate_size
+        return self.phase.max_length * (self._element_size * (encoder + backward) + self._logit_bytes_per_token())
+
+    def _logit_bytes_per_token(self) -> float:
+        vocab_size = self.job.encoder_config.vocab_size
+        if chunked_loss.is_chunked(vocab_size):  # one chunk's logits, probabilities in fp32, and gradient
+            share = chunked_loss.CHUNK_SIZE / vocab_size
+            return share * self.phase.logits_per_token * (2 * self._element_size + 4)
         fp32_copies = 12 if self.device_type == "cuda" else 0
-        logits = self.phase.logits_per_token * (self._element_size + fp32_copies)
-        return self.phase.max_length * (self._element_size * (encoder + backward) + logits)
+        return self.phase.logits_per_token * (self._element_size + fp32_copies)
 
     @property
     def _element_size(self) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bertscale.config.loop import LoopConfig
+from bertscale.model import chunked_loss
 from bertscale.runtime.feed import count_micro_batches
 from bertscale.runtime.gpus import Gpu
 from bertscale.train.estimates.costs import Workload, training_flops
@@ -20,6 +21,7 @@ CPU_LINK_BYTES = 1e9  # per second, through gloo
 _MATMUL_SHARE_OF_PEAK = 0.72
 _ATTENTION_SHARE_OF_MATMUL_RATE = 0.3
 _HOST_SECONDS_PER_LAYER = 2.4e-3
+_LAYERS_PER_LOSS_CHUNK = 0.5  # by the count of their kernels
 _COLLECTIVE_LATENCY = 20e-6  # seconds for each doubling of the ranks
 _COLLECTIVES_PER_STEP = 6
 _OFFLOAD_SECONDS_PER_PARAMETER = 1e-9  # over PCIe and through the CPU's optimizer
@@ -98,10 +100,11 @@ class StepModel:
         if self.config.train.activation_checkpointing:
             scale *= 4 / 3
         layers = self.job.encoder_config.num_hidden_layers + 2  # the embeddings and the heads count as two
-        layer_runs = micro_batches * layers
+        layer_runs = micro_batches * (layers + self._loss_chunks_as_layers())
 
         attention = self.job.encoder_config.attention_flops(sample.lengths, sample.outputs)
         flops = training_flops(self.job, sample) - attention + attention / _ATTENTION_SHARE_OF_MATMUL_RATE
+        flops += self._recomputed_logit_flops(sample)
         traffic = scale * self._activation_bytes(sample, execution) + self._parameter_bytes(micro_batches)
         host_factor = _HOST_FACTOR[execution] + _HOST_FACTOR_OF_STAGE[self.config.zero.stage] - 1
         return StepTime(
@@ -118,6 +121,19 @@ class StepModel:
     @property
     def _optimizer_share(self) -> float:
         return 1 / self.ranks if self.config.zero.stage else 1
+
+    def _chunked_vocabularies(self) -> dict[str, int]:
+        """Return the classes of each objective whose loss is computed in chunks."""
+        classes = {name: objective.classes for name, objective in self.job.objectives.items()}
+        return {name: count for name, count in classes.items() if chunked_loss.is_chunked(count)}
+
+    def _loss_chunks_as_layers(self) -> float:
+        return _LAYERS_PER_LOSS_CHUNK * sum(map(chunked_loss.count_chunks, self._chunked_vocabularies().values()))
+
+    def _recomputed_logit_flops(self, sample: Workload) -> float:
+        """A chunked loss computes its logits twice. That takes time, but is no part of what the model needs."""
+        logits = sum(sample.targets[name] * classes for name, classes in self._chunked_vocabularies().items())
+        return 2 * self.job.encoder_config.hidden_size * logits
 
     def _activation_bytes(self, sample: Workload, execution: Execution) -> float:
         """Norms, dropout, activations and the loss read and write each element many times; fewer, once compiled."""
