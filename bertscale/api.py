@@ -63,7 +63,7 @@ def demo(*overrides: str, **settings: Any) -> str:
 
 @as_guest()
 def vocab(*overrides: str, **settings: Any) -> str:
-    """Train a WordPiece vocabulary on a corpus.
+    """Train a WordPiece, BPE or Unigram vocabulary on a corpus.
 
     bertscale vocab input=corpus/ output=tokenizer size=30522
     """

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from bertscale import storage
 from bertscale.config.corpus import VocabConfig
@@ -14,13 +15,23 @@ from bertscale.readers.inputs import InputFile, find_inputs
 from bertscale.readers.sampling import CorpusSample, mix, sample_corpus
 from bertscale.readers.word_list import read_word_list
 from bertscale.storage.local_copies import publishing, require_empty_if_remote
+from bertscale.text import lost_text
+from bertscale.text.byte_level import train_byte_level
 from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.text.wordpiece_training import train_wordpiece
 
 log = logging.getLogger(__name__)
 
-_MEASURED_BYTES = 500_000  # of each set, for its tokens per word
+_MEASURED_BYTES = 500_000  # of each set, to see how the tokenizer suits it
+
+
+class _Fit(NamedTuple):
+    """How well a tokenizer suits some text."""
+
+    tokens_per_word: float
+    characters_per_token: float
+    lost: float  # the share of characters that become [UNK] or are deleted
 
 
 def train_vocab(config: VocabConfig) -> str:
@@ -36,20 +47,33 @@ def train_vocab(config: VocabConfig) -> str:
 def _make_tokenizer(config: VocabConfig) -> tuple[Tokenizer, str]:
     """Return the tokenizer, and what to tell the user of it."""
     if config.base and config.add:
-        base = load_tokenizer(config.base)
-        tokenizer = base.with_words(_read_words(config.add, config.encoding))
-        added = tokenizer.size - base.size
-        return tokenizer, f"Added {added:,} tokens to the {base.size:,} of {config.base}: {config.output}"
+        return _append_words(config.base, _read_words(config.add, config.encoding), config.output)
     if config.input:
-        tokenizer = train_wordpiece(_sample_input(config.input, config), config)
-        table = []
+        sample = _sample_input(config.input, config)
+        tokenizer = _train(sample.texts, config)
+        details = [_describe(_measure(tokenizer, sample, "The corpus"))]
     else:
         samples = _sample_sets(config)
         shares = _shares(config, samples)
         texts = mix(samples, shares, config.sample_bytes)
-        tokenizer = train_wordpiece([text for part in texts.values() for text in part], config)
-        table = _table(tokenizer, samples, shares, texts)
-    return tokenizer, "\n".join([f"Trained a vocabulary of {tokenizer.size:,} tokens: {config.output}", *table])
+        tokenizer = _train([text for part in texts.values() for text in part], config)
+        details = _table(tokenizer, samples, shares, texts)
+    return tokenizer, "\n".join([f"Trained a vocabulary of {tokenizer.size:,} tokens: {config.output}", *details])
+
+
+def _train(texts: list[bytes], config: VocabConfig) -> Tokenizer:
+    train = train_wordpiece if config.algorithm == "wordpiece" else train_byte_level
+    tokenizer = train(texts, config)
+    if tokenizer.size < config.size:
+        log.warning(f"The corpus is too small to fill size={config.size}: it gave {tokenizer.size:,} tokens.")
+    return tokenizer
+
+
+def _append_words(source: str, words: list[str], output: str) -> tuple[Tokenizer, str]:
+    base = load_tokenizer(source)
+    tokenizer = base.with_words(words)
+    lines = [f"Added {tokenizer.size - base.size:,} tokens to the {base.size:,} of {source}: {output}"]
+    return tokenizer, "\n".join(lines)
 
 
 def _read_words(location: str, encoding: str) -> list[str]:
@@ -61,10 +85,10 @@ def _read_words(location: str, encoding: str) -> list[str]:
     return words
 
 
-def _sample_input(patterns: Sequence[str], config: VocabConfig) -> list[bytes]:
+def _sample_input(patterns: Sequence[str], config: VocabConfig) -> CorpusSample:
     sample, read = _read_sample(find_inputs(patterns), config, f"The input {', '.join(patterns)}")
     log.info(f"Read {read}. Training on {len(sample.texts):,} distinct ones, {sample.size / 1e6:.1f} MB.")
-    return sample.texts
+    return sample
 
 
 def _sample_sets(config: VocabConfig) -> dict[str, CorpusSample]:
@@ -97,22 +121,40 @@ def _read_sample(files: Sequence[InputFile], config: VocabConfig, subject: str) 
     return sample, f"{tally.read:,} documents{dropped}"
 
 
+def _measure(tokenizer: Tokenizer, sample: CorpusSample, subject: str) -> _Fit:
+    """Tokenize the start of a sample, and warn of the text that is lost. `subject` names the sample in a warning."""
+    measured = sample.fill(min(sample.size, _MEASURED_BYTES))
+    lines = [line for text in measured for line in text.decode().split("\n")]
+    ids, lengths, words = CorpusEncoder(tokenizer).encode(lines)
+    characters = lost_text.LostTextCounter(tokenizer).count(lines, ids, lengths)
+    for warning in lost_text.find_warnings(characters):
+        log.warning(f"{subject}: {warning}")
+    return _Fit(
+        tokens_per_word=len(ids) / max(words.sum(), 1),
+        characters_per_token=sum(map(len, lines)) / max(len(ids), 1),
+        lost=lost_text.lost_share(characters),
+    )
+
+
+def _describe(fit: _Fit) -> str:
+    return (
+        f"{fit.tokens_per_word:.2f} tokens per word, {fit.characters_per_token:.2f} characters per token, "
+        f"{fit.lost:.2%} of characters lost"
+    )
+
+
 def _table(
     tokenizer: Tokenizer, samples: dict[str, CorpusSample], shares: dict[str, float], texts: dict[str, list[bytes]]
 ) -> list[str]:
     """Return the lines of a table of what each set gave to the training `texts`, and how the tokenizer suits it."""
-    encoder = CorpusEncoder(tokenizer)
     width = max(map(len, ["set", *samples]))
-    table = [f"{'set':<{width}}   share  MB of text  times read  tokens per word  characters per token   [UNK]"]
+    headings = "share  MB of text  times read  tokens per word  characters per token  characters lost"
+    table = [f"{'set':<{width}}   {headings}"]
     for name, sample in samples.items():
         times_read = sum(map(len, texts[name])) / sample.corpus_size
-        measured = sample.fill(min(sample.size, _MEASURED_BYTES))
-        lines = [line for text in measured for line in text.decode().split("\n")]
-        ids, _, words = encoder.encode(lines)
-        tokens = max(len(ids), 1)
+        fit = _measure(tokenizer, sample, name)
         table.append(
             f"{name:<{width}}  {shares[name]:6.1%}  {sample.corpus_size / 1e6:10,.2f}  {times_read:10,.2f}  "
-            f"{len(ids) / words.sum():15.2f}  {sum(map(len, lines)) / tokens:20.2f}  "
-            f"{(ids == tokenizer.unk_id).sum() / tokens:6.1%}"
+            f"{fit.tokens_per_word:15.2f}  {fit.characters_per_token:20.2f}  {fit.lost:15.2%}"
         )
     return table

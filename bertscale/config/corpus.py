@@ -13,6 +13,8 @@ from bertscale.errors import UserError
 Inputs = Annotated[list[Text], MinLen(1)]
 Format = Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wikiextractor", "mediawiki", "text"]
 
+_BYTES_AND_SPECIAL_TOKENS = 256 + 5
+
 
 def check_encoding(encoding: str) -> None:
     """Refuse a value of `encoding=` that names no text encoding."""
@@ -58,8 +60,11 @@ class VocabConfig(ReadConfig):
     mixture: dict[str, CorpusSetConfig]
     mixture_exponent: Fraction | None
     output: Text
+    algorithm: Literal["wordpiece", "bpe", "unigram"]
     size: Annotated[int, Ge(16), Le(10_000_000)]
+    normalize: Literal["none", "nfc", "nfkc"]
     lowercase: bool
+    language: Literal["tr", "az", "el"] | None
     strip_accents: bool
     min_frequency: Count
     sample_mb: Positive
@@ -76,6 +81,15 @@ class VocabConfig(ReadConfig):
                 "or base= and add= (to append words)."
             )
         check_mixture("", self.mixture, self.mixture_exponent)
+        if appends and (self.algorithm != "wordpiece" or self.normalize != "none" or self.language):
+            raise UserError("base= keeps its own way to read text, so leave algorithm=, normalize= and language= out.")
+        if self.language and not self.lowercase:
+            raise UserError(f"language={self.language} only says how to lower-case, and lowercase=false. Leave it out.")
+        if self.algorithm != "wordpiece" and self.size < _BYTES_AND_SPECIAL_TOKENS:
+            raise UserError(
+                f"algorithm={self.algorithm} has a token for each byte, so size= must be at least "
+                f"{_BYTES_AND_SPECIAL_TOKENS}."
+            )
 
     @property
     def sample_bytes(self) -> int:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tokenizers
 
+from bertscale.text.normalization import is_berts_after_first_steps
 from bertscale.text.ragged import offsets_of, take_rows
 from bertscale.text.tokenizer import Tokenizer
 
@@ -33,11 +34,12 @@ class CorpusEncoder:
         self._backend = backend
         added = [token.content for token in backend.get_added_tokens_decoder().values() if not token.special]
         self._words = None
-        if tokenizer.is_bert and not any(" " in backend.normalizer.normalize_str(word) for word in added):
+        reads_words_alone = tokenizer.is_bert or _is_bert_with_first_steps(backend)
+        if reads_words_alone and not any(" " in backend.normalizer.normalize_str(word) for word in added):
             backend.add_tokens([tokenizers.AddedToken("\n", normalized=False)])
             self._parts = _WordCache(self._encode_joined)
-            # An added token such as "covid-19" must not be taken apart.
-            self._words = self._parts if added else _WordCache(self._encode_in_parts)
+            # An added token such as "covid-19" must not be taken apart, nor a word before its own normalizer sees it.
+            self._words = _WordCache(self._encode_in_parts) if tokenizer.is_bert and not added else self._parts
 
     @property
     def reads_spaces(self) -> bool:
@@ -79,6 +81,11 @@ class CorpusEncoder:
         ids = np.fromiter(chain.from_iterable(rows), np.uint32)
         lengths = np.array([len(row) for row in rows], np.int64)
         return ids, lengths
+
+
+def _is_bert_with_first_steps(backend: tokenizers.Tokenizer) -> bool:
+    has_berts_words = isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
+    return has_berts_words and is_berts_after_first_steps(backend.normalizer)
 
 
 def _split(texts: Sequence[str]) -> pa.ListArray:

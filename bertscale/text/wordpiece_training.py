@@ -10,6 +10,7 @@ import tokenizers
 from tokenizers.trainers import WordPieceTrainer
 
 from bertscale.config.corpus import VocabConfig
+from bertscale.text.normalization import wordpiece_normalizer
 from bertscale.text.tokenizer import SPECIAL_NAMES, Tokenizer, wordpiece
 
 log = logging.getLogger(__name__)
@@ -20,11 +21,9 @@ _CHUNK_CHARS = 4000
 
 def train_wordpiece(sample: list[bytes], config: VocabConfig) -> Tokenizer:
     """Train on documents that are held as UTF-8, which takes the least memory."""
-    settings = {"do_lower_case": config.lowercase, "strip_accents": config.strip_accents}
-    template = wordpiece(_SPECIALS, settings).backend
     backend = tokenizers.Tokenizer(tokenizers.models.WordPiece())
-    backend.normalizer = template.normalizer
-    backend.pre_tokenizer = template.pre_tokenizer
+    backend.normalizer = wordpiece_normalizer(config)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     alphabet = _alphabet(sample, backend, room=(config.size - len(_SPECIALS)) * 3 // 4)
     characters = [token for token in alphabet if len(token) == 1]
     # The trainer numbers characters in the order of a hash table, and breaks ties by number. Passing them as special
@@ -39,9 +38,9 @@ def train_wordpiece(sample: list[bytes], config: VocabConfig) -> Tokenizer:
     )
     backend.train_from_iterator(_chunks(sample), trainer)
     vocab = backend.get_vocab(with_added_tokens=False)
-    if len(vocab) < config.size:
-        log.warning(f"The corpus is too small to fill size={config.size}: it gave {len(vocab):,} tokens.")
-    return wordpiece(sorted(vocab, key=vocab.__getitem__), settings)
+    tokenizer = wordpiece(sorted(vocab, key=vocab.__getitem__), {})
+    tokenizer.backend.normalizer = backend.normalizer
+    return tokenizer
 
 
 def _chunks(sample: list[bytes]) -> Iterator[str]:
@@ -61,7 +60,10 @@ def _chunks(sample: list[bytes]) -> Iterator[str]:
 def _alphabet(sample: list[bytes], backend: tokenizers.Tokenizer, room: int) -> list[str]:
     """Return the most frequent characters, each with its ## form if it can continue a word, up to `room` tokens."""
     raw = np.zeros(sys.maxunicode + 1, np.int64)
+    reads_neighbours = isinstance(backend.normalizer, tokenizers.normalizers.Sequence)  # as composing an accent does
     for chunk in _chunks(sample):
+        if reads_neighbours and not chunk.isascii():
+            chunk = backend.normalizer.normalize_str(chunk)
         np.add.at(raw, np.frombuffer(chunk.encode("utf-32-le"), np.uint32), 1)
     counts: Counter[str] = Counter()
     for point in np.flatnonzero(raw).tolist():
