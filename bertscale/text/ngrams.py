@@ -54,7 +54,7 @@ def word_hashes(texts: Sequence[str]) -> Hashes:
     starts_word[1:] |= (kinds[1:] == _LETTER) & (kinds[:-1] != _LETTER)
     starts_word[marks] = False
     word_starts = np.flatnonzero(starts_word)
-    return Hashes(_hash_spans(letters, word_starts), np.searchsorted(word_starts, text_starts))
+    return Hashes(hash_spans(letters, word_starts), np.searchsorted(word_starts, text_starts))
 
 
 def ngram_hashes(words: Hashes, n: int) -> Hashes:
@@ -77,7 +77,7 @@ def hash_rows(values: np.ndarray) -> np.ndarray:
     return mix(sums)
 
 
-def _hash_spans(letters: np.ndarray, starts: np.ndarray) -> np.ndarray:
+def hash_spans(letters: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Take the letters from each start to the next as a polynomial's coefficients. A separator adds nothing."""
     bounds = np.append(starts, len(letters))
     sums = np.empty(len(starts), np.uint64)
@@ -108,23 +108,28 @@ def mix(bits: np.ndarray) -> np.ndarray:
     return bits
 
 
+def code_points_in(character_class: str) -> np.ndarray:
+    """Mark the code points that a regular expression's class holds. Look one up with `take(mode="clip")`."""
+    return pc.match_substring_regex(_characters(), f"[{character_class}]").to_numpy(zero_copy_only=False)
+
+
+@functools.cache
+def _characters() -> pa.Array:
+    code_points = np.arange(_CODE_POINTS, dtype=np.uint32)
+    code_points[0xD800:0xE000] = 0  # surrogates are not characters
+    return pa.array(list(code_points.tobytes().decode("utf-32-le")))
+
+
 @functools.cache
 def _character_tables() -> tuple[np.ndarray, np.ndarray]:
     """Return each code point's kind, and its code point without case, which is 0 for a separator."""
-    code_points = np.arange(_CODE_POINTS, dtype=np.uint32)
-    code_points[0xD800:0xE000] = 0  # surrogates are not characters
-    characters = pa.array(list(code_points.tobytes().decode("utf-32-le")))
-
-    def matches(character_class: str) -> np.ndarray:
-        return pc.match_substring_regex(characters, f"[{character_class}]").to_numpy(zero_copy_only=False)
-
-    is_letter = matches(r"\pL\pN")
-    is_unspaced = matches("".join(rf"\p{{{script}}}" for script in _UNSPACED_SCRIPTS))
+    is_letter = code_points_in(r"\pL\pN")
+    is_unspaced = code_points_in("".join(rf"\p{{{script}}}" for script in _UNSPACED_SCRIPTS))
     kinds = np.full(_CODE_POINTS, _SEPARATOR, np.uint8)
     kinds[is_letter] = _LETTER
     kinds[is_letter & is_unspaced] = _UNSPACED
-    kinds[matches(r"\pM")] = _MARK
-    kinds[matches(r"\p{Cf}\x{FE00}-\x{FE0F}")] = _INVISIBLE  # soft hyphens, joiners, variation selectors
-    caseless = "".join(pc.utf8_lower(pc.utf8_upper(characters)).to_pylist())  # by way of upper case for the final sigma
-    letters = np.frombuffer(caseless.encode("utf-32-le"), np.uint32)
+    kinds[code_points_in(r"\pM")] = _MARK
+    kinds[code_points_in(r"\p{Cf}\x{FE00}-\x{FE0F}")] = _INVISIBLE  # soft hyphens, joiners, variation selectors
+    caseless = pc.utf8_lower(pc.utf8_upper(_characters()))  # by way of upper case for the final sigma
+    letters = np.frombuffer("".join(caseless.to_pylist()).encode("utf-32-le"), np.uint32)
     return kinds, np.where(kinds == _SEPARATOR, 0, letters)
