@@ -1,6 +1,8 @@
 """Memory follows the settings and not the corpus. Buffers are shrunk, so that a small corpus fills them."""
 
+import random
 import tracemalloc
+from collections import defaultdict
 
 import pyarrow as pa
 import pytest
@@ -8,10 +10,13 @@ import pytest
 from bertscale import api
 from bertscale.data.build.stages import finish, plan, regroup, tokenize
 from bertscale.data.build.stages import write as writing_stage
+from bertscale.data.manifest import read_manifest
 from bertscale.data.shards import write_shard
-from tests.text.corpora import documents, jsonl, write
+from bertscale.pipelines.graph import stages_of
+from tests.text.corpora import documents, jsonl, sentence, write
 
 TEXTS = documents(100, paragraphs=8)
+POOLS = []  # a pool must outlive all that was allocated from it
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +37,25 @@ def peak_of(function, *arguments, **settings):
         tracemalloc.stop()
 
 
+def arrow_peak_of(function, *arguments):
+    """The most bytes that Arrow's computations held at once."""
+    default = pa.default_memory_pool()
+    pool = pa.proxy_memory_pool(default)
+    POOLS.append(pool)
+    pa.set_memory_pool(pool)
+    try:
+        function(*arguments)
+        return pool.max_memory()
+    finally:
+        pa.set_memory_pool(default)
+
+
 def test_each_stage_holds_as_much_for_ten_times_the_corpus(tmp_path, words, corpora, monkeypatch):
     monkeypatch.setattr("bertscale.data.build.job._MAX_SPILL_TOKENS", 30_000)
     monkeypatch.setattr("bertscale.data.build.job._MIN_TASK_BYTES", 1 << 30)
     monkeypatch.setattr("bertscale.data.build.stages.tokenize._BATCH_CHARS", 100_000)
     monkeypatch.setattr("bertscale.readers.source._BUFFER_BYTES", 1 << 16)
+    monkeypatch.setattr("sys.intern", str)  # or pathlib may make Python rebuild its 4 MB table of interned strings
     peaks, held_by_arrow = [], []
 
     def noting_arrow(function):
@@ -74,3 +93,29 @@ def test_each_stage_holds_as_much_for_ten_times_the_corpus(tmp_path, words, corp
 def test_vocab_holds_its_sample_and_no_more(tmp_path, corpora):
     small, large = (peak_of(api.vocab, input=c, output=tmp_path / c.name, size=100, sample_mb=0.05) for c in corpora)
     assert large - small < corpora[1].stat().st_size / 10
+
+
+def test_a_page_with_ten_times_the_near_copies_takes_as_much_memory(tmp_path, words, monkeypatch):
+    """A task holds 2,000 bands at once here. Each band of the page has 600 documents, and then 6,000."""
+    monkeypatch.setattr("bertscale.data.build.job._MAX_SPILL_TOKENS", 32_000)
+    monkeypatch.setattr("bertscale.data.build.stages.tokenize._BATCH_CHARS", 30_000)
+    page = sentence(random.Random(0), 50)
+    peaks = []
+
+    def run_measuring_comparison(job, tasks, size):
+        references = [tasks]
+        for name, stage in stages_of(job).items():
+            if name == "Compare":
+                peaks.append(max(arrow_peak_of(stage, job, values) for values in references))
+            by_key = defaultdict(list)
+            for values in references:
+                for key, reference in stage(job, values):
+                    by_key[key].append(reference)
+            references = by_key.values()
+
+    monkeypatch.setattr("bertscale.pipelines.shard_corpus._run", run_measuring_comparison)
+    for count in (600, 6000):
+        corpus = write(tmp_path / f"{count}.jsonl", jsonl(f"{page} {number}" for number in range(count)))
+        api.shard(*words, "pair_task=none", input=corpus, output=tmp_path / str(count), near_duplicates=0.8)
+        assert read_manifest(str(tmp_path / str(count))).counts["dropped"] == {"near_duplicate": count - 1}
+    assert peaks[1] < 1.3 * peaks[0]

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from apache_beam.runners.portability.local_job_service import LocalJobServicer
 
 from bertscale import api
 from bertscale.errors import UserError
-from tests.helpers import free_port, wait_for
+from tests.helpers import ROOT, free_port, wait_for
 from tests.pipelines.jobs import TEXTS, shard_bytes
 from tests.s3 import is_listening, upload
 from tests.text.corpora import FORMATS, jsonl, write
@@ -20,11 +21,13 @@ def dask_cluster(tmp_path):
     port = free_port()
     address = f"tcp://127.0.0.1:{port}"
     private = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}  # where the workers find the crawl's own filter
     with ExitStack() as stack:
 
         def start(*words):
             command = [sys.executable, "-m", "dask", *words, *private]
-            process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd=tmp_path))
+            process = subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd=tmp_path, env=environment)
+            stack.enter_context(process)
             stack.callback(process.kill)
             return process
 
@@ -35,13 +38,18 @@ def dask_cluster(tmp_path):
         yield address, workers
 
 
-def test_dask_gives_the_same_bytes_though_a_worker_is_killed(tmp_path, words, corpus, expected, dask_cluster):
+def test_dask_gives_the_same_bytes_with_cleaning_and_though_a_worker_is_killed(
+    tmp_path, words, corpus, expected, dask_cluster, cleaning_words, crawl, cleaned, small_tasks
+):
     from distributed import Client
 
     address, workers = dask_cluster
     with Client(address, set_as_default=False) as client:
         client.wait_for_workers(2, timeout=120)
-    options, output = [*words, "--runner=DaskRunner", f"--dask_client_address={address}"], tmp_path / "out"
+    runner = ["--runner=DaskRunner", f"--dask_client_address={address}"]
+    api.shard(*cleaning_words, *runner, input=crawl, output=tmp_path / "cleaned")
+    assert shard_bytes(tmp_path / "cleaned") == shard_bytes(cleaned)
+    options, output = [*words, *runner], tmp_path / "out"
 
     def kill_a_worker():
         wait_for(lambda: any(output.glob("train/*.arrow")), seconds=120)
