@@ -18,7 +18,8 @@ NUM_BANDS = 16
 _NUM_HASHES = 256
 _NGRAM_WORDS = 5
 _BLOCK_NGRAMS = 65_536  # hashed at once, which keeps the arrays in the processor's cache
-_BAND_MATCH_CHANCE = 1 / 6  # for a pair at the threshold, which then shares one of 16 bands 19 times in 20
+_BAND_MATCH_CHANCE = 0.2  # for a pair at the threshold, which then shares one of 16 bands 97 times in 100
+_STANDARD_ERRORS = 1.5  # the estimate for a pair at the threshold falls further short 7 times in 100
 _MULTIPLIERS = mix(np.arange(1, _NUM_HASHES + 1, dtype=np.uint64)).astype(np.uint32) | np.uint32(1)
 _SCRAMBLER = np.uint32(0x9E3779B1)  # a least hash begins with zeros, and its product with this does not
 
@@ -83,3 +84,8 @@ def similarity(sketches: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Estimate the Jaccard similarity of each pair of sketches. The bits of unequal hashes differ half the time."""
     differing = np.bitwise_count(sketches.view(np.uint64) ^ others.view(np.uint64)).sum(axis=1)
     return 1 - 2 * differing / _NUM_HASHES
+
+
+def least_estimate(threshold: float) -> float:
+    """Return the estimate from which a pair counts as `threshold` similar. It allows for the error of `similarity`."""
+    return threshold - _STANDARD_ERRORS * math.sqrt((1 - threshold * threshold) / _NUM_HASHES)

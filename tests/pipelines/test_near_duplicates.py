@@ -16,7 +16,7 @@ from bertscale.data.manifest import read_manifest
 from bertscale.errors import UserError
 from bertscale.readers.corpus import make_document
 from tests.pipelines.jobs import TEXTS, shard_bytes
-from tests.text.corpora import documents, jsonl, write
+from tests.text.corpora import STEMS, documents, jsonl, write
 
 
 def examples_of(folder):
@@ -106,7 +106,7 @@ def test_text_with_no_spaces_few_words_or_no_words(tmp_path, words):
     assert dropped_from(tmp_path / "out") == {"near_duplicate": 11}
 
 
-@pytest.mark.parametrize(("threshold", "dropped"), [(0.5, 40), (0.85, 20), (1, 10)])
+@pytest.mark.parametrize(("threshold", "dropped"), [(0.5, 40), (0.9, 20), (1, 10)])
 def test_the_threshold_decides(tmp_path, words, threshold, dropped):
     pages = documents(40, seed=1, paragraphs=10, sentences=(8, 8))
     copies = [page.upper() for page in pages[:10]]  # 1
@@ -115,6 +115,19 @@ def test_the_threshold_decides(tmp_path, words, threshold, dropped):
     corpus = write(tmp_path / "a", jsonl(pages + copies))
     api.shard(*words, "dupe_factor=1", input=corpus, output=tmp_path / "out", near_duplicates=threshold)
     assert dropped_from(tmp_path / "out") == {"near_duplicate": dropped}
+
+
+def test_many_copies_that_are_closer_to_their_page_than_to_each_other_leave_one(tmp_path, words):
+    """Each copy is 0.9 similar to the page, and about 0.82 to another copy."""
+    rng = random.Random(0)
+    page = rng.choices(STEMS, k=204)
+    copies = [list(page) for _ in range(500)]
+    for copy in copies:
+        for place in rng.sample(range(4, 200), 2):
+            copy[place] = rng.choice(STEMS)
+    corpus = write(tmp_path / "a", jsonl(map(" ".join, [page, *copies])))
+    api.shard(*words, "pair_task=none", input=corpus, output=tmp_path / "out", near_duplicates=0.8)
+    assert read_manifest(str(tmp_path / "out")).counts["documents"]["used"] == 1
 
 
 def test_a_document_that_is_dropped_for_another_reason_takes_no_part(tmp_path, words):

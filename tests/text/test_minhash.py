@@ -39,12 +39,18 @@ def test_the_estimate_has_no_bias_and_the_error_of_independent_bits(length, edit
 
 
 @pytest.mark.parametrize(("threshold", "edits"), [(0.5, 24), (0.65, 14), (0.8, 7), (0.9, 3)])
-def test_a_pair_at_the_threshold_mostly_shares_a_band_and_unrelated_texts_never_do(threshold, edits):
+def test_a_pair_at_the_threshold_is_mostly_found_and_one_well_below_it_is_not(threshold, edits):
+    def share_found(first, second):
+        share_a_band = (minhash.band_hashes(first, threshold) == minhash.band_hashes(second, threshold)).any(axis=1)
+        estimates = minhash.similarity(minhash.sketches(first), minhash.sketches(second))
+        return np.mean(share_a_band & (estimates >= minhash.least_estimate(threshold)))
+
     first, second, exact = edited_pairs(300, 300, [edits])
     assert exact.mean() == pytest.approx(threshold, abs=0.015)
-    first, second = (minhash.band_hashes(each, threshold) for each in (first, second))
-    assert (first == second).any(axis=1).mean() > 0.83
-    assert not (first[1:] == second[:-1]).any()
+    assert share_found(first, second) > 0.85
+    first, second, exact = edited_pairs(300, 300, [2 * edits + 4])
+    assert threshold - 0.3 < exact.mean() < threshold - 0.15
+    assert share_found(first, second) < 0.02
 
 
 def test_a_signature_depends_on_neither_the_other_texts_nor_the_blocks(monkeypatch):

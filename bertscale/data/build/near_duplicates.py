@@ -48,7 +48,7 @@ def find_matches(bands: pa.Table, leaders: pa.Table, threshold: float) -> pa.Tab
     tails = bands["document_tail"].to_numpy()
     is_another = (keys != leaders["document"].to_numpy()) | (tails != leaders["document_tail"].to_numpy())
     similarity = minhash.similarity(_sketches(bands), _sketches(leaders))
-    is_match = is_another & (similarity >= threshold)
+    is_match = is_another & (similarity >= minhash.least_estimate(threshold))
     return pa.table([keys[is_match], tails[is_match], similarity[is_match]], schema=_MATCHES)
 
 
