@@ -14,11 +14,13 @@ import bertscale.api
 TOKENIZER = "google-bert/bert-base-uncased"
 
 
-def shards(corpus: str, work: Path, length: int) -> Path:
+def shards(corpus: str, work: Path, length: int, tokenizer: str = TOKENIZER, pair_task: str = "nsp") -> Path:
     """Made once, and kept in `work`."""
     folder = work / f"shards-{length}"
     if not (folder / "manifest.json").exists():
-        bertscale.api.shard(input=corpus, output=folder, tokenizer=TOKENIZER, max_length=length, dupe_factor=1)
+        bertscale.api.shard(
+            input=corpus, output=folder, tokenizer=tokenizer, max_length=length, pair_task=pair_task, dupe_factor=1
+        )
     return folder
 
 
@@ -38,12 +40,14 @@ def read_metrics(run: Path) -> list[dict[str, float]]:
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-def train(settings: Sequence[str], ranks: int = 1, threads: int = 1) -> list[dict[str, float]]:
-    """A row of metrics.jsonl for each step."""
+def train(
+    settings: Sequence[str], ranks: int = 1, threads: int = 1, wrapper: Sequence[object] = ()
+) -> list[dict[str, float]]:
+    """A row of metrics.jsonl for each step. With one rank, the script `wrapper` starts the command."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     with tempfile.TemporaryDirectory() as run:
         quiet = [f"output={run}", "train.log_every=1", "train.eval_examples=0", "wandb.mode=disabled"]
-        call([*(launcher if ranks > 1 else []), "-m", "bertscale", "train", *quiet, *settings], threads)
+        call([*(launcher if ranks > 1 else wrapper), "-m", "bertscale", "train", *quiet, *settings], threads)
         return read_metrics(Path(run))
 
 

@@ -1,16 +1,20 @@
 """Whole training steps beside `transformers`, in real tokens a second, on a CPU or a GPU.
 
-    python benchmarks/training.py CORPUS WORK_FOLDER [--cases mini-128 base-128 base-512 ranks loader]
+    python benchmarks/training.py CORPUS WORK_FOLDER [--cases mini-128 base-128 base-512 roberta xlm-r ranks loader]
 
 Ours is the `bertscale train` command, through DeepSpeed, with its loading, clipping and optimizer, as it logs itself.
 Both sides have dropout 0.1 and the same examples. A first phase of short steps lays out the memory, and is not timed.
 The ratio is to the fastest peer.
+
+The cases roberta and xlm-r continue those published models, on single texts of 128 tokens. There the sides take turns,
+and on a CPU they are timed in CPU seconds.
 """
 
 import argparse
 import json
 import statistics
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -21,7 +25,8 @@ from bertscale.config.train import TrainConfig
 from bertscale.pretrain.run import pretraining_job
 from bertscale.runtime import hardware
 
-CASES = ["mini-128", "base-128", "base-512", "ranks", "loader"]
+PUBLISHED = {"roberta": "FacebookAI/roberta-base", "xlm-r": "FacebookAI/xlm-roberta-base"}
+CASES = ["mini-128", "base-128", "base-512", *PUBLISHED, "ranks", "loader"]
 DEVICE = hardware.local_device()
 ON_GPU = DEVICE.type == "cuda"
 PRECISION = hardware.choose_precision("auto", DEVICE)
@@ -56,10 +61,42 @@ def beside_transformers(model: str, length: int, options: argparse.Namespace) ->
         summarise(" ".join(["bertscale", *more]), train(settings + more, threads=options.threads), options.warm_up)
         for more in ([["train.compile=false"], ["train.compile=true"]] if ON_GPU else [[]])
     ]
-    peers = []
-    for variant in options.peers:
-        printed = call([Path(__file__).with_name("training_peer.py"), variant, *settings], options.threads)
-        peers.append(summarise(f"transformers {variant}", list(map(json.loads, printed.strip().splitlines())), 0))
+    peers = [
+        summarise(f"transformers {variant}", train_peer(variant, settings, options.threads), 0)
+        for variant in options.peers
+    ]
+    print_ratios(ours, peers)
+
+
+def continued(case: str, options: argparse.Namespace) -> None:
+    """There is one phase, because the peer saves nothing, and we would at the end of each."""
+    init = PUBLISHED[case]
+    micro = min(options.batch, options.micro_tokens // 128)
+    print(f"{init}: batch {options.batch}, micro-batch {micro}, {PRECISION}, {options.threads} thread(s)")
+    data = shards(options.corpus, options.work / case, 128, tokenizer=init, pair_task="none")
+    sizes = {"batch_size": options.batch, "micro_batch_size": micro, "steps": options.warm_up + options.steps}
+    settings = as_typed([], {"init": init, "data": data, "train": sizes})
+    clock = [] if ON_GPU else [Path(__file__).with_name("cpu_clock.py")]
+
+    ours = {stage: [] for stage in options.stages}
+    peers = {variant: [] for variant in options.peers}
+    for _ in range(options.turns):
+        for stage, rows in ours.items():
+            rows += train([*settings, f"zero.stage={stage}"], threads=options.threads, wrapper=clock)[options.warm_up :]
+        for variant, rows in peers.items():
+            rows += train_peer(variant, settings, options.threads, clock)[options.warm_up :]
+    of_peers = [summarise(f"transformers {variant}", rows, 0) for variant, rows in peers.items()]
+    for stage, rows in ours.items():
+        print_ratios([summarise(f"bertscale zero.stage={stage}", rows, 0)], of_peers)
+
+
+def train_peer(variant: str, settings: list[str], threads: int, wrapper: Sequence[Path] = ()) -> list[dict[str, float]]:
+    printed = call([*wrapper, Path(__file__).with_name("training_peer.py"), variant, *settings], threads)
+    return [json.loads(line) for line in printed.strip().splitlines()]
+
+
+def print_ratios(ours: list[tuple[float, float]], peers: list[tuple[float, float]]) -> None:
+    """Each side has a rate and a peak of memory for each of its variants."""
     (rate, memory), peer_rate, peer_memory = max(ours), max(peers)[0], min(memory for _, memory in peers)
     print(f"  {rate / peer_rate:.2f} times the fastest peer, in {memory / peer_memory:.2f} of the leanest one's memory")
 
@@ -97,11 +134,15 @@ def main() -> None:
     parser.add_argument("--warm-up", type=int, default=10 if ON_GPU else 2)
     parser.add_argument("--steps", type=int, default=20 if ON_GPU else 3)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--turns", type=int, default=2, help="of each side, on a published model")
+    parser.add_argument("--stages", type=int, nargs="+", default=[1], help="of ZeRO, on a published model")
     options = parser.parse_args()
     print(f"torch {torch.__version__} on {hardware.device_name(DEVICE)}")
     for case in options.cases:
         model, _, length = case.partition("-")
-        if length:
+        if case in PUBLISHED:
+            continued(case, options)
+        elif length:
             beside_transformers(model, int(length), options)
         elif case == "loader":
             loader(options)

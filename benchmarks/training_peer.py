@@ -1,11 +1,12 @@
-"""The baseline of training.py and gpu_check.py: `transformers`' `BertForPreTraining` in a bare loop.
+"""The baseline of training.py and gpu_check.py: a model of `transformers` in a bare loop.
 
+That is a new `BertForPreTraining`, or with init= the masked-token class of that published model.
 It has fused AdamW and our allocator settings. Its batches are on the device before the clock starts, made from a step's
 examples sorted by length, each padded only to its own longest, and with no mask if it has no padding. On a GPU it waits
 for the device only every tenth step.
 
-The first phase is a warm-up. After it this prints a line, and waits for a line or the end of its standard input. Then
-it prints a row for each step of the second phase, like those of metrics.jsonl.
+Of two phases, the first is a warm-up. After it this prints a line, and waits for a line or the end of its standard
+input. Then it prints a row for each step of the last phase, like those of metrics.jsonl.
 """
 
 import itertools
@@ -29,7 +30,7 @@ from bertscale.runtime import hardware, timing
 from bertscale.runtime.feed import count_micro_batches
 
 
-def padded(examples: Examples, device: torch.device) -> dict[str, torch.Tensor]:
+def padded(examples: Examples, model: transformers.PreTrainedModel) -> dict[str, torch.Tensor]:
     lengths = np.diff(examples.offsets)
     labels = np.full(len(examples.input_ids), -100)
     labels[examples.masked_indices] = examples.masked_labels
@@ -39,15 +40,16 @@ def padded(examples: Examples, device: torch.device) -> dict[str, torch.Tensor]:
 
     position = torch.arange(max(lengths))
     batch = {
-        "input_ids": grid(examples.input_ids, 0),
+        "input_ids": grid(examples.input_ids, model.config.pad_token_id),
         "labels": grid(labels, -100),
         "attention_mask": position < torch.tensor(lengths)[:, None],
-        "token_type_ids": (position >= torch.tensor(examples.first_length)[:, None]).long(),
-        "next_sentence_label": torch.tensor(examples.next_sentence_label).long(),
     }
+    if isinstance(model, transformers.BertForPreTraining):
+        batch["token_type_ids"] = (position >= torch.tensor(examples.first_length)[:, None]).long()
+        batch["next_sentence_label"] = torch.tensor(examples.next_sentence_label).long()
     if min(lengths) == max(lengths):
         del batch["attention_mask"]
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+    return {name: tensor.to(model.device) for name, tensor in batch.items()}
 
 
 def steps(phase: PhaseConfig, seed: list[int]) -> Iterator[list[Examples]]:
@@ -59,13 +61,20 @@ def steps(phase: PhaseConfig, seed: list[int]) -> Iterator[list[Examples]]:
         yield [examples.take(rows) for rows in np.array_split(np.argsort(-np.diff(examples.offsets)), passes)]
 
 
+def build_model(config: TrainConfig, attention: str) -> transformers.PreTrainedModel:
+    if config.init:
+        return transformers.AutoModelForMaskedLM.from_pretrained(config.init, attn_implementation=attention).train()
+    sizes = {name: value for name, value in vars(config.model).items() if type(value) is int}
+    shape = transformers.BertConfig(vocab_size=load_shard_tokenizer(config.data).size, **sizes)
+    shape._attn_implementation = attention
+    return transformers.BertForPreTraining(shape)
+
+
 def main(variant: list[str], config: TrainConfig) -> None:
     with guest.as_command():  # the peer gets the same allocator
         device = hardware.local_device()
-    sizes = {name: value for name, value in vars(config.model).items() if type(value) is int}
-    shape = transformers.BertConfig(vocab_size=load_shard_tokenizer(config.data).size, **sizes)
-    shape._attn_implementation = "eager" if "eager" in variant else "sdpa"
-    model = transformers.BertForPreTraining(shape).to(device, torch.bfloat16 if "bf16" in variant else torch.float32)
+    model = build_model(config, "eager" if "eager" in variant else "sdpa")
+    model.to(device, torch.bfloat16 if "bf16" in variant else torch.float32)
     mode = "reduce-overhead" if "graphs" in variant else "default"
     forward = torch.compile(model, mode=mode) if "compile" in variant else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
@@ -79,17 +88,18 @@ def main(variant: list[str], config: TrainConfig) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    warm_up, timed = config.all_phases().values()
-    for parts in steps(warm_up, [config.seed, 0]):
-        train([padded(examples, device) for examples in parts])
+    *warm_ups, timed = config.all_phases().values()
+    for warm_up in warm_ups:
+        for parts in steps(warm_up, [config.seed, 0]):
+            train([padded(examples, model) for examples in parts])
     timing.synchronize(device)
     torch.cuda.empty_cache()
     print(flush=True)
     sys.stdin.readline()
 
-    remaining = steps(timed, [config.seed, 1])
+    remaining = steps(timed, [config.seed, len(warm_ups)])
     while stretch := list(itertools.islice(remaining, 10 if device.type == "cuda" else 1)):
-        ready = [[padded(examples, device) for examples in parts] for parts in stretch]
+        ready = [[padded(examples, model) for examples in parts] for parts in stretch]
         timing.synchronize(device)
         started = time.perf_counter()
         for batches in ready:
