@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bertscale.config.train import ModelConfig, TrainConfig
+from bertscale.model import chunked_loss
 from bertscale.model.config import EncoderConfig
 from bertscale.pretrain.check import kernels
 from bertscale.pretrain.check.report import Finding
@@ -61,7 +62,7 @@ class TrainingChecks:
         fp16 = {"fp16": config.deepspeed.get("fp16", {}) | {"initial_scale_power": 8}} if precision == "fp16" else {}
         small = as_train_config(
             config,
-            data=write_synthetic_shards(folder, synthetic_tokenizer(500), lengths),
+            data=write_synthetic_shards(folder, synthetic_tokenizer(_small_vocab_size(encoder)), lengths),
             mixture={},
             mixture_exponent=None,
             init=None,
@@ -146,6 +147,11 @@ class TrainingChecks:
         sums = [float(parameter.detach().cpu().double().abs().sum()) for parameter in engine.model.parameters()]
         by_rank = self.cluster.gather(sums)
         return [rank for rank, theirs in enumerate(by_rank) if not np.allclose(theirs, by_rank[0], rtol=1e-9, atol=0)]
+
+
+def _small_vocab_size(encoder: EncoderConfig) -> int:
+    """Return a size at which the loss is computed as the job's is, whole or in chunks."""
+    return chunked_loss.LARGEST_WHOLE_VOCABULARY + 500 if chunked_loss.is_chunked(encoder.vocab_size) else 500
 
 
 def _small_model(encoder: EncoderConfig) -> ModelConfig:
