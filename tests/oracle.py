@@ -26,11 +26,12 @@ def padded(examples, model):
     return inputs
 
 
-def load(source):
-    """Fails if `transformers` misses a weight, or finds one that it does not know."""
+def load(source, unused=()):
+    """Fails if `transformers` misses a weight, or finds one that it does not know and that is not among `unused`."""
     is_bert = transformers.AutoConfig.from_pretrained(source).model_type == "bert"
     kind = transformers.BertForPreTraining if is_bert else transformers.AutoModelForMaskedLM
     model, report = kind.from_pretrained(source, output_loading_info=True, dtype=torch.float32)
+    report["unexpected_keys"] = set(report["unexpected_keys"]) - set(unused)
     assert not any(report.values()), report
     return model.eval()
 

@@ -21,7 +21,7 @@ _FIELDS = {
 }
 
 
-def save_stock(folder, model_type, auto_class=transformers.AutoModelForMaskedLM, **fields):
+def save_stock(folder, model_type, auto_class=transformers.AutoModelForMaskedLM, with_tokenizer=True, **fields):
     """No weight is zero or one, so that a bias or a norm that is left out shows."""
     fields = {"vocab_size": len(tiny.TOKENS), "max_position_embeddings": MAX_LENGTH} | _FIELDS[model_type] | fields
     torch.manual_seed(0)
@@ -30,5 +30,6 @@ def save_stock(folder, model_type, auto_class=transformers.AutoModelForMaskedLM,
         for parameter in model.parameters():
             parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    tiny.TOKENIZER.save(folder, MAX_LENGTH)
+    if with_tokenizer:
+        tiny.TOKENIZER.save(folder, MAX_LENGTH)
     return folder

@@ -14,6 +14,7 @@ from bertscale import api
 from bertscale.model import chunked_loss
 from bertscale.model.chunked_loss import ChunkedLoss
 from bertscale.model.families.xlm_roberta import XlmRobertaConfig
+from bertscale.model.folder import save_config_and_tokenizer
 from bertscale.pretrain.batches import collate
 from bertscale.pretrain.initial_weights import init_weights
 from bertscale.train.compile.compilation import compile_modules, tracing_settings
@@ -148,3 +149,27 @@ def test_chunks_add_no_wait_for_the_device(ranks, run_settings):
     [chunked] = ranks(1).each(in_small_chunks, on_cuda_branches, counts_per_step, *words, "train.batch_size=3")
     assert chunked["waits"] == whole["waits"] == 1
     assert 0 < chunked["launches"] - whole["launches"] <= 4 * 30
+
+
+def test_a_plan_counts_one_chunk_of_logits_and_the_time_to_compute_them_twice(monkeypatch, tmp_path):
+    """Base with XLM-R's vocabulary, on examples of 24 tokens."""
+    init = tmp_path / "init"
+    config = XlmRobertaConfig(XLM_R_VOCABULARY, 768, 12, 12, 3072)
+    save_config_and_tokenizer(init, config, tiny.TOKENIZER, "XLMRobertaForMaskedLM")
+    data = tiny.make_shards(tmp_path / "shards")
+
+    def plan():
+        [phase] = api.plan(
+            "gpu=h100", "train.batch_size=1024", "train.micro_batch_size=1024", init=init, data=data
+        ).phases
+        return phase
+
+    chunked = plan()
+    monkeypatch.setattr(chunked_loss, "LARGEST_WHOLE_VOCABULARY", XLM_R_VOCABULARY)
+    whole = plan()
+    targets = 0.15 * 1024 * 24
+    saved = whole.stages[1].memory - chunked.stages[1].memory
+    assert saved == pytest.approx(targets * (14 * XLM_R_VOCABULARY - 8 * 2**14), rel=1e-3)
+    assert chunked.stages[1].largest_micro_batch > 2 * whole.stages[1].largest_micro_batch
+    assert chunked.flops == whole.flops
+    assert whole.step_seconds < chunked.step_seconds

@@ -15,6 +15,7 @@ from bertscale.model.folder import open_model
 from bertscale.model.heads import load_task_model, make_head, stored_head
 from bertscale.model.packing import pack
 from tests import oracle, tiny
+from tests.cuda_branches import on_cuda_branches
 from tests.finetune.made_up import CLASSES
 from tests.model.stock import MAX_LENGTH, save_stock
 
@@ -105,3 +106,9 @@ def test_an_encoder_that_was_saved_with_no_head_loads(tmp_path, model_type):
     ids = np.arange(5, 14)
     expected = transformers.AutoModel.from_pretrained(tmp_path)(torch.tensor(ids)[None]).last_hidden_state[0]
     torch.testing.assert_close(ours.encoder(pack(ids, np.array([0, 9]), np.array([9]), None)), expected)
+
+
+def test_check_tries_a_small_model_of_the_family_on_the_cuda_branches(ranks, tmp_path):
+    init = save_stock(tmp_path, "roberta")
+    [report] = ranks(1).each(on_cuda_branches, api.check, "train.batch_size=4", "train.precision=bf16", init=init)
+    assert report.passed, str(report)

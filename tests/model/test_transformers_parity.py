@@ -1,19 +1,25 @@
 """With the same weights, our encoders compute what `transformers` computes."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from bertscale import api
+from bertscale.data.shards import write_shards
 from bertscale.model.fill_mask import MaskFiller, load_masked_model
 from bertscale.model.folder import open_model
 from bertscale.model.names import stored_parameters
 from bertscale.pretrain.batches import collate
 from bertscale.text.tokenizer import load_tokenizer
 from tests import oracle, tiny
-from tests.helpers import BERT_BASE, BERT_TINY, MODERNBERT
+from tests.finetune.made_up import read_jsonl
+from tests.helpers import BERT_BASE, BERT_TINY, MODERNBERT, bertscale
 from tests.model.stock import LIKE_BERT, MAX_LENGTH, save_stock
 
+PUBLISHED_RELATIVES = ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base", "distilbert/distilbert-base-uncased"]
 TEXT = (
     "The harbour was quiet before dawn, and the ferry waited for its first passengers. A keeper walked along the "
     "pier, counted the boats, and wrote their names in a damp notebook. Nobody had told him why it mattered. "
@@ -30,8 +36,8 @@ def prose(tokenizer, lengths):
     return examples
 
 
-def assert_same(source, examples):
-    ours, theirs = load_masked_model(open_model(str(source)), next_sentence=True), oracle.load(source)
+def assert_same(source, examples, unused=()):
+    ours, theirs = load_masked_model(open_model(str(source)), next_sentence=True), oracle.load(source, unused)
     batch, inputs = collate(examples, ours.next_sentence), oracle.padded(examples, theirs)
     expected = theirs(**inputs)
     expected.loss.backward()
@@ -83,6 +89,42 @@ def test_a_modernbert_that_transformers_saved_gives_the_same(tmp_path, layers, e
 @pytest.mark.parametrize("model_type", LIKE_BERT)
 def test_a_relative_of_bert_that_transformers_saved_gives_the_same(tmp_path, model_type):
     assert_same(save_stock(tmp_path, model_type), tiny.make_examples([MAX_LENGTH, 5, 13]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("source", PUBLISHED_RELATIVES)
+def test_a_published_relative_of_bert_gives_the_same(source):
+    unused = ["roberta.pooler.dense.weight", "roberta.pooler.dense.bias"]
+    assert_same(source, prose(load_tokenizer(source), [37, 5, 64, 12]), unused)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("source", PUBLISHED_RELATIVES)
+def test_a_published_relative_of_bert_gives_the_same_once_it_is_continued(tmp_path, source):
+    """The command has a process of its own, which gives back the 10 GB that XLM-R needs."""
+    tokenizer = load_tokenizer(source)
+    write_shards(tmp_path / "shards", tokenizer, 32, [prose(tokenizer, [32, 20])], [])
+    settings = ["train.steps=1", "train.batch_size=2", "train.warmup=0", "zero.stage=0", "wandb.mode=disabled"]
+    bertscale("train", f"init={source}", f"data={tmp_path / 'shards'}", f"output={tmp_path / 'run'}", *settings)
+    assert_same(tmp_path / "run/model", prose(tokenizer, [37, 5, 12]))
+    shutil.rmtree(tmp_path / "run")
+
+
+@pytest.mark.long
+def test_the_published_sst_2_model_gets_the_score_that_transformers_gives_it(real_data, ranks, tmp_path):
+    source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    dev = real_data / "tasks/SST-2/dev.tsv"
+    words = ["task=sst2", "train.epochs=0", "train.precision=fp32", "wandb.mode=disabled"]
+    [results] = ranks(1).each(api.finetune, *words, init=source, eval_file=dev, output=tmp_path)
+
+    rows = [line.split("\t") for line in dev.read_text(encoding="utf-8").splitlines()[1:]]
+    stock = transformers.pipeline("text-classification", source)([text for text, _ in rows])
+    labels = [guess["label"] for guess in stock]
+    correct = [label == ["NEGATIVE", "POSITIVE"][int(gold)] for label, (_, gold) in zip(labels, rows, strict=True)]
+    assert results["accuracy"] == pytest.approx(100 * np.mean(correct), abs=0.005)
+    assert sum(correct) == 794, "the 91.06% of its model card"
+    ours = read_jsonl(tmp_path / "predictions/dev.jsonl")
+    assert [row["score"] for row in ours] == pytest.approx([guess["score"] for guess in stock], abs=1e-4)
 
 
 @pytest.mark.parametrize("source", [BERT_TINY, MODERNBERT])
