@@ -20,6 +20,7 @@ from bertscale.data.manifest import read_manifest, save_shard_tokenizer
 from bertscale.pipelines import dataflow
 from bertscale.pipelines.options import parse_options, runner_name
 from bertscale.pipelines.progress import show_progress
+from bertscale.pipelines.tokenizer_checks import job_fingerprint, warn_if_model_cannot_be_continued
 from bertscale.pipelines.workers import start_workers
 from bertscale.readers.corpus import text_bytes
 from bertscale.readers.detect import detect
@@ -38,7 +39,8 @@ def shard_corpus(config: ShardConfig) -> str:
     files = find_inputs(config.input, outputs=[config.output, scratch_folder(config)])
     sources = detect(files, config)
     tokenizer = load_tokenizer(config.tokenizer)
-    job, tasks = plan_job(config, sources, tokenizer.fingerprint, config.cleaning())
+    warn_if_model_cannot_be_continued(config.tokenizer)
+    job, tasks = plan_job(config, sources, job_fingerprint(config, tokenizer), config.cleaning())
     with claim(job, files) as is_finished:
         if is_finished:
             logger.info(f"{config.output} already holds these shards.")

@@ -165,10 +165,8 @@ def _count(examples: Examples, tokenizer: Tokenizer) -> dict[str, int]:
     shown = examples.input_ids[examples.masked_indices]
     masked = int((shown == tokenizer.mask_id).sum())
     kept = int((shown == examples.masked_labels).sum())
-    has_b = examples.first_length < np.diff(examples.offsets)
-    num_special = 2 * len(examples) + int(has_b.sum())
     return {
-        "text": len(examples.input_ids) - num_special,
+        "text": int(examples.text_lengths(tokenizer.frame).sum()),
         "targets": len(shown),
         "mask": masked,
         "kept": kept,

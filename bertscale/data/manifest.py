@@ -47,6 +47,10 @@ class Manifest:
         return int(self.settings["max_length"])
 
     @property
+    def has_pairs(self) -> bool:
+        return self.settings.get("pair_task") != "none"
+
+    @property
     def dupe_factor(self) -> int:
         """The training shards hold this many passes over the text."""
         return int(self.settings.get("dupe_factor", 1))
@@ -127,6 +131,7 @@ def fetch_tokenizer(folder: str, fingerprint: str) -> Tokenizer:
             tokenizer = load_tokenizer(copy)
         except UserError as error:
             raise UserError(str(error).replace(copy, folder)) from error
-    if tokenizer.fingerprint != fingerprint:
+    is_from_release_1 = fingerprint == tokenizer.fingerprints.release_1 and tokenizer.frame.separators == 1
+    if fingerprint != tokenizer.fingerprint and not is_from_release_1:
         raise UserError(f"{folder} is not the tokenizer that the shards were made with. Put the original back.")
     return tokenizer

@@ -6,6 +6,7 @@ import numpy as np
 
 from bertscale.data.examples import Examples
 from bertscale.data.randomness import below, draw, uniform
+from bertscale.text.frames import Frame
 from bertscale.text.ragged import offsets_of, ranges
 from bertscale.text.tokenizer import Tokenizer
 
@@ -20,9 +21,9 @@ def mask(examples: Examples, seeds: np.ndarray, tokenizer: Tokenizer, rate: floa
     """
     ids = examples.original_ids()
     if unit == "token":
-        chosen = _choose_tokens(examples, rate, draw(seeds, 0))
+        chosen = _choose_tokens(examples, tokenizer.frame, rate, draw(seeds, 0))
     else:
-        chosen = _choose_words(examples, tokenizer.word_starts(ids), rate, unit, draw(seeds, 0))
+        chosen = _choose_words(examples, tokenizer.frame, tokenizer.word_starts(ids), rate, unit, draw(seeds, 0))
     targets = np.flatnonzero(chosen.astype(bool))  # NumPy searches booleans much faster than span numbers
     masked_offsets = np.searchsorted(targets, examples.offsets)
     counts = np.diff(masked_offsets)
@@ -49,29 +50,19 @@ def _corrupt(labels: np.ndarray, action_bits: np.ndarray, token_bits: np.ndarray
     return shown
 
 
-def _is_text(examples: Examples) -> np.ndarray:
-    """Flag every token but [CLS] and [SEP]."""
-    starts = examples.offsets[:-1]
-    is_text = np.ones(len(examples.input_ids), bool)
-    is_text[starts] = False
-    is_text[starts + examples.first_length - 1] = False
-    is_text[examples.offsets[1:] - 1] = False
-    return is_text
-
-
-def _choose_tokens(examples: Examples, rate: float, seeds: np.ndarray) -> np.ndarray:
+def _choose_tokens(examples: Examples, frame: Frame, rate: float, seeds: np.ndarray) -> np.ndarray:
     """Flag the tokens that become targets."""
-    lengths = np.diff(examples.offsets)
-    num_special = np.where(examples.first_length < lengths, 3, 2)
-    sizes = lengths - num_special
+    sizes = examples.text_lengths(frame)
     is_target = np.zeros(len(examples.input_ids), bool)
-    is_target[_is_text(examples)] = _sample(sizes, _num_targets(sizes, rate), seeds)
+    is_target[examples.is_text(frame)] = _sample(sizes, _num_targets(sizes, rate), seeds)
     return is_target
 
 
-def _choose_words(examples: Examples, starts_word: np.ndarray, rate: float, unit: str, seeds: np.ndarray) -> np.ndarray:
+def _choose_words(
+    examples: Examples, frame: Frame, starts_word: np.ndarray, rate: float, unit: str, seeds: np.ndarray
+) -> np.ndarray:
     """Flag the tokens of the words that become targets. With spans, the flag is the number of the token's span."""
-    is_text = _is_text(examples)
+    is_text = examples.is_text(frame)
     starts_word[1:] |= ~is_text[:-1]  # a segment may start inside a word
     words_before = offsets_of(starts_word & is_text)  # (tokens + 1,)
     sizes = np.diff(words_before[examples.offsets])

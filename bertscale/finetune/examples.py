@@ -16,6 +16,7 @@ from bertscale.model.loss import LossOutput
 from bertscale.model.packing import pack
 from bertscale.monitor.console import SECONDS_BETWEEN_LINES
 from bertscale.runtime.feed import Evaluator
+from bertscale.text.frames import Frame
 from bertscale.text.ragged import offsets_of
 from bertscale.text.tokenizer import Tokenizer
 
@@ -38,22 +39,11 @@ def tokenize(tokenizer: Tokenizer, texts: Sequence[str], offsets: bool = False) 
         yield from encode(texts[start : start + _TEXTS_A_CALL], add_special_tokens=False)
 
 
-class Framer:
-    """Makes examples of the form `[CLS] A [SEP]` or `[CLS] A [SEP] B [SEP]`."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._cls_id = tokenizer.cls_id
-        self._sep_id = tokenizer.sep_id
-        self._has_segments = tokenizer.has_segments
-
-    def example(
-        self, first: Ids, second: Ids | None, output_positions: Ids | None, labels: Sequence[object]
-    ) -> Example:
-        ids = [self._cls_id, *first, self._sep_id]
-        if second is not None:
-            ids += [*second, self._sep_id]
-        first_length = len(first) + 2 if self._has_segments else len(ids)
-        return Example(np.array(ids, np.int32), first_length, output_positions, labels)
+def framed(
+    frame: Frame, first: Ids, second: Ids | None, output_positions: Ids | None, labels: Sequence[object]
+) -> Example:
+    ids = frame.join(first, second)
+    return Example(np.array(ids, np.int32), frame.first_length(len(first), len(ids)), output_positions, labels)
 
 
 def windows(length: int, room: int, stride: int) -> list[tuple[int, int]]:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from bertscale.config.finetune import FinetuneConfig
@@ -19,6 +21,7 @@ from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head
 from bertscale.readers.inputs import InputFile
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
+from bertscale.train.checkpoint.store import list_checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +63,7 @@ def prepare(config: FinetuneConfig) -> Prepared:
     kind = kind_of_task(config.task)
     files = find_splits(config)
     init = open_model(config.init)
-    tokenizer = load_tokenizer(config.init)
+    tokenizer = _with_frame_of_run(load_tokenizer(config.init), Path(config.output))
     if tokenizer.size > init.config.vocab_size:
         raise UserError(
             f"init={config.init} has {tokenizer.size:,} tokens, and only {init.config.vocab_size:,} embeddings."
@@ -105,6 +108,21 @@ def prepare(config: FinetuneConfig) -> Prepared:
     return prepared
 
 
+def _with_frame_of_run(tokenizer: Tokenizer, output: Path) -> Tokenizer:
+    """A run goes on in the frame that it began with, and release 1 began every run in BERT's."""
+    if tokenizer.frame.separators == 1:
+        return tokenizer
+    for checkpoint in (folder for run in (output, *output.glob("seed-*")) for folder in list_checkpoints(run)):
+        with suppress(UserError):  # the step loop reports a damaged checkpoint
+            saved = load_tokenizer(str(checkpoint))
+            if saved.frame.separators == 1 and saved.has_same_ids(tokenizer):
+                effect = f"The run in {output} began with pairs framed as {saved.pair_form}, and goes on so."
+                logger.warning(f"{effect} A new output= would have the model's own frame, {tokenizer.pair_form}.")
+                return saved
+            break
+    return tokenizer
+
+
 def _identity(
     config: FinetuneConfig, task: TaskSettings, files: Splits, init: ModelFolder, tokenizer: Tokenizer, head: Head
 ) -> dict[str, Any]:
@@ -121,7 +139,8 @@ def _identity(
         "task": task.name,
         "encoding": encoding,
         "init": init.fingerprint(),
-        "tokenizer": tokenizer.fingerprint,
+        "tokenizer": tokenizer.fingerprints.release_1,
+        "tokenizer, with its scores and frame": tokenizer.fingerprint,
         "labels": list(head.labels),
         "train_file": fingerprint(files.train),
         "eval_file": {name: fingerprint(inputs) for name, inputs in files.eval.items()},

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bertscale.errors import UserError
-from bertscale.finetune.examples import Example, Framer, tokenize
+from bertscale.finetune.examples import Example, framed, tokenize
 from bertscale.finetune.glue import GLUE
 from bertscale.finetune.kind import Item, Prediction
 from bertscale.finetune.settings import TaskSettings
@@ -87,7 +87,7 @@ def encode_texts(
     items: Sequence[TextItem], targets: Sequence[object], task: TaskSettings, head: Head, tokenizer: Tokenizer
 ) -> tuple[list[Example], Counter[str]]:
     """Return an example for each item, and how many items were cut short or are empty."""
-    framer = Framer(tokenizer)
+    frame = tokenizer.frame
     firsts = tokenize(tokenizer, [item.text for item in items])
     seconds = tokenize(tokenizer, [item.pair or "" for item in items])
     output_positions = None if head.pools_mean else (0,)
@@ -95,12 +95,12 @@ def encode_texts(
     counts = Counter[str]()
     for item, target, first, second in zip(items, targets, firsts, seconds, strict=True):
         is_pair = item.pair is not None
-        special_tokens = 3 if is_pair else 2
-        first_kept, second_kept = truncated_lengths(len(first), len(second), task.max_length - special_tokens)
+        room = task.max_length - frame.num_special(is_pair)
+        first_kept, second_kept = truncated_lengths(len(first), len(second), room)
         counts["truncated"] += first_kept + second_kept < len(first) + len(second)
         counts["empty"] += first_kept == 0 or (is_pair and second_kept == 0)
         second_ids = second.ids[:second_kept] if is_pair else None
-        examples.append(framer.example(first.ids[:first_kept], second_ids, output_positions, labels=(target,)))
+        examples.append(framed(frame, first.ids[:first_kept], second_ids, output_positions, labels=(target,)))
     return examples, counts
 
 

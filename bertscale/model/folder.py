@@ -127,4 +127,6 @@ def save_config_and_tokenizer(
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    if not config.has_segments:  # stock code would pass them on, and the model would raise an error
+        tokenizer = tokenizer.with_segments(False)
     tokenizer.save(folder, config.max_length)

@@ -15,14 +15,15 @@ from bertscale.text.tokenizer import Tokenizer
 PAPER_MASK_RATE = 0.15
 
 
-def collate(examples: Examples, next_sentence: bool) -> PretrainingBatch:
+def collate(examples: Examples, next_sentence: bool, has_segments: bool = True) -> PretrainingBatch:
     masked = examples.masked_indices
     is_output = np.zeros(len(examples.input_ids), bool)
     is_output[examples.offsets[:-1]] = True  # [CLS]
     is_output[masked] = True
     output_indices = np.flatnonzero(is_output)
+    first_length = examples.first_length if has_segments else examples.lengths
     return PretrainingBatch(
-        tokens=pack(examples.input_ids, examples.offsets, examples.first_length, output_indices),
+        tokens=pack(examples.input_ids, examples.offsets, first_length, output_indices),
         masked=as_long(output_indices.searchsorted(masked)),
         masked_labels=as_long(examples.masked_labels),
         next_sentence_label=as_long(examples.next_sentence_label) if next_sentence else None,
@@ -42,6 +43,6 @@ def training_loader(
         examples, tokens_by_set = stream.read(start, stop)
         if masks != "stored":
             examples = mask(examples, draw(mask_seed, np.arange(start, stop)), tokenizer, rate, masks)
-        return collate(examples, next_sentence)._replace(tokens_by_set=tokens_by_set)
+        return collate(examples, next_sentence, tokenizer.frame.has_segments)._replace(tokens_by_set=tokens_by_set)
 
     return load

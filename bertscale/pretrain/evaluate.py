@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from bertscale.config.train import EvaluateConfig, TrainConfig
 from bertscale.data.manifest import Manifest, read_manifest
 from bertscale.data.mixture import ShardSet
+from bertscale.data.shard_tokenizers import check_shards
 from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
 from bertscale.model.fill_mask import load_masked_model
@@ -61,7 +62,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
     manifests = {location: read_manifest(location) for location in config.shard_locations()}
     weighed = weigh(config.data, config.mixture, config.mixture_exponent, manifests)
     for one in weighed:
-        if one.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
+        if not check_shards(one.location, one.manifest, tokenizer):
             raise other_tokenizer(one.location, config.init)
         check_length(one.location, one.manifest, folder.config, config.init)
         if not _has_validation(one):
@@ -71,7 +72,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
     if config.minimal_pairs.data:
         pairs = load_minimal_pairs(config.minimal_pairs, tokenizer, folder.config.max_length)
 
-    pair_tasks = _pair_tasks_to_score(weighed or [one for one in sets if has_pairs(one.manifest)])
+    pair_tasks = _pair_tasks_to_score(weighed or [one for one in sets if one.manifest.has_pairs])
     with explaining_faults():
         model = load_masked_model(folder, next_sentence=bool(pair_tasks))
         objectives = pretraining_objectives(folder.config, model.next_sentence)
@@ -115,10 +116,6 @@ def phase_scorers(
         scorers[section] = Scorer(validation, pairs, max_length) if sets or pairs else None
     _check_settings_have_scores(config, scorers)
     return scorers
-
-
-def has_pairs(manifest: Manifest) -> bool:
-    return manifest.settings.get("pair_task") != "none"
 
 
 def other_tokenizer(data: str, init: str) -> UserError:
@@ -185,7 +182,7 @@ def _scored_only(
     """Open the sets of `validation.NAME=`, and refuse one that cannot be scored."""
     for name, location in sorted(locations.items()):
         one = ShardSet(name, location, read_manifest(location), share=0.0)
-        if one.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
+        if not check_shards(one.location, one.manifest, tokenizer):
             raise UserError(
                 f"The shards in validation.{name}={location} were made with another tokenizer than the model's, so "
                 "their ids mean other words to it. Shard that text with the same tokenizer=."

@@ -8,12 +8,13 @@ from typing import Any
 from bertscale.config.train import TrainConfig
 from bertscale.data.manifest import load_shard_tokenizer
 from bertscale.data.mixture import ShardSet
+from bertscale.data.shard_tokenizers import warn_of_other_frame
 from bertscale.model.config import EncoderConfig
 from bertscale.model.families import new_encoder_config
 from bertscale.model.folder import ModelFolder, open_model, save_config_and_tokenizer
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain import initial_weights
-from bertscale.pretrain.evaluate import has_pairs, other_tokenizer
+from bertscale.pretrain.evaluate import other_tokenizer
 from bertscale.pretrain.objectives import pretraining_objectives
 from bertscale.pretrain.phases import first_stream, pretraining_phases, with_rope_theta
 from bertscale.pretrain.sets import data_key, open_sets
@@ -55,7 +56,9 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
         encoder_config = _encoder_config(config, init, tokenizer, first_data)
     if config.model.global_rope_theta:
         encoder_config = with_rope_theta(encoder_config, "train", config.model.global_rope_theta)
-    next_sentence = config.objective.pairs and all(has_pairs(one.manifest) for phase in sets.values() for one in phase)
+    if encoder_config.has_segments and tokenizer.frame.separators == 1:  # in RoBERTa's frame, `</s></s>` does their job
+        tokenizer = tokenizer.with_segments()
+    next_sentence = config.objective.pairs and all(one.manifest.has_pairs for phase in sets.values() for one in phase)
     objectives = pretraining_objectives(encoder_config, next_sentence)
     phases = list(pretraining_phases(config, sets, tokenizer, encoder_config, objectives))
 
@@ -70,7 +73,6 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
             initial_weights.set_frequency_bias(model, first_stream(config, sets["train"]))
         return model
 
-    saved_tokenizer = tokenizer.with_segments() if encoder_config.has_segments else tokenizer
     return Job(
         kind="pretrain",
         encoder_config=encoder_config,
@@ -78,7 +80,7 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
         num_parameters=count_parameters(lambda: PretrainingModel(encoder_config, next_sentence)),
         build_model=build_model,
         save_config_and_tokenizer=lambda encoder, folder: save_config_and_tokenizer(
-            folder, encoder, saved_tokenizer, encoder.pretraining_class(next_sentence)
+            folder, encoder, tokenizer, encoder.pretraining_class(next_sentence)
         ),
         phases=phases,
         eval_every=config.train.eval_every,
@@ -93,8 +95,10 @@ def _encoder_config(config: TrainConfig, init: ModelFolder | None, tokenizer: To
     """Return the config of a new model, or that of `init` with room for the tokens that the shards add."""
     if init is None:
         return new_encoder_config(config.model, tokenizer)
-    if not tokenizer.extends(load_tokenizer(init.source)):
+    own_tokenizer = load_tokenizer(init.source)
+    if not tokenizer.extends(own_tokenizer):
         raise other_tokenizer(data, init.source)
+    warn_of_other_frame(data, tokenizer, own_tokenizer, "The model will be trained and saved with the shards' frame.")
     if config.recipe == "fast" and init.config.hidden_size != config.model.hidden_size:
         logger.warning(
             f"recipe=fast picks its learning rate by model=, and init={init.source} has another width. "

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from bertscale import storage
 from bertscale.config.mixture import SetConfig, shares_of
 from bertscale.config.train import TrainConfig, phase_key
-from bertscale.data.manifest import Manifest, read_manifest
+from bertscale.data.manifest import Manifest, load_shard_tokenizer, read_manifest
 from bertscale.data.mixture import ShardSet
 from bertscale.errors import UserError
 
@@ -60,13 +60,21 @@ def _describe(section: str, one: ShardSet) -> str:
 
 def _check_tokenizers(sets: dict[str, list[ShardSet]]) -> None:
     first = sets["train"][0]
-    for section, members in sets.items():
-        for one in members:
-            if one.manifest.tokenizer_fingerprint != first.manifest.tokenizer_fingerprint:
-                raise UserError(
-                    f"The shards in {_describe(section, one)} and in {_describe('train', first)} were made with "
-                    "different tokenizers. Shard every set with the same tokenizer=."
-                )
+    every_set = [(section, one) for section, members in sets.items() for one in members]
+    has_pairs = any(one.manifest.has_pairs for _, one in every_set)
+    for section, one in every_set:
+        if one.manifest.tokenizer_fingerprint == first.manifest.tokenizer_fingerprint:
+            continue
+        both = f"The shards in {_describe(section, one)} and in {_describe('train', first)}"
+        tokenizer = load_shard_tokenizer(one.location)  # release 1 may have given it another fingerprint
+        first_tokenizer = load_shard_tokenizer(first.location)
+        if not tokenizer.has_same_ids(first_tokenizer):
+            raise UserError(f"{both} were made with different tokenizers. Shard every set with the same tokenizer=.")
+        if has_pairs and tokenizer.frame.separators != first_tokenizer.frame.separators:
+            raise UserError(
+                f"{both} frame a pair differently: as {tokenizer.pair_form} and as {first_tokenizer.pair_form}. "
+                "Shard every set with the same tokenizer=, and the same release of bertscale."
+            )
 
 
 def _check_pair_task_of_phase(section: str, members: list[ShardSet]) -> None:
@@ -83,7 +91,7 @@ def _check_pair_task_of_run(sets: dict[str, list[ShardSet]]) -> None:
     remedy = "Shard them with one pair_task=, or set objective.pairs=false."
     if any(one.name is not None for _, one in every_set):
         raise UserError(f"The phases must share a pair task: {mismatch}. {remedy}")
-    if all(one.manifest.settings.get("pair_task") != "none" for _, one in every_set):
+    if all(one.manifest.has_pairs for _, one in every_set):
         effect = "One head learns both, although their labels mean different things."
     else:
         effect = "No phase learns a pair task, since one has no pairs."

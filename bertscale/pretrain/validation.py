@@ -48,7 +48,7 @@ class Validation:
         stream = ExampleStream(shard_set.location, manifest.validation, [], self._open_files, _CACHED_BLOCKS)
 
         def load(start: int, stop: int) -> PretrainingBatch:
-            return collate(stream.read(start, stop), next_sentence="nsp" in self.objectives)
+            return collate(stream.read(start, stop), "nsp" in self.objectives, self.tokenizer.frame.has_segments)
 
         total: dict[str, float] = {}
         predicted: list[int] = []

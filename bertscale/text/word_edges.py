@@ -7,6 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 
+# The first bytes of ideographs in UTF-8, as byte-level BPE spells them and as SentencePiece does.
+_IDEOGRAPH_STARTS = (*"äåæçèé", *(f"<0x{byte:X}>" for byte in range(0xE4, 0xEA)))
+
 
 class WordEdges(NamedTuple):
     """They say for each id whether a word always starts with it and, where no prefix tells, whether one ends."""
@@ -32,7 +35,7 @@ def find_word_edges(backend: tokenizers.Tokenizer, tokens: Sequence[str]) -> Wor
     ends = np.zeros(len(tokens), bool)
     for index, token in enumerate(tokens):
         text = backend.decode([index], skip_special_tokens=False) or " "
-        is_part_of_ideograph = text[0] == "\ufffd" and token[0] in "äåæçèé"  # their first bytes in UTF-8
+        is_part_of_ideograph = text[0] == "\ufffd" and token.startswith(_IDEOGRAPH_STARTS)
         starts[index] = index in added or token[0] == "▁" or _stands_alone(text[0]) or is_part_of_ideograph
         ends[index] = index in added or (_stands_alone(text[-1]) and text[-1] != " ")
     return WordEdges(starts, ends)

@@ -7,6 +7,7 @@ import pytest
 from bertscale.data.masking import mask
 from bertscale.text.tokenizer import load_tokenizer
 from tests.data.test_shards import to_examples, to_rows
+from tests.text import stock_tokenizers
 from tests.text.corpora import TOKENIZER, documents
 
 TEXT = TOKENIZER.backend.encode(" ".join(documents(20))).ids[1:-1]
@@ -15,7 +16,7 @@ WORDS = [index for index in TEXT if not TOKENIZER.tokens[index].startswith("##")
 
 
 def unmasked(a, b, count, tokenizer=TOKENIZER):
-    row = {"input_ids": [tokenizer.cls_id, *a, tokenizer.sep_id, *b, tokenizer.sep_id], "first_length": len(a) + 2}
+    row = {"input_ids": tokenizer.frame.join(a, b), "first_length": len(a) + 2}
     return [row | {"masked_positions": [], "masked_labels": [], "next_sentence_label": 0}] * count
 
 
@@ -49,6 +50,29 @@ def test_special_tokens_are_never_targets_and_replacements_are_any_ordinary_toke
     assert examples.masked_positions.tolist() == [1, 3, 4] * 20_000
     shown = {TOKENIZER.tokens[index] for index in examples.input_ids[examples.masked_indices]}
     assert set(TOKENIZER.tokens) - shown == {"[PAD]", "[unused0]", "[UNK]", "[CLS]", "[SEP]"}
+
+
+@pytest.mark.parametrize("design", ["roberta", "camembert"])
+@pytest.mark.parametrize("unit", UNITS)
+def test_in_robertas_frame_all_text_and_no_separator_can_be_a_target(design, unit, tmp_path):
+    tokenizer = load_tokenizer(stock_tokenizers.save(design, tmp_path))
+    stock = stock_tokenizers.DESIGNS[design]()
+    encoded = [stock(*texts, return_special_tokens_mask=True) for texts in [["we"], ["we saw", "zigzag, it"]] * 2]
+    empty = {"masked_positions": [], "masked_labels": [], "next_sentence_label": 0}
+    rows = [
+        empty | {"input_ids": e.input_ids, "first_length": e.input_ids.index(stock.sep_token_id) + 1} for e in encoded
+    ]
+    positions = [row["masked_positions"] for row in to_rows(masked(rows, 1.0, unit, tokenizer))]
+    assert positions == [np.flatnonzero(np.equal(e.special_tokens_mask, 0)).tolist() for e in encoded]
+
+
+@pytest.mark.parametrize("design", ["roberta", "xlm-roberta"])
+def test_a_whole_word_has_all_its_pieces_and_no_punctuation(design, tmp_path):
+    tokenizer = load_tokenizer(stock_tokenizers.save(design, tmp_path))
+    a, b = (tokenizer.backend.encode(text, add_special_tokens=False).ids for text in ("we zigzag, Oslos", "rainy 東京"))
+    rows = to_rows(masked(unmasked(a, b, 100, tokenizer), 0.01, "word", tokenizer))
+    words = {tokenizer.backend.decode(row["masked_labels"]).strip() for row in rows}
+    assert words - {""} == {"we", "zigzag", ",", "Oslos", "rainy", "東", "京"}  # a lone space is a word too
 
 
 @pytest.mark.parametrize("source", ["google-bert/bert-base-cased", "answerdotai/ModernBERT-base"])

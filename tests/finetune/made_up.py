@@ -4,6 +4,7 @@ import dataclasses
 import json
 import random
 import string
+from functools import partial
 
 import tokenizers
 import torch
@@ -17,6 +18,7 @@ from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.readers.inputs import find_inputs
 from bertscale.text.tokenizer import wordpiece
+from tests.text import stock_tokenizers
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 FILLER = ["we", "saw", "it", "in", "one", "day", "of", "rain", "zigzag"]  # the last is cut into several pieces
@@ -58,7 +60,8 @@ ENCODERS = {
     "bert": (transformers.BertConfig, save_wordpiece, None),
     "modern": (transformers.ModernBertConfig, save_wordpiece, "mean"),
     "modern-bpe": (transformers.ModernBertConfig, save_byte_level, "cls"),
-    "roberta": (transformers.RobertaConfig, save_byte_level, None),
+    "roberta": (transformers.RobertaConfig, partial(stock_tokenizers.save, "roberta"), None),
+    "camembert": (transformers.CamembertConfig, partial(stock_tokenizers.save, "camembert"), None),
     "distilbert": (transformers.DistilBertConfig, save_wordpiece, None),
 }
 
@@ -70,6 +73,8 @@ def save_model(folder, encoder="bert", kind="masked", labels=(), spread=0.2, **f
     fields |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 35}
     fields["vocab_size"] = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
     fields |= {"max_position_embeddings": 128, "initializer_range": spread, "pad_token_id": 0}
+    if encoder in ("roberta", "camembert"):
+        fields["pad_token_id"] = 1
     if encoder == "distilbert":
         fields["hidden_dim"] = fields.pop("intermediate_size")
     if pooling:

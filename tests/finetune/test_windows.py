@@ -20,7 +20,7 @@ SPAN = Head("span", ())
 WORDS = st.sampled_from(["we", "Anna", "zigzag", "café", "e\u0301", "東京", "😀", "İt", "1,5", "day."])
 
 
-@pytest.fixture(scope="module", params=["bert", "modern-bpe"])
+@pytest.fixture(scope="module", params=["bert", "modern-bpe", "roberta", "camembert"])
 def tokenizer(model, request):
     return load_tokenizer(str(model(request.param)))
 

@@ -100,10 +100,3 @@ def test_a_faulty_tokenizer_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=message):
         load_tokenizer(str(tmp_path))
-
-
-def test_a_saved_tokenizer_frames_a_pair_as_the_shards_do(tmp_path):
-    """RoBERTa's own puts two separators in the middle."""
-    load_tokenizer("FacebookAI/roberta-base").save(tmp_path)
-    saved = AutoTokenizer.from_pretrained(tmp_path)
-    assert saved.convert_ids_to_tokens(saved("a", "b").input_ids) == ["<s>", "a", "</s>", "b", "</s>"]

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from bertscale.data.shards import id_dtype
 from bertscale.readers.corpus import Document
 from bertscale.text.encoding import CorpusEncoder
+from bertscale.text.frames import Frame
 from bertscale.text.ragged import offsets_of, ranges
 from bertscale.text.sentences import SENTENCE_END, split_sentences, with_spaces
 from bertscale.text.tokenizer import Tokenizer
@@ -17,12 +18,13 @@ _UNPUNCTUATED_TOKENS = 24  # a document with no sentence end at all is cut up wh
 _LONGEST_WORD = 8  # how many tokens a cut moves back to fall between words
 
 
-def longest_sentence(max_length: int, pair_task: str) -> int:
+def longest_sentence(max_length: int, pair_task: str, frame: Frame) -> int:
     """Return the most tokens that a sentence may have before it is cut up."""
-    room = max_length - 3
     if pair_task == "sop":  # any two sentences must fit whole
-        return room // 2
-    return room * 3 // 4  # B must have room to say something
+        return (max_length - frame.num_special(is_pair=True)) // 2
+    # B must have room to say something, and has at least one token under either frame. The limit is the same for both,
+    # so that the frame of pairs does not change shards that have none.
+    return (max_length - 3) * 3 // 4
 
 
 def tokenize_documents(

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from bertscale.data.build.documents import longest_sentence
 from bertscale.data.examples import Examples
 from bertscale.data.randomness import below, draw, uniform
+from bertscale.text.frames import Frame
 from bertscale.text.ragged import offsets_of, ranges
 from bertscale.text.tokenizer import Tokenizer
 
@@ -44,6 +44,7 @@ class Bucket:
     bounds: np.ndarray  # (sentences + 1,) where each sentence starts in ids
     first_sentences: np.ndarray  # (documents + 1,)
     keys: np.ndarray  # (documents,) equal for copies of a document
+    frame: Frame
 
     @staticmethod
     def from_table(table: pa.Table, tokenizer: Tokenizer) -> "Bucket":
@@ -55,6 +56,7 @@ class Bucket:
             bounds=offsets_of(sentences.value_lengths().to_numpy()),
             first_sentences=offsets_of(documents.value_lengths().to_numpy()),
             keys=table["key"].to_numpy(),
+            frame=tokenizer.frame,
         )
 
     @cached_property
@@ -87,7 +89,7 @@ def make_pairs(
     For "nsp" the bucket must hold two different documents, and for "sop" each document two sentences.
     """
     next_pairs = {"nsp": _next_or_random, "sop": _in_order_or_swapped, "none": _single_segment}[pair_task]
-    room = max_length - (2 if pair_task == "none" else 3)  # what [CLS] and [SEP] leave for text
+    room = max_length - bucket.frame.num_special(is_pair=pair_task != "none")  # for text
     keys = bucket.keys
     copy_number = np.arange(len(keys)) - np.searchsorted(keys, keys)
     document_seeds = draw(keys ^ draw(np.array([seed], np.uint64), 0), copy_number)
@@ -119,7 +121,7 @@ def _next_or_random(
     split_bits, coin_bits, foreign_bits = bits
     bounds = bucket.bounds
     end = bucket.document_ends[cursor]
-    longest_a = bucket.most_within(cursor, longest_sentence(room + 3, "nsp"))
+    longest_a = bucket.most_within(cursor, room * 3 // 4)  # B must have room to say something
     choices = np.minimum(bucket.fewest_holding(cursor, target) - 1, longest_a) - cursor
     a_end = cursor + 1 + below(split_bits, np.maximum(choices, 1))
     a_length = bounds[a_end] - bounds[cursor]
@@ -182,12 +184,14 @@ def _single_segment(
 
 
 def assemble(bucket: Bucket, pairs: np.ndarray) -> Examples:
-    """Build [CLS] A [SEP] B [SEP] for each pair, or [CLS] A [SEP] where it has no B. Nothing is masked yet."""
+    """Put each pair in the bucket's frame, or its A alone where it has no B. Nothing is masked yet."""
     cls = np.full(len(pairs), bucket.bounds[-1])  # where [CLS] is in bucket.ids
     sep = cls + 1
     one = np.ones(len(pairs), np.int64)
-    starts = np.stack([cls, pairs["a_start"], sep, pairs["b_start"], sep], axis=1)
-    lengths = np.stack([one, pairs["a_length"], one, pairs["b_length"], pairs["b_length"] > 0], axis=1)
+    has_b = pairs["b_length"] > 0
+    more = bucket.frame.separators - 1  # before B
+    starts = np.stack([cls, pairs["a_start"], sep, *[sep] * more, pairs["b_start"], sep], axis=1)
+    lengths = np.stack([one, pairs["a_length"], one, *[has_b] * more, pairs["b_length"], has_b], axis=1)
     ids = bucket.ids.take(ranges(starts.ravel(), lengths.ravel()))
     return Examples(
         input_ids=ids,

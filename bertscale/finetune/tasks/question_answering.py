@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bertscale.errors import UserError
-from bertscale.finetune.examples import Framer, softmax, tokenize, windows
+from bertscale.finetune.examples import framed, softmax, tokenize, windows
 from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.squad import Question, read_questions
@@ -50,26 +50,27 @@ def labels(items: Sequence[Question], task: TaskSettings) -> tuple[str, ...]:
 
 def encode(items: Sequence[Question], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
     """A window that does not hold the whole answer is taught to point at [CLS]."""
-    framer = Framer(tokenizer)
+    frame = tokenizer.frame
     passages = _tokenize_passages(items, tokenizer)
     questions = tokenize(tokenizer, [item.question.strip() for item in items])
-    max_question_length = min(_MAX_QUESTION_LENGTH, (task.max_length - 3) // 2)
+    room = task.max_length - frame.num_special(is_pair=True)
+    max_question_length = min(_MAX_QUESTION_LENGTH, room // 2)
     examples = []
     windows_by_item = []
     counts = Counter[str]()
     for item, question in zip(items, questions, strict=True):
         question_ids = question.ids[:max_question_length]
         passage_ids, offsets = passages[item.text]
-        passage_start = len(question_ids) + 2
+        passage_start = frame.second_start(len(question_ids))
         first, last = _answer_tokens(item, offsets)
         item_windows = []
         is_answer_held = False
-        for start, stop in windows(len(passage_ids), task.max_length - passage_start - 1, task.stride):
+        for start, stop in windows(len(passage_ids), room - len(question_ids), task.stride):
             target = (0, 0)
             if start <= first <= last < stop:
                 target = (first - start + passage_start, last - start + passage_start)
                 is_answer_held = True
-            example = framer.example(question_ids, passage_ids[start:stop], output_positions=None, labels=(target,))
+            example = framed(frame, question_ids, passage_ids[start:stop], output_positions=None, labels=(target,))
             examples.append(example)
             item_windows.append(_Window(len(example.input_ids), passage_start, offsets[start:stop]))
         windows_by_item.append(item_windows)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import tokenizers
 
 from bertscale.errors import UserError
-from bertscale.finetune.examples import Example, Framer, softmax, tokenize, windows
+from bertscale.finetune.examples import Example, framed, softmax, tokenize, windows
 from bertscale.finetune.kind import Encoded, Item, Prediction
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tags import Entity, entities_of, tags_of
@@ -17,6 +18,7 @@ from bertscale.model.heads import Head
 from bertscale.readers.conll import TAG, Word, is_conll, read_conll
 from bertscale.readers.formats import Sample
 from bertscale.readers.records import Record, checked, fault, read_records
+from bertscale.text.frames import Frame
 from bertscale.text.ragged import offsets_of
 from bertscale.text.tokenizer import Tokenizer
 
@@ -99,13 +101,12 @@ def labels(items: Sequence[Sentence], task: TaskSettings) -> tuple[str, ...]:
 
 
 def encode(items: Sequence[Sentence], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
-    framer = Framer(tokenizer)
     label_ids = {name: number for number, name in enumerate(head.labels)}
     tokenized = [_tokenize(item, tokenizer) for item in items]
     examples: list[Example] = []
     for item, tokens in zip(items, tokenized, strict=True):
         targets = _targets(item, len(tokens.word_starts), label_ids)
-        examples += _windowed_examples(tokens, targets, task, framer)
+        examples += _windowed_examples(tokens, targets, task, tokenizer.frame)
 
     def decode(logits: np.ndarray) -> list[Prediction]:
         ends = np.cumsum([len(tokens.word_starts) for tokens in tokenized])
@@ -128,16 +129,27 @@ def _tokenize(item: Sentence, tokenizer: Tokenizer) -> _Tokens:
 def _tokenize_running_text(text: str, tokenizer: Tokenizer) -> _Tokens:
     [encoding] = tokenize(tokenizer, [text], offsets=True)
     offsets = encoding.offsets
-    _, first_tokens = np.unique(np.array(encoding.word_ids), return_index=True)
     word_starts = []
     word_spans = []
-    for first, stop in pairwise([*first_tokens, len(offsets)]):
+    for first, stop in pairwise([*_first_tokens(encoding, tokenizer), len(offsets)]):
         end = offsets[stop - 1][1]
         word = text[offsets[first][0] : end].lstrip()
         if word:  # BPE also makes words of white space
             word_starts.append(first)
             word_spans.append((end - len(word), end))
     return _Tokens(encoding.ids, np.array(word_starts, np.int64), word_spans)
+
+
+def _first_tokens(encoding: tokenizers.Encoding, tokenizer: Tokenizer) -> np.ndarray:
+    """Find the token with which each word starts."""
+    _, first_tokens = np.unique(np.array(encoding.word_ids), return_index=True)
+    if not isinstance(tokenizer.backend.model, tokenizers.models.Unigram):
+        return first_tokens
+    # SentencePiece parts words only at spaces, which would leave the comma in "Paris," and Chinese in one piece.
+    ids = np.array(encoding.ids, np.int64)
+    starts = tokenizer.word_starts(ids)
+    starts[1:] &= ids[:-1] != tokenizer.backend.token_to_id("▁")  # a lone space is the first token of the next word
+    return np.union1d(first_tokens, np.flatnonzero(starts))
 
 
 def _targets(item: Sentence, num_words: int, label_ids: Mapping[str, int]) -> list[int]:
@@ -149,15 +161,15 @@ def _targets(item: Sentence, num_words: int, label_ids: Mapping[str, int]) -> li
     return [label_ids.get(tag, 0) for tag in tags]
 
 
-def _windowed_examples(tokens: _Tokens, targets: list[int], task: TaskSettings, framer: Framer) -> Iterator[Example]:
+def _windowed_examples(tokens: _Tokens, targets: list[int], task: TaskSettings, frame: Frame) -> Iterator[Example]:
     """A long sentence is seen through overlapping windows, and each word is tagged in just one: away from its edges."""
-    spans = windows(len(tokens.ids), task.max_length - 2, task.stride)
+    spans = windows(len(tokens.ids), task.max_length - frame.num_special(is_pair=False), task.stride)
     overlap_middles = [(stop + next_start) // 2 for (_, stop), (next_start, _) in pairwise(spans)]
     word_bounds = tokens.word_starts.searchsorted([0, *overlap_middles, len(tokens.ids)])
     for (start, stop), (first_word, stop_word) in zip(spans, pairwise(word_bounds), strict=True):
         if first_word < stop_word:
             positions = tokens.word_starts[first_word:stop_word] - start + 1  # after [CLS]
-            yield framer.example(tokens.ids[start:stop], None, positions, targets[first_word:stop_word])
+            yield framed(frame, tokens.ids[start:stop], None, positions, targets[first_word:stop_word])
 
 
 def _prediction(item: Sentence, tokens: _Tokens, probabilities: np.ndarray, head: Head) -> Prediction:

@@ -1,0 +1,43 @@
+"""Hashes of what a tokenizer does, which are the same whichever files it came from."""
+
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+
+
+class Fingerprints(NamedTuple):
+    ids: str  # of all that decides the ids of a text
+    release_1: str  # the same but for a Unigram model's scores, which release 1 left out
+
+
+def fingerprints_of(
+    backend: tokenizers.Tokenizer,
+    tokens: Sequence[str],
+    special_ids: Sequence[int],
+    model_size: int,
+    ignored_options: Collection[str] = (),
+) -> Fingerprints:
+    """Hash `backend` as if it had only `tokens`, of which the first `model_size` are its model's."""
+    spec = json.loads(backend.to_str())
+    normalizer = spec["normalizer"] or {}
+    if normalizer.get("type") == "BertNormalizer" and normalizer["strip_accents"] is None:
+        normalizer["strip_accents"] = normalizer["lowercase"]
+    model = {key: value for key, value in spec["model"].items() if key not in ignored_options} | {"vocab": tokens}
+    added = [token for token in spec["added_tokens"] if token["id"] < len(tokens)]
+    behaviour = [normalizer, spec["pre_tokenizer"], model, added, special_ids]
+    # Fields that are off are left out, so that an option which `tokenizers` gains later changes no fingerprint.
+    trimmed = json.loads(json.dumps(behaviour), object_hook=lambda part: {k: v for k, v in part.items() if v})
+    without_scores = digest(trimmed)
+    if model["type"] != "Unigram":
+        return Fingerprints(without_scores, without_scores)
+    # They are rounded, since `tokenizers` may change a score's last digit each time that it reads it.
+    scores = np.array([score for _, score in spec["model"]["vocab"][:model_size]], "<f4")
+    return Fingerprints(digest([without_scores, hashlib.sha256(scores.tobytes()).hexdigest()]), without_scores)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

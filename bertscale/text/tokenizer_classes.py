@@ -1,0 +1,126 @@
+"""The tokenizer classes of `transformers`: which of them we reproduce, and which one a saved tokenizer names."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
+
+from bertscale.errors import UserError
+from bertscale.text.frames import Frame
+
+GENERIC_CLASS = "PreTrainedTokenizerFast"
+
+# "generic" runs tokenizer.json as it is. The others take settings from tokenizer_config.json too.
+Design = Literal["generic", "bert", "mpnet", "roberta", "xlm-roberta"]
+
+# Each name is a class without its "Tokenizer" or "TokenizerFast", and mostly a `model_type` too.
+_CLASSES: dict[Design, str] = {
+    "bert": "Bert ConvBert DistilBert DPRContextEncoder DPRQuestionEncoder Electra LayoutLM MobileBert SqueezeBert",
+    "mpnet": "MPNet",
+    "roberta": "Roberta Bart LED Longformer",
+    "xlm-roberta": "XLMRoberta Camembert Barthez",
+    "generic": "PreTrained Albert BigBird Deberta DebertaV2 FNet GPT2 GPTNeoX Herbert RemBert",
+}
+_DESIGNS = {name.lower(): design for design, names in _CLASSES.items() for name in names.split()}
+
+# tokenizer_config.json's names for the fields of a BertNormalizer.
+_NORMALIZER_FIELDS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+
+
+def design_of(config: Mapping[str, Any]) -> Design:
+    """Say how the class that `config` names works, and refuse one that may run code of its own."""
+    name = config.get("tokenizer_class")
+    if not name:  # `transformers` then goes by the model
+        return _DESIGNS.get(str(config.get("model_type")).replace("-", "").replace("_", ""), "bert")
+    design = _DESIGNS.get(name.removesuffix("Fast").removesuffix("Tokenizer").lower())
+    if name == "TokenizersBackend":
+        design = "generic"
+    if design is None or config.get("auto_map"):
+        raise UserError(
+            f"its class is {name}, which bertscale does not reproduce, so text would get other ids than the model "
+            f"knows. If that class only runs a tokenizer.json, name {GENERIC_CLASS} as the tokenizer_class in a copy."
+        )
+    return design
+
+
+def usual_frame(design: Design, cls_id: int, sep_id: int) -> Frame:
+    """Return the frame for a tokenizer whose files give none."""
+    if design in ("mpnet", "roberta", "xlm-roberta"):
+        return Frame(cls_id, sep_id, separators=2, has_segments=False)
+    return Frame(cls_id, sep_id, separators=1, has_segments=True)
+
+
+def apply_settings(backend: tokenizers.Tokenizer, design: Design, config: Mapping[str, Any]) -> None:
+    """Change `backend` as its class does, for which tokenizer_config.json outranks tokenizer.json."""
+    if isinstance(backend.normalizer, normalizers.BertNormalizer) and design != "generic":
+        for key in _NORMALIZER_FIELDS.keys() & config.keys():
+            setattr(backend.normalizer, _NORMALIZER_FIELDS[key], config[key])
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and design == "roberta":
+        backend.pre_tokenizer.add_prefix_space = bool(config.get("add_prefix_space"))
+
+
+def is_bert(backend: tokenizers.Tokenizer) -> bool:
+    """Say whether this is the original design, which `transformers` rebuilds from vocab.txt and three settings."""
+    model = backend.model
+    return (
+        isinstance(model, models.WordPiece)
+        and (model.continuing_subword_prefix, model.max_input_chars_per_word) == ("##", 100)
+        and isinstance(backend.normalizer, normalizers.BertNormalizer)
+        and backend.normalizer.clean_text
+        and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+    )
+
+
+def class_settings(backend: tokenizers.Tokenizer, spec: Mapping[str, Any], frame: Frame) -> dict[str, Any]:
+    """Return the class and the settings with which `transformers` does as `backend` does. `spec` is its JSON.
+
+    From version 5, a family's own class builds itself anew around the vocabulary, and ignores the rest of
+    tokenizer.json. So it is named only for a tokenizer that it would build the same.
+    """
+    settings: dict[str, Any] = {"tokenizer_class": GENERIC_CLASS}
+    if frame.separators == 1 and is_bert(backend):
+        settings["tokenizer_class"] = "BertTokenizer"
+        settings |= {key: getattr(backend.normalizer, field) for key, field in _NORMALIZER_FIELDS.items()}
+    elif frame == usual_frame("roberta", frame.cls_id, frame.sep_id):
+        settings["bos_token"] = backend.id_to_token(frame.cls_id)
+        settings["eos_token"] = backend.id_to_token(frame.sep_id)
+        if _is_roberta(spec):
+            settings["tokenizer_class"] = "RobertaTokenizer"
+        elif _is_xlm_roberta(spec):
+            is_camembert = backend.token_to_id("<s>NOTUSED") is not None
+            settings["tokenizer_class"] = "CamembertTokenizer" if is_camembert else "XLMRobertaTokenizer"
+            settings["additional_special_tokens"] = []  # or CamemBERT's class adds one that has no embedding
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):  # version 4 takes its absence for false
+        settings["add_prefix_space"] = backend.pre_tokenizer.add_prefix_space
+    if settings["tokenizer_class"] != "BertTokenizer" or not frame.has_segments:
+        segment_inputs = ["token_type_ids"] if frame.has_segments else []
+        settings["model_input_names"] = ["input_ids", *segment_inputs, "attention_mask"]
+    return settings
+
+
+def _is_roberta(spec: Mapping[str, Any]) -> bool:
+    model_fields = {key for key, value in spec["model"].items() if value}
+    pre_tokenizer = spec["pre_tokenizer"] or {}
+    return (
+        model_fields == {"type", "vocab", "merges"}
+        and spec["normalizer"] is None
+        and pre_tokenizer.get("type") == "ByteLevel"
+        and pre_tokenizer["use_regex"]
+    )
+
+
+def _is_xlm_roberta(spec: Mapping[str, Any]) -> bool:
+    model = spec["model"]
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    return (
+        model["type"] == "Unigram"
+        and model["unk_id"] == 3
+        and not model["byte_fallback"]
+        and (spec["normalizer"] is None or spec["normalizer"]["type"] == "Precompiled")
+        and spec["pre_tokenizer"] == {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]}
+    )
