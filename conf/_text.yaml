@@ -1,6 +1,6 @@
 text_field: null  # the column that holds the text, the question or the words; found by its name, unless set
 pair_field: null  # the column that holds a second text, or the passage
-format: auto  # of the input: jsonl, json, csv, tsv (no quoting), parquet, arrow, wikiextractor, mediawiki or text
+format: auto  # of the input: jsonl, json, csv, tsv (no quoting), parquet, arrow, wikiextractor, mediawiki, wet or text
 encoding: auto  # UTF-8, or UTF-16 with a byte order mark; name any other, such as cp1252, gb18030 or utf-16-le
 stride: null  # tokens from one window of a long passage or sentence to the next; a third of max_length, unless set
 max_answer_length: 30  # in tokens

@@ -11,7 +11,7 @@ from bertscale.config.types import Count, Fraction, Name, NonNegativeInt, Positi
 from bertscale.errors import UserError
 
 Inputs = Annotated[list[Text], MinLen(1)]
-Format = Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wikiextractor", "mediawiki", "text"]
+Format = Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wikiextractor", "mediawiki", "wet", "text"]
 
 _BYTES_AND_SPECIAL_TOKENS = 256 + 5
 

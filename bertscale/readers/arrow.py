@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from bertscale import storage
 from bertscale.readers.decoding import undecodable_record
+from bertscale.readers.nested import first_step
 from bertscale.readers.source import BadFile, BadRecord, Source, open_bytes, reporting_damage
 
 _BATCH_ROWS = 64
@@ -45,10 +46,21 @@ class _ReadInBlocks(io.BufferedIOBase):
         return self._stream.tell()
 
 
-def read_schema(source: Source) -> tuple[list[str], list[str]]:
-    """Return the names of all the columns, and of those that hold strings, or lists or dictionaries of them."""
+def read_schema(source: Source) -> tuple[list[str], dict[str, type]]:
+    """Return the columns' names, and for the path of each innermost field `str`, `list` (of strings) or `object`."""
     with _open_batches(source) as (schema, _):
-        return schema.names, [field.name for field in schema if "string" in str(field.type)]
+        return schema.names, dict(leaf for field in schema for leaf in _leaves(field.name, field.type))
+
+
+def _leaves(path: str, data_type: pa.DataType) -> Iterator[tuple[str, type]]:
+    if pa.types.is_struct(data_type):
+        for field in data_type:
+            yield from _leaves(f"{path}.{field.name}", field.type)
+    elif pa.types.is_nested(data_type) and hasattr(data_type, "value_type"):
+        for inner_path, kind in _leaves(path, data_type.value_type):
+            yield inner_path, list if kind is str else kind
+    else:
+        yield path, str if "string" in str(data_type) else object
 
 
 def num_row_groups(source: Source) -> int:
@@ -63,16 +75,17 @@ def read_rows(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def read_arrow_column(source: Source, whole_rows: bool) -> Iterator[tuple[int, pa.Scalar]]:
-    """Yield each row's number and its text cell, or with `whole_rows` a struct of all its cells."""
-    with _open_batches(source) as (_, batches):
-        cells = (cell for batch in batches for cell in _validated(_cells(batch, source, whole_rows)))
+    """Yield each row's number and a struct of the column that holds its text, or with `whole_rows` of all."""
+    with _open_batches(source) as (schema, batches):
+        columns = range(len(schema)) if whole_rows else [_text_column(source, schema)]
+        cells = (cell for batch in batches for cell in _validated(batch.select(columns).to_struct_array()))
         yield from enumerate(cells, 1)
 
 
 def read_parquet_column(source: Source, part: int, parts: int, whole_rows: bool) -> Iterator[tuple[int, pa.Scalar]]:
     """Yield the same for one of `parts` runs of rows. Only the row groups and columns that are needed are read."""
-    columns = None if whole_rows else [source.column]
     with _open_parquet(source) as file:
+        columns = None if whole_rows else [_text_column(source, file.schema_arrow)]
         start = file.metadata.num_rows * part // parts
         end = file.metadata.num_rows * (part + 1) // parts
         group_start = 0
@@ -80,7 +93,7 @@ def read_parquet_column(source: Source, part: int, parts: int, whole_rows: bool)
             group_end = group_start + file.metadata.row_group(group).num_rows
             if group_start < end and group_end > start:
                 batches = file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
-                cells = (cell for batch in batches for cell in _cells(batch, source, whole_rows))
+                cells = (cell for batch in batches for cell in batch.to_struct_array())
                 yield from islice(enumerate(cells, group_start + 1), max(start - group_start, 0), end - group_start)
             group_start = group_end
 
@@ -94,8 +107,8 @@ def python_value(cell: pa.Scalar) -> Any:
         raise BadRecord(f"it holds a value of type {cell.type} that cannot be read ({error})") from error
 
 
-def _cells(batch: pa.RecordBatch, source: Source, whole_rows: bool) -> pa.Array:
-    return batch.to_struct_array() if whole_rows else batch.column(source.column)
+def _text_column(source: Source, schema: pa.Schema) -> str | None:
+    return first_step(source.column or "", schema.names)
 
 
 def _python_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:

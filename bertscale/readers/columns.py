@@ -1,7 +1,8 @@
-"""Choosing columns by their names, in tables, JSON objects, Parquet and Arrow alike."""
+"""Choosing columns by their names or numbers, in tables, JSON objects, Parquet and Arrow alike."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bertscale.errors import UserError, did_you_mean
 
@@ -25,6 +26,15 @@ class Column:
                 return matches
         return []
 
+    @property
+    def number(self) -> int | None:
+        """The user gave this number, which counts from 1, in place of a name."""
+        return column_number(self.names[0]) if self.is_named_by_user else None
+
+
+def column_number(name: str | None) -> int | None:
+    return int(name) if name and re.fullmatch(r"[1-9][0-9]{0,5}", name) else None
+
 
 def choose_columns(found: Sequence[str], wanted: Mapping[str, Column], place: str) -> dict[str, str]:
     """Return the name of the column for each wanted role, and for "id" if there is one. None serves two roles."""
@@ -32,7 +42,7 @@ def choose_columns(found: Sequence[str], wanted: Mapping[str, Column], place: st
     roles = {**wanted, "id": Column(ID_NAMES, setting="", is_required=False)}
     for role, column in roles.items():
         free = [name for name in found if name not in chosen.values()]
-        matches = column.matches(free)
+        matches = column.matches(free) or [name for name in _at(column.number, found) if name in free]
         if len(matches) > 1 and role != "id":
             raise UserError(f"{place}: more than one column is called {matches[0]!r}.")
         if matches:
@@ -40,9 +50,14 @@ def choose_columns(found: Sequence[str], wanted: Mapping[str, Column], place: st
         elif column.is_required:
             raise UserError(
                 f"{place}: there is no column {column.names[0]!r}.{did_you_mean(column.names[0], free)} "
-                f"The columns are: {_listed(found)}. Name the right one with {column.setting}=."
+                f"The columns are: {listed(found)}. Name the right one with {column.setting}=, or give its number."
             )
     return chosen
+
+
+def with_names_for_numbers(wanted: Mapping[str, Column], chosen: Mapping[str, str]) -> dict[str, Column]:
+    """A number counts in a file's first record, since later JSON objects may have their fields in another order."""
+    return {role: replace(column, names=[chosen[role]]) if column.number else column for role, column in wanted.items()}
 
 
 def text_columns(found: Sequence[str], text_field: str | None) -> list[str]:
@@ -55,16 +70,23 @@ def text_columns(found: Sequence[str], text_field: str | None) -> list[str]:
 
 def choose_text_column(location: str, found: Sequence[str], with_strings: Sequence[str], text_field: str | None) -> str:
     """Return the column that was asked for, or else has a usual name, or else is the only one that holds strings."""
-    matches: Sequence[str] = text_columns(found, text_field)
+    matches: Sequence[str] = text_columns(found, text_field) or _at(column_number(text_field), found)
     if not matches and not text_field:
         matches = with_strings
     if len(matches) == 1 and found.count(matches[0]) == 1:
         return matches[0]
     if text_field and not matches:
         raise UserError(
-            f"{location} has no column '{text_field}'.{did_you_mean(text_field, found)} It has: {_listed(found)}."
+            f"{location} has no column '{text_field}'.{did_you_mean(text_field, found)} It has: {listed(found)}."
         )
-    raise UserError(f"Say which column of {location} holds the text, with text_field=. It has: {_listed(found)}.")
+    raise UserError(
+        f"Say which column of {location} holds the text, with text_field= and its name or number. "
+        f"It has: {listed(found)}."
+    )
+
+
+def _at(number: int | None, found: Sequence[str]) -> list[str]:
+    return list(found[number - 1 : number]) if number else []
 
 
 def _called(name: str, found: Sequence[str]) -> list[str]:
@@ -78,5 +100,5 @@ def _plain(name: str) -> str:
     return name.strip().lower()
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:30])

@@ -8,18 +8,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from bertscale.config.corpus import ReadConfig
 from bertscale.errors import UserError
 from bertscale.readers import arrow, plain, wiki
-from bertscale.readers.columns import text_columns
-from bertscale.readers.decoding import decode_cell, undecodable_record
+from bertscale.readers.decoding import undecodable_record
 from bertscale.readers.detect import refusal
-from bertscale.readers.json_records import json_items, parse_json
-from bertscale.readers.lines import BOM, Line, StartsRecord, align, group_lines, lines_before, read_lines
+from bertscale.readers.lines import BOM, StartsRecord, align, lines_before
 from bertscale.readers.source import UTF_8, BadFile, BadRecord, ByteRange, Source
-from bertscale.readers.tables import TableReader
+from bertscale.readers.texts import Records, records_of, text_and_fields
 
 # Workers share a file that has no places to start at by each scanning all of it and taking every n-th record.
 # Scanning costs about a twentieth of tokenizing, so this many scans are worth it.
@@ -83,7 +79,7 @@ def text_bytes(source: Source) -> int:
 def split(source: Source, part_bytes: int, scan_bytes: int) -> list[FilePart]:
     """Split a file into parts of about `part_bytes`, or of `scan_bytes` where each must scan the whole file."""
     parts = math.ceil(text_bytes(source) / part_bytes)
-    if source.format == "parquet":
+    if _is_split_by_rows(source):
         parts = min(parts, source.row_groups * _MAX_SCANS)
     elif not _is_seekable(source):
         parts = min(round(text_bytes(source) / max(part_bytes, scan_bytes)), _MAX_SCANS)
@@ -105,7 +101,7 @@ def read_documents(
         except BadFile as fault:
             if config.on_bad_record == "stop":
                 raise refusal(source.file.location, fault) from fault
-            if file_part.part == 0 or source.format == "parquet":  # the other parts of a scan meet the same fault
+            if file_part.part == 0 or _is_split_by_rows(source):  # the other parts of a scan meet the same fault
                 tally.damaged_files += 1
                 tally.note(f"{source.file.location} {fault}")
 
@@ -117,8 +113,8 @@ def _read_part(file_part: FilePart, config: ReadConfig, tally: Tally, with_field
         tally.read += 1
         place = Place(source, byte_range, number)
         try:
-            text, fields = _text_and_fields(record, source, config.max_record_bytes, with_fields)
-            document = None if text is None else make_document(text, place, fields)
+            text, fields = text_and_fields(record, source, config.max_record_bytes)
+            document = None if text is None else make_document(text, place, fields if with_fields else None)
         except UnicodeEncodeError as error:  # the mark of a byte that did not decode
             if error.object is record:
                 place = place._replace(number=number + record.count("\n", 0, error.start))
@@ -146,13 +142,20 @@ def _stop_or_count(fault: BadRecord, place: Place, config: ReadConfig, tally: Ta
 
 def _starts_record(source: Source) -> StartsRecord | None:
     """Return the test for a record's first line, in a format where two lines are enough to tell."""
+    if source.layout:
+        return plain.STARTS_DOCUMENT.get(source.layout) if source.format == "text" else None
     if source.format == "jsonl":
         return plain.STARTS_DOCUMENT["lines"]
     if source.format == "wikiextractor":
         return wiki.starts_doc
     if source.format == "mediawiki":
         return wiki.starts_page
-    return plain.STARTS_DOCUMENT.get(source.layout or "")
+    return None
+
+
+def _is_split_by_rows(source: Source) -> bool:
+    """Say whether a reader can go straight to any row, and each is a record."""
+    return source.format == "parquet" and not source.layout
 
 
 def _is_seekable(source: Source) -> bool:
@@ -172,86 +175,13 @@ def _byte_range(file_part: FilePart) -> ByteRange | None:
     return align(source, start, end, starts_record)
 
 
-def _records(
-    file_part: FilePart, byte_range: ByteRange | None, limit: int, with_fields: bool
-) -> Iterator[tuple[int, Any]]:
-    """Yield the part's records with their lines or rows, parsed as little as possible."""
+def _records(file_part: FilePart, byte_range: ByteRange | None, limit: int, with_fields: bool) -> Records:
+    """Yield the part's share of the file's records."""
     source = file_part.source
-    records: Iterator[tuple[int, Any]]
-    if source.format == "unreadable":
-        raise BadFile(source.fault)
-    if source.format == "parquet":
+    if _is_split_by_rows(source):
         return arrow.read_parquet_column(source, file_part.part, file_part.parts, with_fields)
-    if source.format == "arrow":
-        records = arrow.read_arrow_column(source, with_fields)
-    elif source.format in ("csv", "tsv"):
-        records = _table_cells(source, limit, with_fields)
-    elif source.format == "json":
-        records = json_items(source, limit)
-    else:
-        records = (item for item in _text_records(source, byte_range, limit) if item[1] and not item[1].isspace())
-    if byte_range:
-        return records
-    return islice(records, file_part.part, None, file_part.parts)
-
-
-def _table_cells(source: Source, limit: int, whole_rows: bool) -> Iterator[tuple[int, Any]]:
-    table = TableReader(source, limit)
-    if source.column not in table.header:
-        raise BadFile(f"has a header in which the column {source.column!r} cannot be read")
-    index = table.header.index(source.column)
-    for number, cells in table.rows():
-        if isinstance(cells, BadRecord):
-            yield number, cells
-        elif cells != table.header:  # a table of one column may repeat its header too
-            yield number, dict(zip(table.header, cells, strict=True)) if whole_rows else cells[index]
-
-
-def _text_records(source: Source, byte_range: ByteRange | None, limit: int) -> Iterator[Line]:
-    lines = read_lines(source, limit, byte_range)
-    if source.format == "mediawiki":
-        return wiki.pages(lines, limit)
-    starts_record = _starts_record(source)
-    if starts_record is None:
-        return plain.chapters(lines, limit)
-    return group_lines(lines, starts_record, limit)
-
-
-def _text_and_fields(record: Any, source: Source, limit: int, with_fields: bool) -> tuple[str | None, dict[str, Any]]:
-    """Return a record's text, or None for a wiki page that is not an article; and its other fields."""
-    fields = {}
-    if isinstance(record, BadRecord):
-        raise record
-    if isinstance(record, pa.Scalar):
-        record = arrow.python_value(record)
-    if with_fields and isinstance(record, dict):
-        fields = record
-        record = fields.pop(source.column)
-    if isinstance(record, bytes):
-        record = decode_cell(record)
-    if isinstance(record, str) and (len(record) > limit or len(record.encode()) > limit):
-        raise BadRecord(f"this record is larger than max_record_mb={limit / 2**20:.4g}")
-    if source.format == "mediawiki":
-        return wiki.article_text(record), fields
-    if source.format == "wikiextractor":
-        return wiki.doc_text(record), fields
-    if source.format in ("json", "jsonl"):
-        value = parse_json(record)
-        record = _take_json_text(value, source.column)
-        if with_fields and isinstance(value, dict):
-            fields = value
-    if not isinstance(record, str | None):
-        raise BadRecord(f"it holds a value of type {type(record).__name__} where text should be")
-    return plain.plain_text(record or "", source.layout), fields
-
-
-def _take_json_text(value: Any, column: str | None) -> Any:
-    if not isinstance(value, dict):
-        return value
-    matches = text_columns(list(value), column)
-    if len(matches) != 1:
-        raise BadRecord(f"it has no field '{column or 'text'}', only: {', '.join(list(value)[:30])}")
-    return value.pop(matches[0])
+    records = records_of(source, byte_range, limit, with_fields)
+    return records if byte_range else islice(records, file_part.part, None, file_part.parts)
 
 
 def make_document(text: str, place: Place | None = None, fields: Mapping[str, Any] | None = None) -> Document:

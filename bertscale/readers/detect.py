@@ -4,26 +4,31 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
 from bertscale.config.corpus import ReadConfig
 from bertscale.errors import UserError
 from bertscale.readers import arrow
-from bertscale.readers.columns import choose_text_column, text_columns
+from bertscale.readers.columns import choose_text_column, column_number, text_columns
 from bertscale.readers.formats import Sample, read_sample
 from bertscale.readers.header import find_header
+from bertscale.readers.headerless import numbered_table, refuse_columns_as_prose
 from bertscale.readers.inputs import InputFile
-from bertscale.readers.json_records import json_items, parse_json
 from bertscale.readers.layout import LayoutClues, common_layout, layout_clues
-from bertscale.readers.lines import read_lines
-from bertscale.readers.source import BadFile, BadRecord, Source
+from bertscale.readers.source import BadFile, Source
 from bertscale.readers.tables import choose_dialect, split_header
+from bertscale.readers.text_field import arrow_text_field, json_text_field
+from bertscale.readers.texts import row_lines
+from bertscale.readers.wet import wet_pages
+from bertscale.readers.wiki import is_escaped_json
 
 log = logging.getLogger(__name__)
 
 _FILES_AT_ONCE = 16  # for the latency of object stores
-_JSON_RECORDS_TRIED = 100
+_ROWS_TRIED = 100
+_TABLES = ("jsonl", "json", "csv", "tsv", "parquet", "arrow")
 
 
 def detect(files: Sequence[InputFile], config: ReadConfig) -> list[Source]:
@@ -33,12 +38,44 @@ def detect(files: Sequence[InputFile], config: ReadConfig) -> list[Source]:
     undecided = [clues for _, clues in found if clues and not clues.layout]
     shared_layout = common_layout(undecided) if undecided else None
     sources = [replace(source, layout=clues.layout or shared_layout) if clues else source for source, clues in found]
+    if config.layout not in ("auto", "lines"):
+        sources = _with_layout_of_rows(sources, config)
+    if config.text_field and not any(source.format in _TABLES for source in sources):
+        log.warning(f"text_field={config.text_field} has no effect, since no file of the input has columns.")
     _log_formats(sources)
     return sources
 
 
 def refusal(location: str, fault: BadFile) -> UserError:
     return UserError(f"{location} {fault}. Replace or remove it, or set on_bad_record=skip to go on without it.")
+
+
+def _with_layout_of_rows(sources: list[Source], config: ReadConfig) -> list[Source]:
+    """Let `layout=` join the rows of tables as it joins lines, unless they are plainly documents already."""
+    tables = sorted((source for source in sources if source.format in _TABLES), key=lambda table: table.file.location)
+    if any(source.layout == config.layout for source in sources):
+        if tables:
+            log.warning(f"layout={config.layout} applies to the plain text alone. A table's rows stay documents.")
+        return sources
+    if not tables:
+        log.warning(f"layout={config.layout} has no effect, since this format marks its own documents.")
+    for table in tables[:_FILES_AT_ONCE]:
+        if _has_rows_of_several_lines(table, config):
+            log.warning(
+                f"layout={config.layout} has no effect, since {table.file.location} has rows of several lines. "
+                "Each row is a document."
+            )
+            return sources
+    return [replace(source, layout=config.layout) if source.format in _TABLES else source for source in sources]
+
+
+def _has_rows_of_several_lines(table: Source, config: ReadConfig) -> bool:
+    with suppress(BadFile):  # the reader reports it
+        rows = islice(row_lines(table, config.max_record_bytes), _ROWS_TRIED)
+        has_several = [isinstance(text, str) and "\n" in text.strip() for _, text in rows]
+        is_one_document = config.layout == "file" and len(has_several) == 1
+        return any(has_several) and not is_one_document
+    return False
 
 
 def _log_formats(sources: Sequence[Source]) -> None:
@@ -65,9 +102,15 @@ def _detect_or_skip(file: InputFile, config: ReadConfig) -> tuple[Source, Layout
 def _detect(sample: Sample, config: ReadConfig) -> Source:
     source = sample.source
     if source.format in ("parquet", "arrow"):
-        return _with_arrow_column(source, config.text_field)
+        row_groups = max(arrow.num_row_groups(source), 1) if source.format == "parquet" else 1
+        return replace(source, column=arrow_text_field(source, config.text_field), row_groups=row_groups)
     if source.format in ("json", "jsonl"):
-        return _with_json_column(source, config)
+        if config.format == "auto" and is_escaped_json(sample.text):
+            log.warning(f"{source.file.location} has entities such as &amp;. To undo them, set format=wikiextractor.")
+        return replace(source, column=json_text_field(sample, config))
+    if source.format == "wet":
+        next(wet_pages(source, config.max_record_bytes), None)  # a WARC file is refused at its first page
+        return replace(source, column="text")
     if source.format in ("wikiextractor", "mediawiki"):
         return source
     if not sample.text.strip():
@@ -77,39 +120,16 @@ def _detect(sample: Sample, config: ReadConfig) -> Source:
 
 
 def _as_table(sample: Sample, text_field: str | None) -> Source | None:
-    header = find_header(sample, lambda names: text_columns(names, text_field))
+    def wanted_among(names: Sequence[str]) -> list[str]:
+        return text_columns(names, text_field)
+
+    header = find_header(sample, wanted_among)
+    number = column_number(text_field)
+    if number and not (header and header.wanted(wanted_among)):
+        header = numbered_table(sample, [number])
     if header is None:
+        refuse_columns_as_prose(sample)
         return None
     source = choose_dialect(header.source, header.line, lambda: header.body, sample.is_whole)
     names = split_header(header.line, source.delimiter)
     return replace(source, column=choose_text_column(source.file.location, names, [], text_field))
-
-
-def _with_arrow_column(source: Source, text_field: str | None) -> Source:
-    names, with_strings = arrow.read_schema(source)
-    if source.format == "parquet":
-        source = replace(source, row_groups=max(arrow.num_row_groups(source), 1))
-    return replace(source, column=choose_text_column(source.file.location, names, with_strings, text_field))
-
-
-def _with_json_column(source: Source, config: ReadConfig) -> Source:
-    limit = config.max_record_bytes
-    items = json_items(source, limit) if source.format == "json" else read_lines(source, limit)
-    records = (record for _, record in items if not record.isspace())
-    field_types: dict[str, type] = {}
-    for record in islice(records, _JSON_RECORDS_TRIED):
-        if len(record) > limit and config.on_bad_record == "stop":
-            break
-        try:
-            value = parse_json(record)
-        except BadRecord:
-            continue  # the reader reports it, with its line
-        if isinstance(value, dict):
-            field_types |= {name: type(cell) for name, cell in value.items()}
-        if text_columns(list(field_types), config.text_field):
-            break
-    if not field_types:
-        return replace(source, column=config.text_field)
-    with_strings = [name for name, field_type in field_types.items() if field_type in (str, list, dict)]
-    column = choose_text_column(source.file.location, list(field_types), with_strings, config.text_field)
-    return replace(source, column=column)

@@ -8,9 +8,11 @@ from bertscale.readers.decoding import decode, encoding_of, require_text
 from bertscale.readers.inputs import InputFile
 from bertscale.readers.lines import BOM
 from bertscale.readers.source import BadFile, Source, compression_of, open_bytes
+from bertscale.readers.wiki import site_namespaces
 
 _SAMPLE_BYTES = 1 << 18
 _MAGIC = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_WARC_START = r"WARC/\d+\.\d+\s"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ def read_sample(file: InputFile, format: str, encoding: str) -> Sample:
         raise BadFile(f"is not in format={format}")
 
     source = replace(source, encoding=encoding_of(head, encoding))
+    if format == "wet" or (format == "auto" and re.match(_WARC_START.encode(), head)):
+        return Sample(replace(source, format="wet"))  # a WARC file may hold images, and gets a refusal of its own
     require_text(head, source.encoding)
     # The sample may end inside a character. The record that holds a real fault is refused when it is read.
     text = decode(io.BytesIO(head), source.encoding, errors="replace").read().lstrip(BOM)
@@ -48,7 +52,13 @@ def read_sample(file: InputFile, format: str, encoding: str) -> Sample:
         text = text.rstrip().rpartition("\n")[0]
     if format == "auto":
         source = replace(source, format=_markup_format(text.lstrip(), last_suffix(file)))
+    if source.format == "mediawiki":
+        source = replace(source, namespaces=site_namespaces(text))
     return Sample(source, text, is_whole)
+
+
+def all_suffixes(file: InputFile) -> list[str]:
+    return file.location.lower().rpartition("/")[2].split(".")[1:]
 
 
 def last_suffix(file: InputFile) -> str:
@@ -69,6 +79,8 @@ def _markup_format(text: str, suffix: str) -> str:
     is_mostly_objects = sum(line.startswith('{"') for line in lines) > len(lines) / 2
     if is_mostly_objects and suffix not in ("csv", "tsv"):
         return "jsonl"
+    if re.match(_WARC_START, text):
+        raise BadFile("is a WARC or WET file that was saved again as text, so the lengths of its records do not hold")
     if re.match(r"<doc[ >]", text):
         return "wikiextractor"
     if re.match(r"(<\?xml.*?>\s*)?<mediawiki\b", text):

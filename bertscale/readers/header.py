@@ -10,18 +10,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from bertscale.readers.columns import ID_NAMES
-from bertscale.readers.formats import Sample, last_suffix
+from bertscale.readers.formats import Sample, all_suffixes, last_suffix
 from bertscale.readers.source import Source
-from bertscale.readers.tables import measure_fit, split_header
+from bertscale.readers.tables import measure_fit, split_header, split_rows
 
 WantedAmong = Callable[[Sequence[str]], list[str]]  # picks, from a row's cells, the names of wanted columns
 
-_DELIMITERS = ",\t;|"
+DELIMITERS = ",\t;|"
 _TITLE_LINES = 10  # how far down a header is looked for
-_MIN_SHARE_OF_WHOLE_ROWS = 0.9  # in a file whose name does not say that it is a table
+MIN_SHARE_OF_WHOLE_ROWS = 0.9  # in a file whose name does not say that it is a table
 _USUAL_NAMES = {*ID_NAMES, "label"}
 _IDENTIFIER = re.compile(r"(\w[\w.-]{0,40})?")
-_NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ -]*")  # or a date, or a time
+NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ -]*")  # or a date, or a time
 _TITLE_CELL = re.compile(r"^# |^sep=|:\s*$|\d[-/.]\d\d?[-/.]\d")  # as in "Exported:" or "2024-01-31"
 
 
@@ -35,19 +35,32 @@ class Header:
     def names(self) -> list[str]:
         return split_header(self.line, self.source.delimiter)
 
+    def wanted(self, wanted_among: WantedAmong) -> list[str]:
+        """Return the wanted names that this row has. A number with another below it is data, and no name."""
+        return [name for name in wanted_among(self.names) if not (name.isdecimal() and self._has_number_below(name))]
+
+    def _has_number_below(self, name: str) -> bool:
+        rows = split_rows([self.line, *self.body], "csv", self.source.delimiter)[1:]
+        index = self.names.index(name)
+        return not rows or len(rows[0]) <= index or bool(NUMBER.fullmatch(rows[0][index]))
+
+
+def is_declared_table(source: Source) -> bool:
+    """Say whether `format=` or the file's suffix calls it a table."""
+    return source.format in ("csv", "tsv") or last_suffix(source.file) in ("csv", "tsv")
+
 
 def find_header(sample: Sample, wanted_among: WantedAmong, must_be_table: bool = False) -> Header | None:
     """Return the header, which may lack the wanted columns; or None for text that shows no sign of being a table."""
     source = sample.source
-    suffixes = source.file.location.lower().rpartition("/")[2].split(".")[1:]
-    if source.format in ("csv", "tsv") or last_suffix(source.file) in ("csv", "tsv"):
-        must_be_table = True
+    suffixes = all_suffixes(source.file)
+    must_be_table = must_be_table or is_declared_table(source)
     may_be_untidy = must_be_table or "csv" in suffixes or "tsv" in suffixes
     preferred_delimiter = "\t" if source.format == "tsv" or "tsv" in suffixes else ","
     rows = _first_rows(sample, preferred_delimiter)
 
     for index, row in enumerate(rows):
-        wanted = wanted_among(row.names)
+        wanted = row.wanted(wanted_among)
         if not wanted or not (may_be_untidy or _heads_a_tidy_table(row)):
             continue
         if index > 0 and len(row.names) == 1 and not may_be_untidy:
@@ -58,9 +71,9 @@ def find_header(sample: Sample, wanted_among: WantedAmong, must_be_table: bool =
         return row
 
     if must_be_table and rows:
-        for delimiter in _DELIMITERS:  # a name may hold more of another delimiter than the header has of its own
+        for delimiter in DELIMITERS:  # a name may hold more of another delimiter than the header has of its own
             row = replace(rows[0], source=replace(rows[0].source, delimiter=delimiter))
-            if wanted_among(row.names):
+            if row.wanted(wanted_among):
                 return row
     for row in rows:
         is_identifiers = all(_IDENTIFIER.fullmatch(name) for name in row.names) and _num_filled(row) > 1
@@ -77,7 +90,7 @@ def _first_rows(sample: Sample, preferred_delimiter: str) -> list[Header]:
     start = next((index for index, line in enumerate(lines) if line.strip()), 0)
     rows = []
     for number, line in enumerate(lines[start : start + _TITLE_LINES], start + 1):
-        delimiter = max(preferred_delimiter + _DELIMITERS, key=line.count)
+        delimiter = max(preferred_delimiter + DELIMITERS, key=line.count)
         row = Header(replace(sample.source, delimiter=delimiter, header_line=number), line, lines[number:])
         if _num_filled(row):
             rows.append(row)
@@ -86,7 +99,7 @@ def _first_rows(sample: Sample, preferred_delimiter: str) -> list[Header]:
 
 def _heads_a_tidy_table(row: Header) -> bool:
     is_prose = _is_spaced(row) or (len(row.names) == 1 and row.line != "text\n")
-    return not is_prose and _share_of_whole_rows(row) >= _MIN_SHARE_OF_WHOLE_ROWS
+    return not is_prose and _share_of_whole_rows(row) >= MIN_SHARE_OF_WHOLE_ROWS
 
 
 def _is_header_above(earlier: Header, row: Header, wanted: Sequence[str]) -> bool:
@@ -96,7 +109,7 @@ def _is_header_above(earlier: Header, row: Header, wanted: Sequence[str]) -> boo
     names_every_column = has_same_columns and all(
         name.strip() for name, cell in zip(earlier.names[1:], row.names[1:], strict=True) if cell
     )
-    holds_a_number = any(_NUMBER.fullmatch(cell) for cell in row.names)
+    holds_a_number = any(NUMBER.fullmatch(cell) for cell in row.names)
     if names_every_column and holds_a_number:
         return True
     if not has_same_columns and _num_filled(earlier) > 1 and _share_of_whole_rows(earlier) == 1:
@@ -122,7 +135,7 @@ def _is_set_off(earlier: Header, row: Header) -> bool:
     """Say whether a blank row stands between the two, in a table that does not have one after every row."""
 
     def is_blank(line: str) -> bool:
-        return not line.strip(f" \n{_DELIMITERS}")
+        return not line.strip(f" \n{DELIMITERS}")
 
     between = earlier.body[: row.source.header_line - earlier.source.header_line - 1]
     is_double_spaced = bool(row.body) and is_blank(row.body[0])

@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 
-from bertscale.readers.lines import Line, StartsRecord
+from bertscale.readers.lines import Line, StartsRecord, group_lines
 
 WIKITEXT_TITLE = re.compile(r"\s*= [^=].* =\s*$")
 CHAPTER = re.compile(r"\s*(?i:chapter|chapitre|kapitel|cap[ií]tulo|capitolo|глава) (\d+|[IVXLC]+|[A-Z]\w+)\b.{0,70}$")
@@ -26,7 +26,13 @@ STARTS_DOCUMENT: dict[str, StartsRecord] = {
 }
 
 
-def chapters(lines: Iterable[Line], limit: int) -> Iterator[Line]:
+def documents(lines: Iterable[Line], layout: str, limit: int) -> Iterator[Line]:
+    """Join lines into the documents of a layout, and leave out those that are blank."""
+    records = _chapters(lines, limit) if layout == "book" else group_lines(lines, STARTS_DOCUMENT[layout], limit)
+    return ((number, record) for number, record in records if record.strip())
+
+
+def _chapters(lines: Iterable[Line], limit: int) -> Iterator[Line]:
     """A chapter starts at a heading, or after three blank lines."""
     held: list[str] = []
     first_number = 1

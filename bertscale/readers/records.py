@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from bertscale.errors import UserError
-from bertscale.readers import arrow, wiki
-from bertscale.readers.columns import Column, choose_columns
+from bertscale.readers import arrow, nested, wet, wiki
+from bertscale.readers.columns import Column, choose_columns, with_names_for_numbers
 from bertscale.readers.decoding import decode_cell, is_unicode
 from bertscale.readers.formats import Sample
 from bertscale.readers.header import find_header
+from bertscale.readers.headerless import numbered_table, refuse_columns_as_prose
 from bertscale.readers.inputs import InputFile
 from bertscale.readers.json_records import json_items, parse_json
 from bertscale.readers.lines import Line, group_lines, read_whole_lines
@@ -37,7 +39,10 @@ class Record:
         if isinstance(value, bytes):
             value = decode_cell(value)
         if isinstance(value, list | dict):
-            raise fault(self.place, f"its {role} is of type {type(value).__name__}, where one value should be")
+            reason = f"its {role} is of type {type(value).__name__}, where one value should be"
+            if role != "label":
+                reason += ". Name an inner field as in text_field=article.body, or a table's items as in data.*.text"
+            raise fault(self.place, reason)
         return checked("" if value is None else str(value), self.place)
 
 
@@ -73,7 +78,11 @@ def read_records(
     into them.
     """
     chosen_by_names: dict[tuple[str, ...], dict[str, str]] = {}  # the objects of a JSON file may differ in their fields
-    max_json_chars = _MAX_NESTED_CHARS if unnest else MAX_ROW_CHARS
+    paths = [name for column in columns.values() for name in column.names if "." in name or name == nested.EACH]
+    holds_many = unnest or any(nested.split_path(path)[0] for path in paths)
+    max_json_chars = _MAX_NESTED_CHARS if holds_many else MAX_ROW_CHARS
+    if paths and not unnest:
+        unnest = partial(_with_inner_fields, paths=paths)
     for outer_row in _rows(sample, columns, implied_header, max_json_chars):
         for place, row in unnest(outer_row) if unnest else [outer_row]:
             if not isinstance(row, dict):
@@ -81,6 +90,7 @@ def read_records(
             names = tuple(row)
             if names not in chosen_by_names:
                 chosen_by_names[names] = choose_columns(names, columns, place)
+                columns = with_names_for_numbers(columns, chosen_by_names[names])
                 if len(chosen_by_names) == 1 and "label" in columns:
                     roles = ", ".join(f"{role} {name!r}" for role, name in chosen_by_names[names].items())
                     logger.info(f"Columns of {sample.source.file.location}: {roles}.")
@@ -89,6 +99,24 @@ def read_records(
             if not isinstance(identifier, int | None):
                 identifier = checked(str(identifier), place)
             yield Record(place, identifier, cells)
+
+
+def _with_inner_fields(outer_row: Row, paths: Sequence[str]) -> Iterator[Row]:
+    """Give a row a cell for each of the paths that it has. Where one has a `*`, yield each record that it leads to."""
+    place, value = outer_row
+    records_path = nested.split_path(paths[0])[0]
+    try:
+        records = nested.records_at(value, records_path) if records_path else [value]
+    except BadRecord as error:
+        raise fault(place, str(error)) from error
+    for number, record in enumerate(records, 1):
+        cells = dict(record) if isinstance(record, dict) else {}
+        for path in paths:
+            its_records_path, inner_path = nested.split_path(path)
+            if its_records_path == records_path:
+                with suppress(KeyError):  # `choose_columns` says which are missing
+                    cells[path] = nested.value_at(record, inner_path or "")
+        yield f"{place}, item {number}" if records_path else place, cells
 
 
 def _rows(
@@ -103,6 +131,8 @@ def _rows(
         values = _parsed(json_items(source, max_json_chars, f"{max_json_chars:,} characters"), parse_json)
     elif source.format in ("wikiextractor", "mediawiki"):
         values = _articles(source)
+    elif source.format == "wet":
+        values = wet.wet_pages(source, MAX_ROW_CHARS)
     else:
         table = _find_table(sample, columns, implied_header)
         values = _table_rows(*table, columns) if table else _text_lines(source)
@@ -141,7 +171,7 @@ def _text_lines(source: Source) -> Iterator[Line]:
 def _articles(source: Source) -> Iterator[tuple[int, Any]]:
     lines = ((number, checked(line, source.place(number))) for number, line in read_whole_lines(source, MAX_ROW_CHARS))
     if source.format == "mediawiki":
-        texts = _parsed(wiki.pages(lines, MAX_ROW_CHARS), wiki.article_text)
+        texts = _parsed(wiki.pages(lines, MAX_ROW_CHARS), partial(wiki.article_text, namespaces=source.namespaces))
     else:
         docs = group_lines(lines, wiki.starts_doc, MAX_ROW_CHARS)
         texts = _parsed(((number, doc) for number, doc in docs if doc.strip()), wiki.doc_text)
@@ -166,16 +196,26 @@ def _find_table(
         return [name for column in columns.values() for name in column.matches(names)]
 
     header = find_header(sample, wanted_among)
-    if implied_header and not (header and wanted_among(header.names)):
+    has_wanted_names = header and header.wanted(wanted_among)
+    numbers = [column.number for column in columns.values() if column.number]
+    if numbers and not has_wanted_names:
+        header = numbered_table(sample, numbers)
+        has_wanted_names = header is not None
+    if implied_header and not has_wanted_names:
         first_lines = sample.text.split("\n", 10)[:10]
         if any(line.count("\t") == len(implied_header) - 1 for line in first_lines):
             source = replace(sample.source, delimiter="\t")
             return _with_dialect(source, "\t".join(implied_header), lines_above_body=0), implied_header
-    if not _name_for_bare_text(columns) and not (header and wanted_among(header.names)):
+    if not _name_for_bare_text(columns) and not has_wanted_names:
         header = find_header(sample, wanted_among, must_be_table=True)
     if header is None:
+        refuse_columns_as_prose(sample)
         return None
-    return _with_dialect(header.source, header.line, lines_above_body=header.source.header_line), ()
+    lines_above_body = header.source.header_line
+    if header.source.unnamed_columns:
+        logger.info(f"{sample.source.file.location} is read with no header, since its columns are named by number.")
+        lines_above_body = 0
+    return _with_dialect(header.source, header.line, lines_above_body), ()
 
 
 def _with_dialect(source: Source, header: str, lines_above_body: int) -> Source:

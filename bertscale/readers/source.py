@@ -45,6 +45,10 @@ class BadFile(Exception):
     """The rest of a file cannot be read. The message completes "FILE "."""
 
 
+def oversized_record(limit: int) -> BadRecord:
+    return BadRecord(f"this record is larger than max_record_mb={limit / 2**20:.4g}")
+
+
 @dataclass(frozen=True)
 class Source:
     """A file, and all that is needed to read it.
@@ -56,10 +60,12 @@ class Source:
     format: str
     compression: str | None = None
     encoding: str = UTF_8
-    layout: str | None = None  # of plain text
-    column: str | None = None  # the one that holds a corpus's text
+    layout: str | None = None  # of plain text, or of a table whose rows are lines
+    column: str | None = None  # the one that holds a corpus's text, or the path to it
     delimiter: str = ","  # with a space after it where the table has one, as in "id, text"
     header_line: int = 1
+    unnamed_columns: int = 0  # how many a table with no header has
+    namespaces: tuple[str, ...] = ()  # those that a MediaWiki dump lists
     row_groups: int = 1  # of Parquet
     fault: str | None = None  # why the format is "unreadable"
 
@@ -71,13 +77,15 @@ class Source:
             details.append(f"layout={self.layout}")
         if self.column:
             details.append(f"text_field={self.column}")
+        if self.unnamed_columns:
+            details.append("no header")
         if self.encoding != UTF_8:
             details.append(self.encoding)
         return ", ".join(details)
 
     def place(self, number: int) -> str:
         """Name a line or a row of the file, for a message."""
-        unit = "row" if self.format in ("parquet", "arrow") else "line"
+        unit = {"parquet": "row", "arrow": "row", "wet": "record"}.get(self.format, "line")
         return f"{self.file.location}, {unit} {number}"
 
 

@@ -29,6 +29,16 @@ def split_header(line: str, delimiter: str) -> list[str]:
     return next(_csv_reader([line.lstrip(BOM)[:_MAX_HEADER_CHARS]], "csv", delimiter, strict=False))
 
 
+def split_rows(lines: Iterable[str], format: str, delimiter: str) -> list[list[str]]:
+    """Split a sample's lines into the rows that are not blank, overlooking quotes that do not match."""
+    return [cells for cells in _csv_reader(lines, format, delimiter, strict=False) if not _is_blank(cells)]
+
+
+def numbered_header(source: Source) -> list[str]:
+    """Return what stands in for the header of a table that has none. For any other table it is empty."""
+    return [str(number) for number in range(1, source.unnamed_columns + 1)]
+
+
 def measure_fit(lines: Iterable[str], format: str, delimiter: str, width: int, is_whole: bool = False) -> Fit:
     """Count the rows that have `width` cells. Unless the lines are the whole table, the last row may be unfinished."""
     reader = _csv_reader(lines, format, delimiter)
@@ -84,10 +94,13 @@ class TableReader:
         self._line_number = source.header_line - 1  # of the last line that was read
         self._row_chars = 0
         self._lines = self._read_lines()
-        self.header = list(header) or self._read_header()
+        self.header = list(header) or numbered_header(source) or self._read_header()
 
-    def rows(self) -> Iterator[tuple[int, list[str] | BadRecord]]:
-        """Yield each row that is not blank with the line at which it starts, or else what is wrong with it."""
+    def rows(self, with_blank: bool = False) -> Iterator[tuple[int, list[str] | BadRecord]]:
+        """Yield each row that is not blank with the line at which it starts, or else what is wrong with it.
+
+        `with_blank` also yields the rows whose cells are all empty.
+        """
         reader = _csv_reader(self._lines, self._source.format, self._source.delimiter)
         width = len(self.header)
         while True:
@@ -101,13 +114,19 @@ class TableReader:
                 remedy = "If this table quotes nothing, set format=tsv"
                 yield number, BadRecord(f"its quotes do not match ({error}). {remedy}")
                 continue
-            repeats_header = cells == self.header and width > 1  # as files that were joined do
-            if repeats_header or _is_blank(cells):
+            if width > 1 and self.repeats_header(cells):
                 continue
-            if len(cells) == width:
+            if _is_blank(cells):
+                if with_blank and width in (1, len(cells)):
+                    yield number, [""] * width
+            elif len(cells) == width:
                 yield number, cells
             else:
                 yield number, BadRecord(f"it has {len(cells)} cells, and the table has {width} columns")
+
+    def repeats_header(self, cells: list[str]) -> bool:
+        """Files that were joined have the header again in the middle."""
+        return cells == self.header and not self._source.unnamed_columns
 
     def _read_header(self) -> list[str]:
         line = next(self._lines, "")

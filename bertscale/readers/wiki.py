@@ -1,37 +1,68 @@
-"""Wikipedia as it is distributed: WikiExtractor's <doc> form, and MediaWiki's XML dumps."""
+"""Wikipedia as it is distributed: WikiExtractor's two forms, and MediaWiki's XML dumps."""
 
+import html
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from html.entities import html5
 from xml.etree import ElementTree
 
-from bertscale.readers.lines import Line, group_lines
+from bertscale.readers.json_records import parse_json
+from bertscale.readers.lines import BOM, Line, group_lines
 from bertscale.readers.source import BadRecord
+from bertscale.readers.wiki_markup import prose
 
-_TABLE_EDGE = re.compile(r"^[: ]*\{\||^ *\|\}(?!\})", re.MULTILINE)
-_REFERENCE = re.compile(r"<ref\b[^<>]*/>|<ref\b[^<>]*>.{0,5000}?</ref>", re.DOTALL | re.IGNORECASE)
-_NAMESPACE = re.compile(r"(?i:file|image|category) ?:|[^\W\d_]+:\S")
-# The parser reads to the page's end for each piece of markup that never closes, which takes quadratic time.
-_MAX_UNCLOSED = 1000
-_MAX_UNFINISHED_TAGS = 30  # each of these, with no ">", costs the parser thirty times as much
-_OPENINGS_AND_CLOSINGS = [
-    re.compile(r"(?P<opening>\{\{)|\}\}"),
-    re.compile(r"(?P<opening>\[)|\]"),
-    re.compile(r"(?P<opening><!--)|-->"),
-    re.compile(r"(?P<opening><(?!(?:w?br|hr|li|d[dt]|t[dhr])\b)[a-z])|</|/>", re.IGNORECASE),
-]
-_TAG_START = re.compile(r"<[a-z]", re.IGNORECASE)
+_DOC_START = re.compile(rf'{BOM}?(<doc[ >]|\{{"id": ?"\d+", ?"(revid|url)":)')
+_ENTITY = re.compile(r"&(#\d{1,7}|#x[0-9a-fA-F]{1,6}|\w+);")
+_STYLE_SHEET = re.compile(r"<templatestyles [^<>]*>")
 
 
 def starts_doc(previous: str, line: str) -> bool:
-    return line.startswith(("<doc ", "<doc>"))
+    return bool(_DOC_START.match(line))
 
 
-def doc_text(record: str) -> str:
-    record = record.strip()
+def is_escaped_json(start: str) -> bool:
+    """Say whether JSON Lines start as WikiExtractor writes them, and hold the entities of its later versions."""
+    return starts_doc("", start) and '"revid":' in start[:40] and "&amp;" in start
+
+
+def doc_text(record: str) -> str | None:
+    """Return the text of a <doc> or of a line of JSON, or None for a bare title, which is what a redirect leaves."""
+    record = record.lstrip(BOM).strip()
+    title, text = _json_doc(record) if record.startswith("{") else _tagged_doc(record)
+    text = _STYLE_SHEET.sub("", _unescape(text))
+    is_bare_title = title and text.strip() == _unescape(title).strip()
+    return None if is_bare_title else text
+
+
+def _tagged_doc(record: str) -> tuple[str, str]:
     opening = re.match(r"<doc\b.*?>[ \t]*\n", record, re.DOTALL)
     if not opening or not record.endswith("</doc>"):
         raise BadRecord("this is not a whole <doc> ... </doc>")
-    return record[opening.end() :].removesuffix("</doc>")
+    title = re.search(r' title="(.*)"', opening[0])
+    return title[1] if title else "", record[opening.end() :].removesuffix("</doc>")
+
+
+def _json_doc(record: str) -> tuple[str, str]:
+    doc = parse_json(record)
+    if not isinstance(doc.get("text"), str):
+        raise BadRecord("it has no field 'text'")
+    return str(doc.get("title", "")), doc["text"]
+
+
+def _unescape(text: str) -> str:
+    """Only whole entities count, since older versions escape nothing: `html.unescape` would change "?a=1&copy=2"."""
+
+    def character(entity: re.Match[str]) -> str:
+        is_known = entity[1].startswith("#") or f"{entity[1]};" in html5
+        return html.unescape(entity[0]) if is_known else entity[0]
+
+    return _ENTITY.sub(character, text)
+
+
+def site_namespaces(start: str) -> tuple[str, ...]:
+    """Return the namespaces that the <siteinfo> at the start of a dump lists, in lower case."""
+    names = re.findall(r"<namespace\b[^<>]*(?<!/)>([^<>]+)</namespace>", start.partition("<page>")[0])
+    return tuple(html.unescape(name).strip().lower() for name in names)
 
 
 def starts_page(previous: str, line: str) -> bool:
@@ -53,7 +84,7 @@ def _break_before_pages(lines: Iterable[Line]) -> Iterator[Line]:
             yield number, part
 
 
-def article_text(record: str) -> str | None:
+def article_text(record: str, namespaces: Collection[str]) -> str | None:
     """Return the prose of a page's newest revision, or None for a redirect, a talk page and the like."""
     try:
         page = ElementTree.fromstring(record.rstrip().removesuffix("</mediawiki>"))
@@ -64,59 +95,4 @@ def article_text(record: str) -> str | None:
     is_redirect = page.find("redirect") is not None or markup[:9].upper() == "#REDIRECT"
     if is_redirect or page.findtext("ns", "0") != "0":
         return None
-    return _prose(markup)
-
-
-def _prose(markup: str) -> str:
-    import mwparserfromhell
-
-    _refuse_unclosed(markup)
-    # The parser gives up on a table or a reference with any fault in it, and would pass its markup on as text.
-    markup = _REFERENCE.sub("", _without_tables(markup))
-    try:
-        code = mwparserfromhell.parse(re.sub(r"'{2,}|__[A-Z]+__", "", markup))
-        code.nodes = [node for node in code.nodes if not _is_file_or_category(node)]
-        return re.sub(r" {2,}", " ", code.strip_code())
-    except (mwparserfromhell.parser.ParserError, RecursionError) as error:
-        raise BadRecord("its wiki markup is nested too deeply to parse") from error
-
-
-def _refuse_unclosed(markup: str) -> None:
-    if any(_most_open_at_once(markup, edges) > _MAX_UNCLOSED for edges in _OPENINGS_AND_CLOSINGS):
-        raise BadRecord(f"its wiki markup has over {_MAX_UNCLOSED:,} templates, links or tags that never close")
-    if any(len(_TAG_START.findall(stretch)) > _MAX_UNFINISHED_TAGS for stretch in markup.split(">")):
-        raise BadRecord(f"its wiki markup has over {_MAX_UNFINISHED_TAGS} tags in a row that never close with a >")
-
-
-def _most_open_at_once(markup: str, edges: re.Pattern[str]) -> int:
-    depth = 0
-    deepest = 0
-    for edge in edges.finditer(markup):
-        depth = depth + 1 if edge["opening"] else max(0, depth - 1)
-        deepest = max(deepest, depth)
-    return deepest
-
-
-def _is_file_or_category(node: object) -> bool:
-    """The form of the link decides, since each language has its own names for these."""
-    if type(node).__name__ != "Wikilink":
-        return False
-    link = str(node)[2:-2]
-    is_sister_project = link[:1].islower() and link.count("|") == 1  # [[wikt:word|word]]
-    return bool(_NAMESPACE.match(link)) and not is_sister_project
-
-
-def _without_tables(markup: str) -> str:
-    kept = []
-    depth = 0
-    start = 0  # of the text that is neither kept nor dropped yet
-    for edge in _TABLE_EDGE.finditer(markup):
-        if edge[0].endswith("{|"):
-            if depth == 0:
-                kept.append(markup[start : edge.start()])
-                start = edge.start()
-            depth += 1
-        elif depth:
-            depth -= 1
-            start = edge.end()
-    return "".join([*kept, markup[start:]])
+    return prose(markup, namespaces)

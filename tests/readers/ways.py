@@ -1,5 +1,7 @@
 """The two ways into the readers: as `vocab` and `shard` read a corpus, and as `finetune` and `predict` read records."""
 
+from pathlib import Path
+
 from bertscale.config.corpus import ReadConfig
 from bertscale.readers.columns import Column
 from bertscale.readers.corpus import FilePart, Tally, read_documents
@@ -7,6 +9,8 @@ from bertscale.readers.detect import detect
 from bertscale.readers.formats import read_sample
 from bertscale.readers.inputs import find_inputs
 from bertscale.readers.records import read_records, refusing_bad_file
+
+CASES = Path(__file__).with_name("cases")
 
 
 def documents_of(
