@@ -24,7 +24,7 @@ from bertscale.text.tokenizer import load_tokenizer
 
 
 def shard(config: ShardConfig) -> None:
-    _require_inputs(config.input)
+    _require_inputs([*config.input, *(config.decontaminate or [])])
     if _is_missing(config.tokenizer) and not hub.could_be_hub_id(config.tokenizer):
         load_tokenizer(config.tokenizer)
 

@@ -1,5 +1,6 @@
 defaults:
   - _corpus
+  - _cleaning
   - _self_
 
 input: ???  # a file, folder, glob or [list,of,them]; local, s3:// or gs://
@@ -15,7 +16,6 @@ short_rate: 0.1  # the share of examples that aim at a random shorter length
 language: en  # whose rules split sentences, as an ISO 639 code: zh, ja, ar, hi, de ...
 dedupe: true  # drop exact duplicates of a document
 near_duplicates: null  # keep one of the documents whose word 5-grams are this similar (Jaccard, by MinHash); try 0.8
-filters: []  # applied in this order; each is a module:function of your own, which may drop or rewrite a document
 seed: 0  # of pairs, masks and order; not of the hold-out
 shard_tokens: 16000000  # about the most text that a worker holds at once; a small corpus gets smaller shards
 workers: null  # local processes; unless set, one per core, and none for a few megabytes

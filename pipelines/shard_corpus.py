@@ -12,6 +12,9 @@ import loky
 
 from bertscale import storage
 from bertscale.config.corpus import ShardConfig
+from bertscale.data.build.cleaning.cleaner import check_filters
+from bertscale.data.build.cleaning.decontamination import TaskNgrams
+from bertscale.data.build.cleaning.trial import run_trial
 from bertscale.data.build.held_out import warn_of_files_not_held_out
 from bertscale.data.build.job import ShardingJob, TokenizeTask, plan_job, scratch_folder
 from bertscale.data.build.output_folder import claim, clean_up
@@ -37,15 +40,25 @@ def shard_corpus(config: ShardConfig) -> str:
     if runner_name(options) == "dataflow":
         dataflow.check_job(config, options)
     files = find_inputs(config.input, outputs=[config.output, scratch_folder(config)])
+    check_filters(config)
+    task_ngrams = TaskNgrams.read(config)
+    if config.trial_mb:
+        return run_trial(config, files, task_ngrams, config.trial_mb)
+
     sources = detect(files, config)
     tokenizer = load_tokenizer(config.tokenizer)
     warn_if_model_cannot_be_continued(config.tokenizer)
-    job, tasks = plan_job(config, sources, job_fingerprint(config, tokenizer), config.cleaning())
+    cleaning = config.cleaning()
+    if task_ngrams:
+        cleaning["decontaminate"] = task_ngrams.fingerprint
+    job, tasks = plan_job(config, sources, job_fingerprint(config, tokenizer), cleaning)
     with claim(job, files) as is_finished:
         if is_finished:
             logger.info(f"{config.output} already holds these shards.")
         else:
             save_shard_tokenizer(job.output, tokenizer, config.max_length)
+            if task_ngrams:
+                task_ngrams.save(job)
             with show_progress(job, tasks):
                 _run(job, tasks, sum(map(text_bytes, sources)))
             warn_of_files_not_held_out(job)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, MinLen
 
+from bertscale.config.cleaning import CleaningConfig
 from bertscale.config.mixture import SetConfig, check_mixture
 from bertscale.config.types import Count, Fraction, Name, NonNegativeInt, Positive, Text
 from bertscale.errors import UserError
@@ -16,14 +17,14 @@ Format = Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wik
 _BYTES_AND_SPECIAL_TOKENS = 256 + 5
 
 
-def check_encoding(encoding: str) -> None:
+def check_encoding(encoding: str, setting: str = "encoding") -> None:
     """Refuse a value of `encoding=` that names no text encoding."""
     if encoding == "auto":
         return
     try:
         "".encode(encoding)
     except (LookupError, UnicodeError) as error:
-        raise UserError(f"encoding={encoding} is not known. Try a name such as cp1252 or gb18030.") from error
+        raise UserError(f"{setting}={encoding} is not known. Try a name such as cp1252 or gb18030.") from error
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class VocabConfig(ReadConfig):
 
 
 @dataclass(frozen=True)
-class ShardConfig(ReadConfig):
+class ShardConfig(ReadConfig, CleaningConfig):
     input: Inputs
     output: Text
     tokenizer: Text
@@ -111,7 +112,6 @@ class ShardConfig(ReadConfig):
     language: Text
     dedupe: bool
     near_duplicates: Annotated[float, Ge(0.5), Le(1)] | None
-    filters: list[Name]
     seed: Annotated[NonNegativeInt, Le(2**64 - 1)]
     shard_tokens: Annotated[Count, Le(200_000_000)]
     workers: Annotated[Count, Le(4096)] | None
@@ -119,7 +119,9 @@ class ShardConfig(ReadConfig):
     beam_options: list[str]
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        ReadConfig.__post_init__(self)
+        CleaningConfig.__post_init__(self)
+        check_encoding(self.decontaminate_encoding, "decontaminate_encoding")
         if not re.fullmatch(r"[a-z]{2,3}(-[a-z]+)*", self.language):
             raise UserError(f"language={self.language} is not an ISO 639 code. Write it like en, zh, ja, ar or hi.")
         if self.near_duplicates and not self.dedupe:
@@ -144,10 +146,6 @@ class ShardConfig(ReadConfig):
         if self.near_duplicates:  # shards that were made before this setting must not look changed
             recipe["near_duplicates"] = self.near_duplicates
         return recipe
-
-    def cleaning(self) -> dict[str, object]:
-        """Return the settings of the filters that are on."""
-        return {"filters": self.filters} if self.filters else {}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from bertscale.config.corpus import InspectConfig
+from bertscale.data.dropped import describe_counts, example_lines, read_dropped_examples
 from bertscale.data.examples import Examples
 from bertscale.data.manifest import SPLITS, Manifest, ShardFile, fetch_tokenizer, read_manifest
 from bertscale.data.overlap import ValidationOverlap, describe_overlap, overlap_warnings
@@ -45,6 +46,7 @@ def inspect_shards(config: InspectConfig) -> str | dict[str, Any]:
         "validation_overlap": overlap.share,
         "lengths": _bin_lengths(lengths, manifest.max_length),
         "examples": [_decode(first_shard.take(np.array([row])), tokenizer) for row in shown_rows],
+        "dropped_examples": read_dropped_examples(config.data).first(config.examples),
         "warnings": warnings,
     }
     if config.format == "json":
@@ -57,8 +59,7 @@ def summarize(manifest: Manifest) -> str:
     stats = _manifest_statistics(manifest)
     lines = []
     if documents := stats.get("documents"):
-        reasons = [f"{count:,} {reason.replace('_', ' ')}" for reason, count in stats["dropped"].items()]
-        dropped = ", ".join(reasons) or "none"
+        dropped = describe_counts(stats["dropped"])
         if stats["damaged_files"]:
             dropped += f"; damaged files: {stats['damaged_files']:,}"
         lines += [
@@ -209,4 +210,6 @@ def _detail_lines(report: dict[str, Any]) -> list[str]:
     for example in report["examples"]:
         label = f"{labels[example['next_sentence_label']]}: " if labels else ""
         lines += ["", label + example["text"]]
+    if report["dropped_examples"]:
+        lines += example_lines(report["dropped_examples"], report["dropped"], report["documents"]["read"])
     return lines

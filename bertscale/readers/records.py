@@ -119,6 +119,11 @@ def _with_inner_fields(outer_row: Row, paths: Sequence[str]) -> Iterator[Row]:
         yield f"{place}, item {number}" if records_path else place, cells
 
 
+def read_whole_rows(sample: Sample) -> Iterator[Row]:
+    """Yield each row with all that it holds, for a format that needs no header to be found."""
+    return _rows(sample, {}, (), _MAX_NESTED_CHARS)
+
+
 def _rows(
     sample: Sample, columns: Mapping[str, Column], implied_header: Sequence[str], max_json_chars: int
 ) -> Iterator[Row]:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from bertscale import __version__, storage
 from bertscale.config.corpus import ShardConfig
 from bertscale.data.build.spills import ROW_TOKENS
-from bertscale.data.build.versions import installed_versions
+from bertscale.data.build.versions import detector_version, installed_versions
 from bertscale.readers.corpus import FilePart, split, text_bytes
 from bertscale.readers.source import Source
 
@@ -88,6 +88,8 @@ def plan_job(
     task_bytes = min(max(total_bytes // 128, _MIN_TASK_BYTES), _MAX_TASK_BYTES)
     spill_tokens = min(max(task_bytes // 4, _MIN_SPILL_TOKENS), _MAX_SPILL_TOKENS)
     versions = installed_versions()
+    if config.detects_languages:
+        versions |= detector_version()
     # Every setting that changes the result of tokenizing must be here, or a restart would reuse stale spills.
     depends_on = [
         __version__,

@@ -11,9 +11,15 @@ def installed_versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in _LIBRARIES}
 
 
+def detector_version() -> dict[str, str]:
+    """Only a job that detects languages depends on this."""
+    return {"py3langid": metadata.version("py3langid")}
+
+
 def check_worker_versions(submitted: dict[str, str]) -> None:
     """Refuse to work with other libraries than the job's, or its shards would depend on which worker got a task."""
-    for name, version in installed_versions().items():
+    for name in submitted:
+        version = metadata.version(name)
         if version != submitted[name]:
             raise UserError(
                 f"A worker has {name} {version}, and the machine that started the job has {submitted[name]}. "

@@ -1,38 +1,92 @@
 """Running a job's filters over batches of documents, and accounting for what they drop."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import groupby
 
-from bertscale.config.corpus import ShardConfig
+from bertscale.config.cleaning import GOPHER_FILTERS, CleaningConfig
+from bertscale.data.build.batches import in_batches
+from bertscale.data.build.cleaning.decontamination import TaskNgrams
+from bertscale.data.build.cleaning.languages import check_languages, find_other_languages
+from bertscale.data.build.cleaning.quality import find_low_quality
+from bertscale.data.build.cleaning.repetition import find_repetitive
+from bertscale.data.build.cleaning.rules import Drop, Drops
 from bertscale.data.build.cleaning.user_filter import UserFilter
+from bertscale.data.build.cleaning.words import Words
 from bertscale.data.dropped import DroppedExamples
 from bertscale.readers.corpus import Document
+
+_BATCH_CHARS = 500_000  # judged at once, which keeps the arrays in the processor's cache
 
 
 class Cleaner:
     """A document is counted in `dropped` under the first reason that applies to it."""
 
-    def __init__(self, config: ShardConfig, dropped: Counter[str]) -> None:
+    def __init__(self, config: CleaningConfig, task_ngrams: TaskNgrams | None, dropped: Counter[str]) -> None:
         self.examples = DroppedExamples()
+        self._config = config
+        self._task_ngrams = task_ngrams
         self._dropped = dropped
-        self._user_filters = {name: UserFilter(name) for name in config.filters}
+        self._user_filters = {name: UserFilter(name) for name in config.filters if name not in GOPHER_FILTERS}
 
     @property
     def needs_fields(self) -> bool:
         return bool(self._user_filters)
 
-    def clean(self, documents: Sequence[Document]) -> Sequence[Document]:
+    def clean(self, documents: Iterable[Document]) -> list[Document]:
         """Return the documents that are kept. What becomes of one does not depend on the others."""
-        for name in self._user_filters:
-            documents = self._apply_user_filter(name, documents)
+        return [document for batch in in_batches(documents, _BATCH_CHARS) for document in self._clean_batch(batch)]
+
+    def _clean_batch(self, documents: list[Document]) -> list[Document]:
+        for is_gopher, names in groupby(self._config.filters, lambda name: name in GOPHER_FILTERS):
+            if is_gopher:
+                documents = self._apply_gopher_filters(names, documents)
+            else:
+                for name in names:
+                    documents = self._apply_user_filter(name, documents)
+        if self._config.keep_languages:
+            documents = self._drop(documents, find_other_languages(_texts(documents), self._config.keep_languages))
+        if self._task_ngrams and documents:
+            documents = self._drop(documents, self._task_ngrams.find_contaminated(_texts(documents)))
         return documents
 
-    def _apply_user_filter(self, name: str, documents: Sequence[Document]) -> list[Document]:
+    def _apply_gopher_filters(self, names: Iterable[str], documents: list[Document]) -> list[Document]:
+        """Those that stand side by side in `filters=` share the work of finding words."""
+        if not documents:
+            return []
+        words = Words.of(_texts(documents))
+        drops: Drops = {}
+        for name in names:
+            find = find_low_quality if name == "quality" else find_repetitive
+            drops = find(words, self._config.limits(name)) | drops
+        return self._drop(documents, drops)
+
+    def _apply_user_filter(self, name: str, documents: list[Document]) -> list[Document]:
         kept = []
         for document in documents:
             if result := self._user_filters[name].apply(document):
                 kept.append(result)
             else:
-                self._dropped[name] += 1
-                self.examples.add(name, document.key, document.text)
+                self._count(document, Drop(name))
         return kept
+
+    def _drop(self, documents: list[Document], drops: Drops) -> list[Document]:
+        for index, drop in drops.items():
+            self._count(documents[index], drop)
+        return [document for index, document in enumerate(documents) if index not in drops]
+
+    def _count(self, document: Document, drop: Drop) -> None:
+        self._dropped[drop.reason] += 1
+        self.examples.add(drop.reason, document.key, drop.passage or document.text, drop.note)
+
+
+def check_filters(config: CleaningConfig) -> None:
+    """Refuse an unknown language, or a function that cannot be imported, before any work starts."""
+    check_languages(config.keep_languages)
+    for name in config.filters:
+        if name not in GOPHER_FILTERS:
+            UserFilter(name)
+
+
+def _texts(documents: Iterable[Document]) -> list[str]:
+    return [document.text for document in documents]

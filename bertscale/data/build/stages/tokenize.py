@@ -1,13 +1,15 @@
 """The first stage, which turns files into spills of tokenized documents and, for near-duplicates, of their bands."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 from bertscale import storage
+from bertscale.data.build.batches import in_batches
 from bertscale.data.build.buckets import SAMPLE_KEYS
 from bertscale.data.build.cleaning.cleaner import Cleaner
+from bertscale.data.build.cleaning.decontamination import load_task_ngrams
 from bertscale.data.build.documents import count_tokens, is_pairable, longest_sentence, tokenize_documents
 from bertscale.data.build.held_out import LowestKeys
 from bertscale.data.build.job import ONE_KEY, ShardingJob, TokenizeTask
@@ -15,7 +17,7 @@ from bertscale.data.build.near_duplicates import band_table
 from bertscale.data.build.spills import SpillWriter
 from bertscale.data.build.thread_tokenizer import tokenizer_and_encoder
 from bertscale.data.build.versions import check_worker_versions
-from bertscale.readers.corpus import Document, Tally, read_documents
+from bertscale.readers.corpus import Tally, read_documents
 
 _BATCH_CHARS = 2_000_000  # of text tokenized at once
 
@@ -47,11 +49,11 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     totals = Counter[str]()
     lowest_keys = np.zeros(0, np.uint64)
     file_keys = LowestKeys()
-    cleaner = Cleaner(config, tally.dropped)
+    cleaner = Cleaner(config, load_task_ngrams(job), tally.dropped)
     writer = SpillWriter(f"{job.scratch}/spills/{task.name}", job.spill_tokens)
     band_writer = SpillWriter(f"{job.scratch}/bands/{task.name}", job.spill_tokens)
 
-    batches = _batches(read_documents(task.pieces, config, tally, cleaner.needs_fields))
+    batches = in_batches(read_documents(task.pieces, config, tally, cleaner.needs_fields), _BATCH_CHARS)
     for documents in filter(None, map(cleaner.clean, batches)):
         file_keys.add(documents)
         table = tokenize_documents(documents, tokenizer, encoder, config.language, longest)
@@ -80,17 +82,3 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
         "band_spills": band_writer.close(),
     }
     storage.write_json(job.receipt_path(task.name), receipt)
-
-
-def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    batch = []
-    size = 0
-    for document in documents:
-        batch.append(document)
-        size += len(document.text) + 100  # a very short document still takes memory
-        if size >= _BATCH_CHARS:
-            yield batch
-            batch = []
-            size = 0
-    if batch:
-        yield batch

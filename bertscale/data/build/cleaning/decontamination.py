@@ -1,0 +1,101 @@
+"""Finding the documents that share a long n-gram of words with the files of a task."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from bertscale import storage
+from bertscale.config.cleaning import CleaningConfig
+from bertscale.data.build.cleaning.rules import Drop, Drops
+from bertscale.data.build.job import ShardingJob
+from bertscale.errors import UserError
+from bertscale.readers.inputs import InputFile, find_inputs
+from bertscale.readers.task_text import read_task_text
+from bertscale.text.ngrams import Hashes, ngram_hashes, word_hashes
+from bertscale.text.ragged import offsets_of
+
+logger = logging.getLogger(__name__)
+
+_SCRATCH_FILE = "task-ngrams"
+_SPARE_BITS = 4  # the table of prefixes has 2**4 places or more for each n-gram, so it turns most others away
+
+
+class TaskNgrams:
+    """The machine that starts the job reads the task files once, and workers load the hashes from its scratch."""
+
+    def __init__(self, hashes: np.ndarray, n: int) -> None:
+        self._hashes = hashes  # sorted, with no repeats
+        self._n = n
+        prefix_bits = len(hashes).bit_length() + _SPARE_BITS
+        self._shift = np.uint64(64 - prefix_bits)
+        self._has_prefix = np.zeros(1 << prefix_bits, bool)
+        self._has_prefix[hashes >> self._shift] = True
+
+    @classmethod
+    def read(cls, config: CleaningConfig) -> Self | None:
+        if not config.decontaminate:
+            return None
+        n = config.decontaminate_ngram
+        files = find_inputs(config.decontaminate)
+        by_file = [_hash_file(file, n, config.decontaminate_encoding) for file in files]
+        hashes = np.unique(np.concatenate(by_file))
+        if not len(hashes):
+            raise UserError(f"No text in decontaminate= has {n} words, so none can match. Lower decontaminate_ngram=.")
+        for file, of_file in zip(files, by_file, strict=True):
+            if not len(of_file):
+                logger.warning(f"No text in {file.location} has {n} words, so no document is dropped for it.")
+        logger.info(f"Decontaminating against {len(hashes):,} different {n}-grams from {len(files):,} file(s).")
+        return cls(hashes, n)
+
+    @property
+    def fingerprint(self) -> str:
+        return f"n-grams {hashlib.sha256(self._hashes.data).hexdigest()[:16]}"
+
+    def save(self, job: ShardingJob) -> None:
+        storage.write_bytes(job.work_path(_SCRATCH_FILE), self._hashes.tobytes())
+
+    def find_contaminated(self, texts: Sequence[str]) -> Drops:
+        """An n-gram may cross the end of a line. Words are hashed by line so that the one it starts in can be shown."""
+        by_text = [text.split("\n") for text in texts]
+        lines = [line for of_text in by_text for line in of_text]
+        words = word_hashes(lines)
+        first_words = words.offsets[offsets_of(np.array([len(of_text) for of_text in by_text]))]
+        ngrams = ngram_hashes(Hashes(words.values, first_words), self._n)
+        shared = self._indices_of_shared(ngrams.values)
+        owners = np.searchsorted(ngrams.offsets, shared, "right") - 1
+        drops = {}
+        for text, first, count in zip(*np.unique(owners, return_index=True, return_counts=True), strict=True):
+            word = first_words[text] + shared[first] - ngrams.offsets[text]
+            line = lines[np.searchsorted(words.offsets, word, "right") - 1]
+            drops[int(text)] = Drop("contaminated", f"shares {count:,} {self._n}-gram(s), the first in this line", line)
+        return drops
+
+    def _indices_of_shared(self, hashes: np.ndarray) -> np.ndarray:
+        candidates = np.flatnonzero(self._has_prefix[hashes >> self._shift])
+        nearest = self._hashes.take(np.searchsorted(self._hashes, hashes[candidates]), mode="clip")
+        return candidates[nearest == hashes[candidates]]
+
+
+def load_task_ngrams(job: ShardingJob) -> TaskNgrams | None:
+    """Load what `TaskNgrams.save` wrote. A worker keeps it from task to task."""
+    if not job.config.decontaminate:
+        return None
+    return _load(job.work_path(_SCRATCH_FILE), job.config.decontaminate_ngram)
+
+
+@functools.lru_cache(maxsize=1)
+def _load(location: str, n: int) -> TaskNgrams:
+    return TaskNgrams(np.frombuffer(storage.read_bytes(location), np.uint64), n)
+
+
+def _hash_file(file: InputFile, n: int, encoding: str) -> np.ndarray:
+    hashes = [np.zeros(0, np.uint64)]
+    try:
+        hashes += [np.unique(ngram_hashes(word_hashes(texts), n).values) for texts in read_task_text(file, encoding)]
+    except UserError as error:  # the readers' advice names the corpus's setting
+        raise UserError(str(error).replace(" encoding=", " decontaminate_encoding=")) from error
+    return np.concatenate(hashes)

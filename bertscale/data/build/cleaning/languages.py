@@ -1,0 +1,47 @@
+"""Telling a document's language with py3langid, whose model is inside its package."""
+
+import functools
+from collections.abc import Sequence
+
+from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+from bertscale.data.build.cleaning.rules import Drop, Drops
+from bertscale.errors import UserError
+
+NO_LANGUAGE = {"und", "zxx"}  # the codes for "undetermined" and for "not language", such as numbers or markup
+_MIN_CONFIDENCE = 0.3  # of two languages that are nearly the same, each gets about a half
+_NUM_PASSAGES = 5
+_PASSAGE_CHARS = 200
+
+
+def find_other_languages(texts: Sequence[str], wanted: Sequence[str]) -> Drops:
+    languages = enumerate(map(detect_language, texts))
+    return {index: Drop("language", f"detected as {code}") for index, code in languages if code not in wanted}
+
+
+def detect_language(text: str) -> str:
+    """Return an ISO 639 code. A long text is judged by passages spread over it, so that its menu does not decide."""
+    if len(text) > _NUM_PASSAGES * _PASSAGE_CHARS:
+        share = len(text) // _NUM_PASSAGES
+        starts = range((share - _PASSAGE_CHARS) // 2, share * _NUM_PASSAGES, share)
+        text = " ".join(text[start : start + _PASSAGE_CHARS] for start in starts)
+    return _classify(text)
+
+
+def check_languages(codes: Sequence[str]) -> None:
+    """Refuse a value of `keep_languages=` that no document could be given."""
+    for code in codes:
+        known = sorted({*_identifier().labels, *NO_LANGUAGE})
+        if code not in known:
+            raise UserError(f"keep_languages: the detector does not know {code!r}. It knows: {', '.join(known)}.")
+
+
+@functools.lru_cache(maxsize=4096)  # `quality` and `keep_languages=` may ask about the same batch
+def _classify(passages: str) -> str:
+    language, _ = _identifier().classify(passages)
+    return str(language)
+
+
+@functools.cache
+def _identifier() -> LanguageIdentifier:
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True, min_confidence=_MIN_CONFIDENCE)

@@ -1,0 +1,72 @@
+"""All the text in a file that `finetune` could read, whatever its task and its columns are."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from bertscale.config.cleaning import LONGEST_NGRAM
+from bertscale.readers.conll import is_conll, read_conll
+from bertscale.readers.decoding import decode_cell
+from bertscale.readers.formats import Sample, read_sample
+from bertscale.readers.inputs import InputFile
+from bertscale.readers.lines import read_whole_lines
+from bertscale.readers.records import MAX_ROW_CHARS, checked, read_whole_rows, refusing_bad_file
+from bertscale.readers.source import Source
+
+_BATCH_CHARS = 1_000_000
+_BLOCK_LINES = 20 * LONGEST_NGRAM
+
+
+def read_task_text(file: InputFile, encoding: str) -> Iterator[list[str]]:
+    """Yield the texts in batches, none of which holds a text twice."""
+    batch: dict[str, None] = {}
+    size = 0
+    with refusing_bad_file(file):
+        for text in _texts(read_sample(file, "auto", encoding)):
+            batch[text] = None
+            size += len(text)
+            if size >= _BATCH_CHARS:
+                yield list(batch)
+                batch = {}
+                size = 0
+    if batch:
+        yield list(batch)
+
+
+def _texts(sample: Sample) -> Iterator[str]:
+    source = sample.source
+    if source.format not in ("auto", "text"):
+        for place, row in read_whole_rows(sample):
+            yield from (checked(text, place) for text in _strings_in(row))
+    elif is_conll(source):
+        for sentence in read_conll(source, None, None, labelled=False):
+            yield " ".join(word.text for word in sentence)
+    else:
+        yield from _running_text(source)
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    """Yield every string at any depth. A list of strings is one text, since it may be the words of a sentence."""
+    if isinstance(value, bytes):
+        yield decode_cell(value)
+    elif isinstance(value, str):
+        yield value
+    elif isinstance(value, list) and all(isinstance(item, str) for item in value):
+        yield " ".join(value)
+    elif isinstance(value, list | dict):
+        children: Iterable[Any] = value.values() if isinstance(value, dict) else value
+        for child in children:
+            yield from _strings_in(child)
+
+
+def _running_text(source: Source) -> Iterator[str]:
+    """Yield a table or plain text in blocks of lines, which overlap so that no n-gram is cut.
+
+    Delimiters and quotes are punctuation, so every cell's words are here, with no need to find a header or a dialect.
+    """
+    numbered = read_whole_lines(source, MAX_ROW_CHARS)
+    lines = (checked(line, source.place(number)) for number, line in numbered if line.strip())
+    block: list[str] = []
+    while more := list(islice(lines, _BLOCK_LINES)):
+        block = block[-LONGEST_NGRAM:] + more
+        yield "".join(block)
