@@ -6,7 +6,6 @@ from bertscale import storage
 from bertscale.config.corpus import ShardConfig
 from bertscale.data.manifest import MANIFEST, read_manifest
 from bertscale.data.shard_tokenizers import check_shards
-from bertscale.errors import UserError
 from bertscale.model.model_types import model_types
 from bertscale.text.tokenizer import Tokenizer
 from bertscale.text.tokenizer_files import find_tokenizer_files
@@ -16,10 +15,7 @@ logger = logging.getLogger(__name__)
 
 def warn_if_model_cannot_be_continued(source: str) -> None:
     """This is no refusal, since a new model can be trained on the shards."""
-    try:
-        model_type = find_tokenizer_files(source).read_json("config.json").get("model_type", "bert")
-    except (UserError, ValueError):  # the tokenizer has loaded, and sharding needs no more
-        return
+    model_type = find_tokenizer_files(source).read_model_config().get("model_type", "bert")
     if model_type not in model_types():
         logger.warning(
             f"tokenizer={source} belongs to a model of type {model_type}, which `bertscale train init=` cannot "

@@ -1,6 +1,7 @@
 """Finding and reading the files of a Hugging Face tokenizer."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,8 @@ from typing import Any
 from bertscale import storage
 from bertscale.errors import UserError
 from bertscale.hub import find_file
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,17 @@ class TokenizerFiles:
         """Return tokenizer_config.json. If it names no class, add what the model's config.json says of that."""
         config = self.read_json("tokenizer_config.json")
         if not config.get("tokenizer_class"):
-            model = self.read_json("config.json")
+            model = self.read_model_config()
             config |= {key: model.get(key) for key in ("tokenizer_class", "model_type")}
         return config
+
+    def read_model_config(self) -> dict[str, Any]:
+        """A tokenizer can do without config.json, which may be another program's, or be missing from the cache."""
+        try:
+            return dict(self.read_json("config.json"))
+        except (UserError, ValueError, TypeError) as error:
+            logger.warning(f"The config.json beside {self.main} cannot be read, so it is not consulted: {error}")
+            return {}
 
     def read_vocab(self) -> list[str]:
         # Not splitlines(): U+2028 is a token of published vocabularies, and every later id would shift by one.

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bertscale import api
 from bertscale.finetune.examples import Example, shuffled, windows
 from bertscale.finetune.sequences import truncated_lengths
 from bertscale.finetune.squad import Question
@@ -116,3 +117,8 @@ def test_each_epoch_holds_each_example_once_in_an_order_of_its_own():
     assert sorted(stream[:20]) == sorted(stream[20:]) == list(range(20)) and stream[:20] != stream[20:]
     assert shuffled(examples, 0)(17, 23).labels.tolist() == stream[17:23]
     assert shuffled(examples, 1)(0, 40).labels.tolist() != stream
+
+
+def test_punctuation_and_ideographs_in_running_text_are_tagged_apart_under_sentencepiece(model):
+    found = api.predict(init=model("camembert", "token", ("B-PER", "B-LOC")), text="Anna, (zigzag 東京.")["entities"]
+    assert [entity["text"] for entity in found] == ["Anna", ",", "(", "zigzag", "東", "京", "."]

@@ -1,6 +1,7 @@
 """Texts and pairs get the ids that `transformers` gives them, under each design of tokenizer, and again once saved."""
 
 import json
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -102,7 +103,15 @@ def test_a_class_that_runs_code_of_its_own_is_refused(tmp_path, main, file, fiel
         load_tokenizer(str(tmp_path))
 
 
-def test_a_frame_of_another_kind_is_replaced_with_a_warning(caplog):
+@pytest.mark.parametrize("text", ["// of another program", "[1]"])
+def test_a_config_json_that_is_no_models_does_not_stop_a_vocabulary_from_loading(tmp_path, text):
+    (tmp_path / "vocab.txt").write_bytes(TOKENIZER.files()["vocab.txt"])
+    (tmp_path / "config.json").write_text(text)
+    assert load_tokenizer(str(tmp_path / "vocab.txt")).fingerprint == TOKENIZER.fingerprint
+
+
+def test_a_frame_of_another_kind_is_replaced_with_a_warning(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("bertscale"), "propagate", True)
     backend = tokenizers.Tokenizer.from_str(TOKENIZER.backend.to_str())
     special = [("[CLS]", TOKENIZER.cls_id), ("[SEP]", TOKENIZER.sep_id)]
     backend.post_processor = tokenizers.processors.TemplateProcessing(
