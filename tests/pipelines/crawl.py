@@ -36,6 +36,10 @@ _TO_DROP = {
     "duplicate": [*_PAGES[:2], *_PAGES[50:53], f"{_PAGES[60]} Share this page."],
     "near_duplicate": [f"{page} {word}." for page in _PAGES[:20] for word in ("Morning", "Evening", "Never")],
     "empty": [" "],
+    "quality.min_words": [page[:100] for page in _PAGES[:3]],
+    "repetition.max_duplicate_lines": [f"{page}\n{page}" for page in _PAGES[40:48]],  # also near-copies
+    "language": [f"{_page(seed, GERMAN)} The water of the river." for seed in range(4)],
+    "contaminated": [f"{_page(seed)} {_QUESTION}" for seed in ("one", "two")],
 }
 DROPPED = {reason: len(texts) for reason, texts in _TO_DROP.items()} | {REFUSING_ADVERTS: 7}
 RECORDS = [{"site": "news", "text": text} for texts in [_PAGES, *_TO_DROP.values()] for text in texts]
@@ -51,5 +55,7 @@ def save_cleaning_job(folder):
     """Save the job's tokenizer and task, and return its settings."""
     wordpiece(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", *ENGLISH.split()], {}).save(folder / "tokenizer")
     sizes = ["max_length=48", "dupe_factor=1", "holdout=0.05", "shard_tokens=8000"]
-    cleaning = ["near_duplicates=0.8", f"filters=[{REFUSING_ADVERTS}]"]
+    task = write(folder / "task.jsonl", json.dumps({"sentence": _QUESTION, "label": 1}))
+    filters = f"filters=[{REFUSING_ADVERTS},quality,repetition]"
+    cleaning = [filters, "keep_languages=[en]", f"decontaminate={task}", "near_duplicates=0.8"]
     return [f"tokenizer={folder}/tokenizer", *sizes, *cleaning]

@@ -26,16 +26,16 @@ def test_any_order_of_files_gives_the_same_bytes(tmp_path, cleaning_words, clean
     assert shard_bytes(tmp_path / "out") == shard_bytes(cleaned)
 
 
-CRASHES = [  # a file, how many of its kind are written before the crash, and where the job says that it resumed
-    (r"/bands/.*\.arrow", 3, None),
+CRASHES = [  # a file, how many of its kind are written before the crash, and where the next start says that it resumes
+    (r"/bands/.*\.arrow", 3, "Tokenizing"),
     (r"/compare\.json", 0, "Tokenizing"),
-    (r"/band_groups/.*\.arrow", 1, "Tokenizing"),
-    (r"/matches/.*\.arrow", 1, "Finding near-duplicates: 0 of 3"),
+    (r"/band_groups/.*\.arrow", 1, "Finding near-duplicates: 0 of 3"),
+    (r"/matches/.*\.arrow", 0, "Finding near-duplicates: 0 of 3"),
     (r"/compared/.*\.json", 1, "Finding near-duplicates: 1 of 3"),
-    (r"/drop\.json", 0, "Finding near-duplicates: 2 of 3"),
-    (r"/kept/.*\.arrow", 0, "Finding near-duplicates: 3 of 3"),
-    (r"/dropped/.*\.json", 2, "Dropping near-duplicates: 0 of 3"),
-    (r"/plan\.json", 0, "Dropping near-duplicates: 2 of 3"),
+    (r"/drop\.json", 0, "Finding near-duplicates: 3 of 3"),
+    (r"/kept/.*\.arrow", 0, "Dropping near-duplicates: 0 of 3"),
+    (r"/dropped/.*\.json", 2, "Dropping near-duplicates: 2 of 3"),
+    (r"/plan\.json", 0, "Dropping near-duplicates: 3 of 3"),
 ]
 
 
@@ -57,14 +57,15 @@ def test_after_a_crash_in_each_stage_the_job_goes_on_and_repeats_no_finished_tas
 
         return write_or_crash
 
-    for pattern, spared, resumed in CRASHES:
-        said.clear()
+    for pattern, spared, _ in CRASHES:
         monkeypatch.setattr(storage, "write_bytes", crash_at(pattern, spared))
         with pytest.raises(UserError, match="The machine is gone"):
             api.shard(*cleaning_words, input=crawl, output=tmp_path, workers=1)
-        assert f"Resuming an unfinished job. {resumed}" in said.text if resumed else "Resuming" not in said.text
     monkeypatch.setattr(storage, "write_bytes", crash_at("nothing", 0))
     api.shard(*cleaning_words, input=crawl, output=tmp_path, workers=1)
+    resumptions = [message for message in said.messages if message.startswith("Resuming")]
+    for message, (_, _, stage) in zip(resumptions, CRASHES, strict=True):
+        assert stage in message
     assert shard_bytes(tmp_path) == shard_bytes(cleaned)
     receipts = [name for name in written if re.search(r"/(tokenized|band_groups|compared|dropped)/.*\.json", name)]
     assert len(receipts) == len(set(receipts)) > 10
