@@ -16,7 +16,7 @@ from bertscale.data.build.cleaning.words import Words
 from bertscale.data.dropped import DroppedExamples
 from bertscale.readers.corpus import Document
 
-_BATCH_CHARS = 500_000  # judged at once, which keeps the arrays in the processor's cache
+BATCH_CHARS = 500_000  # judged at once, which keeps the arrays in the processor's cache
 
 
 class Cleaner:
@@ -35,7 +35,7 @@ class Cleaner:
 
     def clean(self, documents: Iterable[Document]) -> list[Document]:
         """Return the documents that are kept. What becomes of one does not depend on the others."""
-        return [document for batch in in_batches(documents, _BATCH_CHARS) for document in self._clean_batch(batch)]
+        return [document for batch in in_batches(documents, BATCH_CHARS) for document in self._clean_batch(batch)]
 
     def _clean_batch(self, documents: list[Document]) -> list[Document]:
         for is_gopher, names in groupby(self._config.filters, lambda name: name in GOPHER_FILTERS):
