@@ -12,8 +12,9 @@ from unittest import mock
 import pytest
 
 from bertscale import api, storage
-from bertscale.errors import UserError
+from bertscale.errors import Stopped, UserError
 from bertscale.monitor import journal
+from bertscale.runtime.stopping import StopRequest
 from bertscale.train.checkpoint import mirroring, store
 from tests import tiny
 from tests.disks import on_own_disk
@@ -324,3 +325,33 @@ def test_no_job_resumes_from_steps_that_were_rewound(train, unbroken, s3_bucket,
     train(second, s3_bucket, *lower)
     assert starts(second)[-1]["step"] == 12
     tiny.assert_identical(second, first)
+
+
+def train_until_the_evaluation(*words):
+    with mock.patch.object(StopRequest, "is_overdue", property(lambda request: request.is_deferred)):
+        api.train(*words)
+
+
+def test_a_checkpoint_that_is_saved_again_with_its_evaluation_is_mirrored_again(ranks, words, train, tmp_path):
+    mirror = tmp_path / "mirror"
+    with pytest.raises(Stopped, match="saved at step 12"):
+        ranks(1).each(train_until_the_evaluation, *words, f"output={tmp_path}/run", f"checkpoint.mirror={mirror}")
+    train(tmp_path / "run", mirror)
+    assert store.verify(mirror / "checkpoints/step-12") == store.verify(tmp_path / "run/checkpoints/step-12")
+    assert folders_with_files(mirror) == folders_with_files(tmp_path / "run")
+
+
+@pytest.mark.parametrize("ahead", ["folder", "mirror"])
+def test_of_two_checkpoints_of_one_step_that_of_the_side_which_is_ahead_counts(train, tmp_path, ahead):
+    """A run under wsd that is made longer takes its last steps again, with another learning rate."""
+    mirror = tmp_path / "mirror"
+    settings = ["train.schedule=wsd", "train.warmup=0", "checkpoint.keep_every=10"]
+    train(tmp_path / "run", mirror, *settings, "train.steps=10")
+    longer = tmp_path / ("run" if ahead == "folder" else "elsewhere")
+    train(longer, None if ahead == "folder" else mirror, *settings, "train.steps=15")
+    expected = (longer / "checkpoints/step-10/model.safetensors").read_bytes()
+    train(tmp_path / "run", mirror, *settings, "train.steps=15")
+    assert (mirror / "checkpoints/step-10/model.safetensors").read_bytes() == expected
+    assert (10 in store.saved_steps(tmp_path / "run")) == (ahead == "folder")
+    for side in (mirror, tmp_path / "run"):
+        assert store.verify(side / "checkpoints/step-10.superseded").step == 10

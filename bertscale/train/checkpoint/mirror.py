@@ -79,7 +79,10 @@ class Mirror:
             for name in RECORD:
                 with suppress(FileNotFoundError):
                     self.folder.fetch_file(name, self.run / name)
-        return newest if is_ahead else None
+        if not is_ahead:
+            return None
+        self._set_aside_superseded(here)
+        return newest
 
     def fetch_checkpoint(self, step: int) -> None:
         """Fetch a checkpoint, unless the folder has it already or the mirror has none. It is not verified here."""
@@ -125,6 +128,16 @@ class Mirror:
             files.remove(folder)
         for name in (*RECORD, history.REWINDS, LINK):
             (self.run / name).unlink(missing_ok=True)
+
+    def _set_aside_superseded(self, steps: list[int]) -> None:
+        """The mirror is ahead, so where it has other weights for one of the folder's `steps`, those are the run's."""
+        for step in set(steps).intersection(self.steps()):
+            folder = store.checkpoint_folder(self.run, step)
+            here = store.listed_checksums(store.state_bytes(folder))
+            mirrored = store.listed_checksums(self._states[step])
+            if here and mirrored and here != mirrored:
+                target = store.set_aside(folder, "superseded")
+                logger.warning(f"The mirror took step {step:,} again. The folder's own is kept as {target}.")
 
     def _require_apart(self) -> None:
         if storage.is_remote(self.folder.location):

@@ -52,6 +52,20 @@ def send_record(mirror: Mirror) -> None:
             mirror.folder.put_file(mirror.run / name, name)
 
 
+def _put_checkpoint(mirror: Mirror, step: int, mirrored_state: bytes) -> bytes:
+    """Make the mirror's checkpoint of `step` the folder's, and return its state. `mirrored_state` may be empty."""
+    folder = store.checkpoint_folder(mirror.run, step)
+    name = checkpoint_name(step)
+    state = store.state_bytes(folder)
+    if mirrored_state and store.listed_checksums(mirrored_state) == store.listed_checksums(state):
+        mirror.folder.put_file(folder / STATE, f"{name}/{STATE}")  # as after an evaluation that was made up for
+        return state
+    if mirrored_state:
+        mirror.folder.set_aside(name, f"{name}.superseded", STATE)
+    mirror.folder.put_folder(folder, name, STATE)
+    return state
+
+
 @dataclasses.dataclass(frozen=True)
 class _Goal:
     """What the mirror should hold. A newer goal takes the place of one that has not been reached."""
@@ -81,7 +95,7 @@ class Mirroring:
         self._folder = mirror.folder
         self._folder.on_progress = self._note_progress
         self._start_step = step
-        self._whole: set[int] | None = None  # the mirror's checkpoints, once they have been listed
+        self._whole: dict[int, bytes] | None = None  # the states of the mirror's checkpoints, once they are listed
         self._unfinished: set[int] = set()
         self._has_saved = False  # only a new checkpoint pushes an old one out, here and in the mirror
         self._has_sent_checkpoint = False
@@ -184,11 +198,7 @@ class Mirroring:
         try:
             send_record(self._mirror)
             if step is not None:
-                self._unfinished.add(step)
-                self._folder.put_folder(store.checkpoint_folder(self._mirror.run, step), checkpoint_name(step), STATE)
-                self._unfinished.remove(step)
-                whole.add(step)
-                self._has_sent_checkpoint = True
+                self._send(step, whole)
         finally:
             self._sending = None
         if self._has_sent_checkpoint:
@@ -201,28 +211,43 @@ class Mirroring:
             self._reached = goal
             self._changed.notify_all()
 
-    def _list_once(self) -> set[int]:
+    def _send(self, step: int, whole: dict[int, bytes]) -> None:
+        mirrored_state = self._folder.read(f"{checkpoint_name(step)}/{STATE}") if step in whole else b""
+        if not mirrored_state:
+            whole.pop(step, None)
+            self._unfinished.add(step)
+        whole[step] = _put_checkpoint(self._mirror, step, mirrored_state)
+        self._unfinished.discard(step)
+        self._has_sent_checkpoint = True
+
+    def _list_once(self) -> dict[int, bytes]:
         if self._whole is None:
             self._folder.sweep()
             withdraw_after(self._mirror, self._start_step)
             states = self._folder.read_states()
             self._unfinished = {step for step, state in states.items() if not state}
-            self._whole = states.keys() - self._unfinished
+            self._whole = {step: state for step, state in states.items() if state}
         return self._whole
 
-    def _choose(self, goal: _Goal, whole: set[int]) -> int | None:
+    def _choose(self, goal: _Goal, whole: dict[int, bytes]) -> int | None:
         with self._changed:
             self._sending = max(self._missing(goal, whole), default=None)
             return self._sending
 
-    def _missing(self, goal: _Goal, whole: set[int]) -> set[int]:
+    def _missing(self, goal: _Goal, whole: dict[int, bytes]) -> set[int]:
         """A checkpoint that is newer than the goal waits for its own, whose rule may keep other steps."""
         here = {step for step in store.saved_steps(self._mirror.run) if goal.step is not None and step <= goal.step}
-        return (goal.retention.kept(here | whole) & here) - whole
+        kept = goal.retention.kept(here.union(whole)) & here
+        return {step for step in kept if step not in whole or self._has_changed(step, whole[step])}
 
-    def _prune_mirror(self, retention: Retention, whole: set[int]) -> None:
-        for step in (whole | self._unfinished) - retention.kept(whole):
-            whole.discard(step)
+    def _has_changed(self, step: int, mirrored_state: bytes) -> bool:
+        """A step can be saved twice. A damaged state is no change, since the mirror's may be the only sound one."""
+        state = store.state_bytes(store.checkpoint_folder(self._mirror.run, step))
+        return state != mirrored_state and store.listed_checksums(state) is not None
+
+    def _prune_mirror(self, retention: Retention, whole: dict[int, bytes]) -> None:
+        for step in self._unfinished.union(whole) - retention.kept(whole):
+            whole.pop(step, None)
             self._unfinished.add(step)  # so that it is removed later if this fails
             self._folder.remove(checkpoint_name(step), STATE)
             self._unfinished.remove(step)

@@ -119,6 +119,16 @@ def state_bytes(folder: Path) -> bytes:
     return path.read_bytes() if path.is_file() else b""
 
 
+def listed_checksums(state: bytes) -> dict[str, str] | None:
+    """Return what a `state.json` says of the other files, which tells two checkpoints of one step apart.
+
+    Return None if it is damaged.
+    """
+    with suppress(DamagedCheckpoint):
+        return parse_state(state, STATE).checksums
+    return None
+
+
 def verify(folder: Path, only: str | None = None) -> Progress:
     """Check every byte of a checkpoint, or of one file in it."""
     state = parse_state(state_bytes(folder), folder)
