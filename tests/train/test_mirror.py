@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +17,7 @@ from bertscale.errors import Stopped, UserError
 from bertscale.monitor import journal
 from bertscale.runtime.stopping import StopRequest
 from bertscale.train.checkpoint import mirroring, store
+from bertscale.train.checkpoint.mirror_folder import MirrorFolder
 from tests import tiny
 from tests.disks import on_own_disk
 from tests.ranks import Command
@@ -355,3 +357,31 @@ def test_of_two_checkpoints_of_one_step_that_of_the_side_which_is_ahead_counts(t
     assert (10 in store.saved_steps(tmp_path / "run")) == (ahead == "folder")
     for side in (mirror, tmp_path / "run"):
         assert store.verify(side / "checkpoints/step-10.superseded").step == 10
+
+
+def train_with_a_slow_export(seconds, *words):
+    copy_model = store.copy_model
+    put_folder = MirrorFolder.put_folder
+    clock = time.monotonic
+    skipped = []
+
+    def slow_export(*arguments):
+        skipped.append(seconds)
+        copy_model(*arguments)
+
+    def slow_upload(*arguments):
+        time.sleep(0.5 if skipped else 0)
+        put_folder(*arguments)
+
+    with (
+        mock.patch.object(time, "monotonic", lambda: clock() + sum(skipped)),
+        mock.patch.object(store, "copy_model", slow_export),
+        mock.patch.object(MirrorFolder, "put_folder", slow_upload),
+    ):
+        api.train(*words)
+
+
+def test_the_time_that_the_export_takes_is_not_held_against_the_mirror(ranks, words, tmp_path):
+    named = [f"output={tmp_path}/run", f"checkpoint.mirror={tmp_path}/mirror"]
+    ranks(1).each(train_with_a_slow_export, 200, *words, *named, "faults.timeout=100")
+    assert (tmp_path / "mirror/model/config.json").exists()

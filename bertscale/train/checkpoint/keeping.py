@@ -87,6 +87,8 @@ class Keeper:
     def finish(self) -> None:
         """Call this once the model and the report are written."""
         if self._mirroring:
+            if not self._mirroring.shortfall():  # one that has been waited for in vain is not waited for twice
+                self._flushing_since = None
             self._mirroring.send_model()
         self._wait_for_mirror()
         self._raise_if_taken_over()
