@@ -359,6 +359,18 @@ def test_of_two_checkpoints_of_one_step_that_of_the_side_which_is_ahead_counts(t
         assert store.verify(side / "checkpoints/step-10.superseded").step == 10
 
 
+def test_rewinding_a_copy_of_a_run_forks_it_and_leaves_the_mirror_alone(train, tmp_path):
+    mirror = tmp_path / "mirror"
+    train(tmp_path / "run", mirror)
+    fork = shutil.copytree(tmp_path / "run", tmp_path / "fork")
+    before = contents(mirror)
+    assert "a checkpoint.mirror of its own" in api.rewind(run=fork, step=10)
+    with pytest.raises(UserError, match="belongs to another run"):
+        train(fork, mirror)
+    assert contents(mirror) == before
+    assert store.saved_steps(fork)[0] == 10
+
+
 def train_with_a_slow_export(seconds, *words):
     copy_model = store.copy_model
     put_folder = MirrorFolder.put_folder

@@ -227,6 +227,20 @@ def unlink_mirror(run: Path) -> None:
         files.write_text(run / LINK, json.dumps({"run": link["run"]}))
 
 
+def original_of(run: Path, location: str) -> Path | None:
+    """If `run` is a copy of the folder that last wrote to the mirror, and that one is still there, return it."""
+    claim = MirrorFolder(location).read_claim()
+    with suppress(OSError):
+        if claim and not run.samefile(claim.folder) and _read_link(Path(claim.folder)).get("run") == claim.run:
+            return Path(claim.folder)
+    return None
+
+
+def fork(run: Path) -> None:
+    """Make a folder a run of its own, which the mirror that it had will refuse."""
+    files.write_text(run / LINK, json.dumps({"run": uuid.uuid4().hex}))
+
+
 def mirrored_encoder_config(run: Path, location: str) -> EncoderConfig | None:
     """Return the config of the encoder that a run began with, if its folder or its mirror has a checkpoint."""
     folder = MirrorFolder(location)

@@ -14,7 +14,7 @@ from bertscale.monitor import journal
 from bertscale.monitor.report import REPORT
 from bertscale.train.checkpoint import history, run_folder, store
 from bertscale.train.checkpoint.history import Rewind
-from bertscale.train.checkpoint.mirror import Mirror, is_mirror, linked_mirror
+from bertscale.train.checkpoint.mirror import Mirror, fork, is_mirror, linked_mirror, original_of
 from bertscale.train.checkpoint.mirroring import send_record, withdraw_after
 from bertscale.train.progress import Progress
 
@@ -30,10 +30,17 @@ def rewind(config: RewindConfig) -> str:
     if not run_folder.holds_run(Path(config.run)):
         raise UserError(f"run={config.run} is not a run folder. Name the one that holds {run_folder.CONFIG}.")
     with run_folder.lock(config.run) as (run, _):
-        if location := linked_mirror(run):
-            summary = _summary(config, str(_rewind_with_mirror(run, location, config.step)))
-            return f"{summary}\nIts mirror, {location}, has gone back too."
-        return _summary(config, str(rewind_folder(run, config.step)))
+        location = linked_mirror(run)
+        if location is None:
+            return _summary(config, str(rewind_folder(run, config.step)))
+        if original := original_of(run, location):
+            summary = _summary(config, str(_rewind_copy(run, config.step)))
+            return (
+                f"{summary}\nIt was a copy of {original}, and is now a run of its own. The mirror {location} "
+                "has not gone back, so give this run a checkpoint.mirror of its own."
+            )
+        summary = _summary(config, str(_rewind_with_mirror(run, location, config.step)))
+        return f"{summary}\nIts mirror, {location}, has gone back too."
 
 
 def _summary(config: RewindConfig, aside: str) -> str:
@@ -42,6 +49,13 @@ def _summary(config: RewindConfig, aside: str) -> str:
         f"{config.run} is back at step {config.step:,}. Start it as before, with {freedom} if you like.\n"
         f"Any later checkpoints are kept as checkpoints/step-N.rewound, and its later metrics and results in {aside}."
     )
+
+
+def _rewind_copy(run: Path, step: int | None) -> Path:
+    """By way of the mirror, the original would follow its copy back."""
+    aside = rewind_folder(run, step)
+    fork(run)
+    return aside
 
 
 def _rewind_with_mirror(run: Path, location: str, step: int | None) -> Path:
