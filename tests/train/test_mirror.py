@@ -371,6 +371,15 @@ def test_rewinding_a_copy_of_a_run_forks_it_and_leaves_the_mirror_alone(train, t
     assert store.saved_steps(fork)[0] == 10
 
 
+def test_a_rewind_gives_the_mirror_the_checkpoint_that_it_goes_back_to(train, tmp_path):
+    mirror = tmp_path / "mirror"
+    train(tmp_path / "run", mirror, "checkpoint.keep_every=4")
+    shutil.rmtree(mirror / "checkpoints/step-4")  # a slow mirror sends the newest first
+    api.rewind(run=tmp_path / "run", step=4)
+    train(tmp_path / "empty", mirror)
+    assert starts(tmp_path / "empty")[-1]["step"] == 4
+
+
 def train_with_a_slow_export(seconds, *words):
     copy_model = store.copy_model
     put_folder = MirrorFolder.put_folder

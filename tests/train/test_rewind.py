@@ -182,6 +182,13 @@ def test_a_fine_tuning_run_of_release_1_can_be_rewound_and_given_another_rate(ra
     assert tiny.column(tmp_path / "run", "train/lr")[:6] == pytest.approx(before[:4] + [lr / 2 for lr in before[4:]])
 
 
+def test_the_last_good_step_that_is_offered_is_one_that_is_there(wrecked, tmp_path):
+    run = shutil.copytree(wrecked[0], tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/step-12")
+    with pytest.raises(UserError, match=r"kept steps are: 63;.*last good one is step=0"):
+        api.rewind(run=run)
+
+
 def test_a_wrong_step_a_running_job_and_a_wrong_folder_are_refused_with_nothing_changed(wrecked, tmp_path):
     run = shutil.copytree(wrecked[0], tmp_path / "run")
     (run / "checkpoints/step-12/optimizer.safetensors").write_bytes(b"")

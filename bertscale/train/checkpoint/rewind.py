@@ -15,6 +15,7 @@ from bertscale.monitor.report import REPORT
 from bertscale.train.checkpoint import history, run_folder, store
 from bertscale.train.checkpoint.history import Rewind
 from bertscale.train.checkpoint.mirror import Mirror, fork, is_mirror, linked_mirror, original_of
+from bertscale.train.checkpoint.mirror_folder import checkpoint_name
 from bertscale.train.checkpoint.mirroring import send_record, withdraw_after
 from bertscale.train.progress import Progress
 
@@ -67,6 +68,8 @@ def _rewind_with_mirror(run: Path, location: str, step: int | None) -> Path:
     aside = rewind_folder(run, step, mirror.saved_progress())
     try:
         mirror.take_over(settings={})
+        if step and step not in mirror.steps():  # or a job on empty disks would go further back
+            mirror.folder.put_folder(store.checkpoint_folder(run, step), checkpoint_name(step), store.STATE)
         withdraw_after(mirror, step or None)
         send_record(mirror)
     except (UserError, OSError) as error:
@@ -124,9 +127,11 @@ def _saved_progress(run: Path) -> list[Progress]:
 def _choices(saved: list[Progress]) -> str:
     steps = ", ".join(str(progress.step) for progress in reversed(saved)) or "none"
     choices = f"The kept steps are: {steps}; step=0 starts afresh."
-    if saved and saved[0].loss_watch.is_in_spike:
-        return f"{choices} The last good one is step={saved[0].loss_watch.good_checkpoint}."
-    return choices
+    if not saved or not saved[0].loss_watch.is_in_spike:
+        return choices
+    bound = saved[0].loss_watch.good_checkpoint  # a slow mirror may lack this very one
+    good = max((progress.step for progress in saved if progress.step <= bound), default=0)
+    return f"{choices} The last good one is step={good}."
 
 
 def _aside(run: Path, latest: Rewind) -> Path:
