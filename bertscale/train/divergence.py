@@ -67,8 +67,11 @@ def _how_to_go_back(progress: Progress, job: Job, config: LoopConfig) -> str:
     watch = progress.loss_watch
     phase = job.phases[job.locate(progress.step - watch.high_steps).phase]  # whose update did the harm
     where = "the last good checkpoint" if watch.good_checkpoint else "the start, since no checkpoint is from before"
+    command = rewind_command(config.output, watch.good_checkpoint)
+    if config.checkpoint.mirror:
+        command += f"\nor, if that folder is gone:\n  {rewind_command(config.checkpoint.mirror, watch.good_checkpoint)}"
     return (
         f"Go back to {where}:\n"
-        f"  {rewind_command(config.output, watch.good_checkpoint)}\n"
+        f"  {command}\n"
         f"Then start the run as before, with a lower {phase.lr_setting} than {phase.lr:g}."
     )

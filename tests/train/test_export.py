@@ -105,3 +105,12 @@ def test_keep_best_is_refused_where_it_would_do_nothing(train, tmp_path):
         train(tmp_path, "train.eval_examples=0")
     with pytest.raises(UserError, match=r"checkpoint\.keep_best is a setting of pretraining"):
         api.finetune("checkpoint.keep_best=true", "task=classify", init="model", data="data", output=tmp_path)
+
+
+def test_a_best_step_that_is_no_longer_kept_is_explained(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    best = lowest(run)["step"]
+    shutil.rmtree(copy / f"checkpoints/step-{best}")  # as a better one after step 20 would have done
+    api.rewind(run=copy, step=20)
+    with pytest.raises(UserError, match=rf"The best step, {best}, is not in .*before the run was rewound.*: step-20\."):
+        api.export(run=copy, output=tmp_path / "model", step="best")

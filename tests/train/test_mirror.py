@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from bertscale import api, storage
-from bertscale.errors import Stopped, UserError
+from bertscale.errors import Diverged, Stopped, UserError
 from bertscale.monitor import journal
 from bertscale.runtime.stopping import StopRequest
 from bertscale.train.checkpoint import mirroring, store
@@ -327,6 +327,33 @@ def test_no_job_resumes_from_steps_that_were_rewound(train, unbroken, s3_bucket,
     train(second, s3_bucket, *lower)
     assert starts(second)[-1]["step"] == 12
     tiny.assert_identical(second, first)
+
+
+def test_a_wreck_whose_disks_are_lost_goes_back_in_the_bucket_and_is_used_from_there(
+    train, shards, s3_bucket, tmp_path
+):
+    def late(lr):
+        values = f"data={shards} steps=8 batch_size=7 micro_batch_size=7 lr={lr} warmup=0".split()
+        return [*(f"phases.late.{value}" for value in values), "checkpoint.keep=1", "checkpoint.keep_best=true"]
+
+    with pytest.raises(Diverged, match=f"bertscale rewind run={s3_bucket} step=12"):
+        train(tmp_path / "lost", s3_bucket, *late(3))
+    shutil.rmtree(tmp_path / "lost")
+    for step in ([], ["step=best"]):
+        with pytest.raises(UserError, match=r"far above its best\. The last good one is step=12"):
+            api.export(*step, run=s3_bucket, output=tmp_path / "model")
+
+    api.rewind(run=s3_bucket, step=12)
+    train(tmp_path / "empty", s3_bucket, *late(0.002))
+    train(tmp_path / "unbroken", None, *late(0.002))
+    tiny.assert_identical(download(s3_bucket, tmp_path / "copy"), tmp_path / "unbroken")
+    model = api.export(run=s3_bucket, output=tmp_path / "model", step="best")
+    assert (model / "model.safetensors").read_bytes() == (tmp_path / "empty/model/model.safetensors").read_bytes()
+    page = api.report(run=s3_bucket, output=tmp_path / "report.html").read_text()
+    assert "Rewound</b> from step 20" in page
+    held_out = tiny.column(tmp_path / "unbroken", "eval/loss")[-1]
+    scores = api.evaluate("train.precision=fp32", init=f"{s3_bucket}/model", data=shards)
+    assert scores["eval/loss"] == pytest.approx(held_out, abs=1e-5)
 
 
 def train_until_the_evaluation(*words):

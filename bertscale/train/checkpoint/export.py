@@ -51,20 +51,32 @@ def _latest(run: Path) -> tuple[Path, Progress]:
 
 def _latest_unless_diverged(run: Path) -> Path:
     folder, progress = _latest(run)
+    _refuse_if_diverged(run, "latest", progress)
+    return folder
+
+
+def _refuse_if_diverged(run: Path, which: str, progress: Progress) -> None:
     watch = progress.loss_watch
     if watch.is_in_spike:
         good = f"The last good one is step={watch.good_checkpoint}. " if watch.good_checkpoint else ""
         raise UserError(
-            f"The latest checkpoint of run={run} was saved while the loss was far above its best. "
-            f"{good}To export the latest all the same, set step={progress.step}."
+            f"The {which} checkpoint of run={run} was saved while the loss was far above its best. "
+            f"{good}To export the {which} all the same, set step={progress.step}."
         )
-    return folder
 
 
 def _best_step(run: Path) -> int:
     _, progress = _latest(run)
     if progress.best_step is None:
         raise UserError(f"step=best needs a run that was evaluated with checkpoint.keep_best=true. {run} was not.")
+    folder = store.checkpoint_folder(run, progress.best_step)
+    if not folder.is_dir():
+        raise UserError(
+            f"The best step, {progress.best_step:,}, is not in run={run}. It was pruned before the run was rewound, "
+            f"or is in its mirror alone. It has: {_held(run)}."
+        )
+    # Each phase has a best of its own, even one that was wrecked before its first evaluation.
+    _refuse_if_diverged(run, "best", store.verify(folder, only=store.STATE))
     logger.info(f"The best step is {progress.best_step:,}, with a held-out loss of {progress.best_loss:.5g}.")
     return progress.best_step
 
@@ -72,10 +84,13 @@ def _best_step(run: Path) -> int:
 def _of_step(run: Path, step: int) -> Path:
     folder = store.checkpoint_folder(run, step)
     if not folder.is_dir():
-        held = ", ".join(path.name for path in store.list_checkpoints(run)) or "none"
-        raise UserError(f"run={run} has no checkpoint of step {step}. It has: {held}.")
+        raise UserError(f"run={run} has no checkpoint of step {step}. It has: {_held(run)}.")
     store.verify(folder)
     return folder
+
+
+def _held(run: Path) -> str:
+    return ", ".join(path.name for path in store.list_checkpoints(run)) or "none"
 
 
 def _write_average(checkpoints: list[Path], output: Path) -> None:
