@@ -407,6 +407,25 @@ def test_a_rewind_gives_the_mirror_the_checkpoint_that_it_goes_back_to(train, tm
     assert starts(tmp_path / "empty")[-1]["step"] == 4
 
 
+def test_a_mirror_in_which_nothing_may_be_overwritten_is_refused_before_the_first_step(
+    train, s3_bucket, s3_proxy, tmp_path
+):
+    written = set()
+
+    def refuse_to_overwrite(request):
+        if request.method != "PUT":
+            return None
+        if request.path in written:
+            return 403
+        written.add(request.path)
+        return None
+
+    s3_proxy.fault = refuse_to_overwrite
+    with pytest.raises(UserError, match=r"403.*rights to list, read, write and overwrite"):
+        train(tmp_path / "run", s3_bucket, "faults.timeout=20")
+    assert tiny.last_step(tmp_path / "run") == 0
+
+
 def train_with_a_slow_export(seconds, *words):
     copy_model = store.copy_model
     put_folder = MirrorFolder.put_folder

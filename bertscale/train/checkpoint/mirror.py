@@ -18,7 +18,7 @@ from bertscale.monitor import journal
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.budget import BUDGET
 from bertscale.train.checkpoint import history, room, run_folder, store
-from bertscale.train.checkpoint.mirror_folder import CLAIM, Claim, MirrorFolder, checkpoint_name
+from bertscale.train.checkpoint.mirror_folder import CLAIM, Claim, MirrorFolder, checkpoint_name, explaining_rights
 from bertscale.train.progress import Progress
 
 RECORD = (run_folder.CONFIG, BUDGET, journal.EVENTS, journal.METRICS)
@@ -117,7 +117,11 @@ class Mirror:
             raise UserError(f"Another job has just started on the mirror {self.folder.location}.")
         run_id = self._claim.run if self._claim else self._run_id or uuid.uuid4().hex
         self._write_link(run_id)
-        self.folder.write_claim(Claim(run_id, uuid.uuid4().hex, socket.gethostname(), str(self.run), settings))
+        claim = Claim(run_id, uuid.uuid4().hex, socket.gethostname(), str(self.run), settings)
+        with explaining_rights():
+            self.folder.write_claim(claim)
+            if self._claim is None:  # the record must be overwritten before each checkpoint, so show that it can be
+                self.folder.write_claim(claim)
         self._has_taken_over = True
 
     def close(self) -> None:

@@ -10,7 +10,8 @@ import json
 import logging
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,19 @@ class Claim:
 
 def checkpoint_name(step: int) -> str:
     return f"checkpoints/step-{step}"
+
+
+@contextmanager
+def explaining_rights() -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        if error.status not in (401, 403):
+            raise
+        raise UserError(
+            f"{error} A mirror needs the rights to list, read, write and overwrite. "
+            "On Google Cloud Storage, overwriting takes storage.objects.delete."
+        ) from error
 
 
 class MirrorFolder:
