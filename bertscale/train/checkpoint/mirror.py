@@ -1,6 +1,5 @@
 """A run folder and its mirror at the start of a job: whether they are one run, and what the folder lacks."""
 
-import json
 import logging
 import socket
 import tempfile
@@ -19,11 +18,11 @@ from bertscale.runtime.cluster import Cluster
 from bertscale.train.budget import BUDGET
 from bertscale.train.checkpoint import history, room, run_folder, store
 from bertscale.train.checkpoint.mirror_folder import CLAIM, Claim, MirrorFolder, checkpoint_name, explaining_rights
+from bertscale.train.checkpoint.mirror_link import LINK, read_link, write_link
+from bertscale.train.checkpoint.mirror_place import OTHER_MIRROR, require_apart, require_empty
 from bertscale.train.progress import Progress
 
 RECORD = (run_folder.CONFIG, BUDGET, journal.EVENTS, journal.METRICS)
-LINK = ".mirrored.json"  # in the run folder: the run's id, and where its mirror is
-_OTHER_MIRROR = "Name a new or empty checkpoint.mirror."
 logger = logging.getLogger(__name__)
 
 
@@ -33,15 +32,15 @@ class Mirror:
     def __init__(self, run: Path, location: str) -> None:
         self.run = run
         self.folder = MirrorFolder(location)
-        self._require_apart()
+        require_apart(self.folder.location, run)
         self._claim = self.folder.read_claim()
-        self._run_id = _read_link(run).get("run")
+        self._run_id = read_link(run).get("run")
         self._states = {step: state for step, state in self.folder.read_states().items() if state}
         if self._claim:
             self._require_same_run(self._claim)
             self._require_no_live_job(self._claim)
         else:
-            self._require_empty()
+            require_empty(self.folder.location)
         self._joins_another_run = bool(self._claim) and not self._run_id and _is_blank(run)
         self._rewinds = self._merged_rewinds()
         self._fetched: set[int] = set()
@@ -67,13 +66,13 @@ class Mirror:
         """Fetch the rewinds, and if the mirror is ahead, the record. In that case return its newest step."""
         if self._claim is None:
             return None
-        self._write_link(self._claim.run)
+        write_link(self.run, self._claim.run, self.folder.location)
         if self._rewinds != history.read(self.run):
             self.folder.fetch_file(history.REWINDS, self.run / history.REWINDS)
         here = [step for step, state in _local_states(self.run).items() if not is_abandoned(state, self._rewinds)]
         newest = max(self.steps(), default=None)
         if newest is None and not here and self.folder.read("model/config.json") and not self._rewinds:
-            raise UserError(f"The mirror {self.folder.location} holds a model but no checkpoint. {_OTHER_MIRROR}")
+            raise UserError(f"The mirror {self.folder.location} holds a model but no checkpoint. {OTHER_MIRROR}")
         is_ahead = newest is not None and newest > max(here, default=-1)
         if is_ahead or self._joins_another_run:
             for name in RECORD:
@@ -116,7 +115,7 @@ class Mirror:
         if self.folder.read_claim() != self._claim:
             raise UserError(f"Another job has just started on the mirror {self.folder.location}.")
         run_id = self._claim.run if self._claim else self._run_id or uuid.uuid4().hex
-        self._write_link(run_id)
+        write_link(self.run, run_id, self.folder.location)
         claim = Claim(run_id, uuid.uuid4().hex, socket.gethostname(), str(self.run), settings)
         with explaining_rights():
             self.folder.write_claim(claim)
@@ -143,21 +142,6 @@ class Mirror:
                 target = store.set_aside(folder, "superseded")
                 logger.warning(f"The mirror took step {step:,} again. The folder's own is kept as {target}.")
 
-    def _require_apart(self) -> None:
-        if storage.is_remote(self.folder.location):
-            return
-        path = Path(self.folder.location).resolve()
-        if path.is_relative_to(self.run) or self.run.is_relative_to(path):
-            raise UserError(f"checkpoint.mirror={path} and output={self.run} overlap. Name a folder on another disk.")
-        if path.is_file():
-            raise UserError(f"checkpoint.mirror={path} is a file. {_OTHER_MIRROR}")
-
-    def _require_empty(self) -> None:
-        others = [name for name in storage.list_entries(self.folder.location) if not name.endswith(files.PARTIAL)]
-        if others:
-            held = f"holds other files ({others[0]}), and no {CLAIM}"
-            raise UserError(f"checkpoint.mirror={self.folder.location} {held}. {_OTHER_MIRROR}")
-
     def _require_same_run(self, claim: Claim) -> None:
         """A folder with no id is the mirror's run if it is blank, or has a checkpoint that the mirror has too."""
         here = _local_states(self.run)
@@ -168,14 +152,14 @@ class Mirror:
         if not is_same:
             raise UserError(
                 f"checkpoint.mirror={self.folder.location} belongs to another run than {self.run}: the one in "
-                f"{claim.folder} on {claim.host}. {_OTHER_MIRROR} To resume that run, name an empty output= folder."
+                f"{claim.folder} on {claim.host}. {OTHER_MIRROR} To resume that run, name an empty output= folder."
             )
 
     def _require_no_live_job(self, claim: Claim) -> None:
         """The last job's lock can be seen only from its own node, or on shared storage."""
         other = Path(claim.folder)
         with suppress(OSError):
-            if other.samefile(self.run) or _read_link(other).get("run") != claim.run:
+            if other.samefile(self.run) or read_link(other).get("run") != claim.run:
                 return
             try:
                 with locked(other / run_folder.LOCK):
@@ -194,9 +178,6 @@ class Mirror:
                 "output= folder to go on with the mirror's run, or a new checkpoint.mirror for the folder's."
             )
         return longer
-
-    def _write_link(self, run_id: str) -> None:
-        files.write_text(self.run / LINK, json.dumps({"run": run_id, "mirror": self.folder.location}))
 
 
 @contextmanager
@@ -218,31 +199,6 @@ def is_mirror(location: str) -> bool:
     """A copy of a mirror becomes a run folder once a job has locked it."""
     is_run_folder = not storage.is_remote(location) and Path(location, run_folder.LOCK).exists()
     return not is_run_folder and storage.exists(f"{location.rstrip('/')}/{CLAIM}")
-
-
-def linked_mirror(run: Path) -> str | None:
-    """Return the mirror that a run folder last had."""
-    return _read_link(run).get("mirror")
-
-
-def unlink_mirror(run: Path) -> None:
-    """Note that a run goes on with no mirror. It keeps its id, so that it can have the same one again."""
-    if link := _read_link(run):
-        files.write_text(run / LINK, json.dumps({"run": link["run"]}))
-
-
-def original_of(run: Path, location: str) -> Path | None:
-    """If `run` is a copy of the folder that last wrote to the mirror, and that one is still there, return it."""
-    claim = MirrorFolder(location).read_claim()
-    with suppress(OSError):
-        if claim and not run.samefile(claim.folder) and _read_link(Path(claim.folder)).get("run") == claim.run:
-            return Path(claim.folder)
-    return None
-
-
-def fork(run: Path) -> None:
-    """Make a folder a run of its own, which the mirror that it had will refuse."""
-    files.write_text(run / LINK, json.dumps({"run": uuid.uuid4().hex}))
 
 
 def mirrored_encoder_config(run: Path, location: str) -> EncoderConfig | None:
@@ -284,7 +240,3 @@ def _is_blank(run: Path) -> bool:
 
 def _local_states(run: Path) -> dict[int, bytes]:
     return {step: store.state_bytes(store.checkpoint_folder(run, step)) for step in store.saved_steps(run)}
-
-
-def _read_link(run: Path) -> dict[str, str]:
-    return storage.read_json(str(run / LINK)) if (run / LINK).exists() else {}

@@ -5,65 +5,21 @@ import logging
 import math
 import threading
 import time
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertscale.errors import UserError
-from bertscale.monitor.report import REPORT
-from bertscale.train.checkpoint import history, store
-from bertscale.train.checkpoint.mirror import RECORD, Mirror, is_abandoned, read_rewinds
+from bertscale.train.checkpoint import store
+from bertscale.train.checkpoint.mirror import Mirror
 from bertscale.train.checkpoint.mirror_folder import TakenOver, checkpoint_name
+from bertscale.train.checkpoint.mirror_updates import put_checkpoint, send_record, send_results, withdraw_after
 from bertscale.train.checkpoint.retention import Retention, prune
 from bertscale.train.checkpoint.store import STATE
 
-_MODEL_MARKER = "config.json"
 _SECONDS_BETWEEN_CHECKS = 30  # of whether another job has taken over, while there is nothing to send
 _FIRST_PAUSE = 0.5  # seconds
 _LONGEST_PAUSE = 30
 _SECONDS_BETWEEN_WARNINGS = 600
 logger = logging.getLogger(__name__)
-
-
-def withdraw_after(mirror: Mirror, step: int | None) -> None:
-    """Set aside what the mirror has from beyond `step`, where the run goes on. With None it starts afresh."""
-    folder = mirror.folder
-    rewinds = history.read(mirror.run)
-    if rewinds != read_rewinds(folder):
-        folder.put_file(mirror.run / history.REWINDS, history.REWINDS)  # with this, the rewind holds for any job
-        folder.delete(REPORT)
-        if folder.read(f"model/{_MODEL_MARKER}"):
-            folder.set_aside("model", f"rewound-{rewinds[-1].number}/model", _MODEL_MARKER)
-    for saved, state in sorted(folder.read_states().items(), reverse=True):
-        name = checkpoint_name(saved)
-        if is_abandoned(state, rewinds):
-            folder.set_aside(name, f"{name}.rewound", STATE)
-        elif state and (step is None or saved > step):
-            folder.set_aside(name, f"{name}.superseded", STATE)
-
-
-def send_record(mirror: Mirror) -> None:
-    """Send the settings and the metrics, and once only those that a rewind set aside."""
-    for path in mirror.run.glob("rewound-*/*.jsonl"):
-        name = path.relative_to(mirror.run).as_posix()
-        if not mirror.folder.holds(name):
-            mirror.folder.put_file(path, name)
-    for name in RECORD:
-        if (mirror.run / name).exists():
-            mirror.folder.put_file(mirror.run / name, name)
-
-
-def _put_checkpoint(mirror: Mirror, step: int, mirrored_state: bytes) -> bytes:
-    """Make the mirror's checkpoint of `step` the folder's, and return its state. `mirrored_state` may be empty."""
-    folder = store.checkpoint_folder(mirror.run, step)
-    name = checkpoint_name(step)
-    state = store.state_bytes(folder)
-    if mirrored_state and store.listed_checksums(mirrored_state) == store.listed_checksums(state):
-        mirror.folder.put_file(folder / STATE, f"{name}/{STATE}")  # as after an evaluation that was made up for
-        return state
-    if mirrored_state:
-        mirror.folder.set_aside(name, f"{name}.superseded", STATE)
-    mirror.folder.put_folder(folder, name, STATE)
-    return state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,7 +162,7 @@ class Mirroring:
         if self._missing(goal, whole):
             return
         if goal.has_model:
-            self._send_results(self._mirror.run)
+            send_results(self._mirror)
         with self._changed:
             self._reached = goal
             self._changed.notify_all()
@@ -216,7 +172,7 @@ class Mirroring:
         if not mirrored_state:
             whole.pop(step, None)
             self._unfinished.add(step)
-        whole[step] = _put_checkpoint(self._mirror, step, mirrored_state)
+        whole[step] = put_checkpoint(self._mirror, step, mirrored_state)
         self._unfinished.discard(step)
         self._has_sent_checkpoint = True
 
@@ -251,11 +207,6 @@ class Mirroring:
             self._unfinished.add(step)  # so that it is removed later if this fails
             self._folder.remove(checkpoint_name(step), STATE)
             self._unfinished.remove(step)
-
-    def _send_results(self, run: Path) -> None:
-        self._folder.put_folder(run / "model", "model", _MODEL_MARKER)
-        if (run / REPORT).exists():
-            self._folder.put_file(run / REPORT, REPORT)
 
     def _note_progress(self) -> None:
         if self._is_closed:

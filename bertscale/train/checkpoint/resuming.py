@@ -9,7 +9,8 @@ from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError
 from bertscale.train.checkpoint import run_folder, store
 from bertscale.train.checkpoint.identity import describe_changes, identity
-from bertscale.train.checkpoint.mirror import Mirror, unlink_mirror
+from bertscale.train.checkpoint.mirror import Mirror
+from bertscale.train.checkpoint.mirror_link import unlink_mirror
 from bertscale.train.checkpoint.rewind import finish_rewind
 from bertscale.train.checkpoint.same_run import check_same_run
 from bertscale.train.checkpoint.store import Checkpoint

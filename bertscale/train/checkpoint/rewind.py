@@ -14,9 +14,10 @@ from bertscale.monitor import journal
 from bertscale.monitor.report import REPORT
 from bertscale.train.checkpoint import history, run_folder, store
 from bertscale.train.checkpoint.history import Rewind
-from bertscale.train.checkpoint.mirror import Mirror, fork, is_mirror, linked_mirror, original_of
+from bertscale.train.checkpoint.mirror import Mirror, is_mirror
 from bertscale.train.checkpoint.mirror_folder import checkpoint_name
-from bertscale.train.checkpoint.mirroring import send_record, withdraw_after
+from bertscale.train.checkpoint.mirror_link import fork, linked_mirror, original_of
+from bertscale.train.checkpoint.mirror_updates import send_record, withdraw_after
 from bertscale.train.progress import Progress
 
 _RESULTS = ("model", REPORT, "results.json", "predictions", "submission")

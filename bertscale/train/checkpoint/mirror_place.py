@@ -1,0 +1,25 @@
+"""Whether the place that `checkpoint.mirror` names can hold a mirror."""
+
+from pathlib import Path
+
+from bertscale import files, storage
+from bertscale.errors import UserError
+from bertscale.train.checkpoint.mirror_folder import CLAIM
+
+OTHER_MIRROR = "Name a new or empty checkpoint.mirror."
+
+
+def require_apart(location: str, run: Path | None) -> None:
+    if storage.is_remote(location):
+        return
+    path = Path(location).resolve()
+    if run and (path.is_relative_to(run) or run.is_relative_to(path)):
+        raise UserError(f"checkpoint.mirror={path} and output={run} overlap. Name a folder on another disk.")
+    if path.is_file():
+        raise UserError(f"checkpoint.mirror={path} is a file. {OTHER_MIRROR}")
+
+
+def require_empty(location: str) -> None:
+    if others := [name for name in storage.list_entries(location) if not name.endswith(files.PARTIAL)]:
+        held = f"holds other files ({others[0]}), and no {CLAIM}"
+        raise UserError(f"checkpoint.mirror={location} {held}. {OTHER_MIRROR}")
