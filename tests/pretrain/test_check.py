@@ -36,6 +36,18 @@ def test_a_sound_cluster_passes_and_nothing_is_left_behind(ranks, tmp_path, sett
     assert not list(tmp_path.iterdir())
 
 
+def test_a_mirror_is_tried_and_one_that_cannot_be_used_fails(ranks, tmp_path):
+    mirror = tmp_path / "mirror"
+    mirror.mkdir()
+    [report] = ranks(1).each(api.check, *SMALL.split(), f"checkpoint.mirror={mirror}")
+    assert report.passed and "pass  mirror" in str(report)
+    assert not list(mirror.iterdir())
+
+    (mirror / "notes.txt").touch()
+    [report] = ranks(1).each(api.check, *SMALL.split(), f"checkpoint.mirror={mirror}")
+    assert "holds other files (notes.txt)" in failures(report)["mirror"]
+
+
 def test_the_branches_of_a_gpu_pass(ranks):
     [report] = ranks(1).each(on_cuda_branches, api.check, *SMALL.split(), "train.precision=bf16")
     assert failures(report) == {}

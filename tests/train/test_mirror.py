@@ -18,6 +18,7 @@ from bertscale.monitor import journal
 from bertscale.runtime.stopping import StopRequest
 from bertscale.train.checkpoint import mirroring, store
 from bertscale.train.checkpoint.mirror_folder import MirrorFolder
+from bertscale.train.checkpoint.mirror_place import probe_mirror
 from tests import tiny
 from tests.disks import on_own_disk
 from tests.ranks import Command
@@ -424,6 +425,15 @@ def test_a_mirror_in_which_nothing_may_be_overwritten_is_refused_before_the_firs
     with pytest.raises(UserError, match=r"403.*rights to list, read, write and overwrite"):
         train(tmp_path / "run", s3_bucket, "faults.timeout=20")
     assert tiny.last_step(tmp_path / "run") == 0
+    with pytest.raises(UserError, match=r"403.*rights to list, read, write and overwrite"):
+        probe_mirror(s3_bucket, None)
+
+
+def test_a_mirror_needs_no_right_to_delete_to_pass_its_probe_and_stays_usable(s3_bucket, s3_proxy):
+    s3_proxy.fault = refuse("DELETE")
+    probe_mirror(s3_bucket, None)
+    probe_mirror(s3_bucket, None)
+    assert list(storage.list_files(s3_bucket)) == [".trial.partial"]
 
 
 def train_with_a_slow_export(seconds, *words):

@@ -24,6 +24,7 @@ from bertscale.runtime import faults, hardware
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.checkpoint import run_folder
 from bertscale.train.checkpoint.identity import check_ranks_agree
+from bertscale.train.checkpoint.mirror_place import probe_mirror
 from bertscale.train.estimates.sizing import batch_warnings
 from bertscale.train.job import Job
 from bertscale.train.launch import launched
@@ -40,9 +41,11 @@ def check(config: CheckConfig) -> CheckReport:
         precision = cluster.agree_on_precision(config.train.precision)
         memory = min(cluster.gather(hardware.usable_memory(device)))
         nodes = len(set(cluster.gather(socket.gethostname())))
-        heartbeat = stack.enter_context(launch.watchdog.expecting_heartbeats())
 
         findings = [_check_versions(cluster)]
+        if mirror := config.checkpoint.mirror:  # a slow store gives no heartbeats, so this comes before they are due
+            findings.append(cluster.on_rank_zero(lambda: _check_mirror(mirror, config.output)))
+        heartbeat = stack.enter_context(launch.watchdog.expecting_heartbeats())
         collectives, link_bytes = check_collectives(cluster)
         findings.append(on_all_ranks(collectives, cluster))
         for finding in _check_results(job, config, cluster, precision, nodes):
@@ -125,6 +128,14 @@ def _scratch_run(config: CheckConfig, cluster: Cluster, nodes: int) -> Iterator[
     finally:
         if cluster.is_rank_zero:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_mirror(location: str, output: str | None) -> Finding:
+    try:
+        probe_mirror(location, Path(output).resolve() if output else None)
+    except (UserError, OSError) as error:
+        return Finding("mirror", False, str(error), "Name a checkpoint.mirror that the first node can write to.")
+    return Finding("mirror", True, f"{location} can be listed, written, overwritten and read", "")
 
 
 def _check_versions(cluster: Cluster) -> Finding:

@@ -11,7 +11,7 @@ import logging
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -104,6 +104,17 @@ class MirrorFolder:
             partial.mkdir()
             for file in storage.list_files(self._at(name)):
                 self.fetch_file(f"{name}/{file}", partial / file)
+
+    def try_writing(self) -> None:
+        """Write, overwrite and read a file that counts for nothing, and so needs no claim."""
+        trial = self._at(f".trial{files.PARTIAL}")
+        try:
+            storage.write_bytes(trial, b"written")
+            storage.write_bytes(trial, b"overwritten")
+            storage.read_bytes(trial)
+        finally:
+            with suppress(UserError, OSError):  # a mirror can do without the right to delete
+                storage.delete(trial)
 
     def write_claim(self, claim: Claim) -> None:
         storage.write_json(self._at(CLAIM), {"format_version": FORMAT_VERSION} | dataclasses.asdict(claim))

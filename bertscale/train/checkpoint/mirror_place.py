@@ -4,9 +4,19 @@ from pathlib import Path
 
 from bertscale import files, storage
 from bertscale.errors import UserError
-from bertscale.train.checkpoint.mirror_folder import CLAIM
+from bertscale.train.checkpoint.mirror_folder import CLAIM, MirrorFolder, explaining_rights
 
 OTHER_MIRROR = "Name a new or empty checkpoint.mirror."
+
+
+def probe_mirror(location: str, run: Path | None) -> None:
+    """Refuse a place that no job could mirror `run` to. A run that is there already is left as it is."""
+    folder = MirrorFolder(location)
+    require_apart(folder.location, run)
+    with explaining_rights():
+        if folder.read_claim() is None:
+            require_empty(folder.location)
+        folder.try_writing()
 
 
 def require_apart(location: str, run: Path | None) -> None:
