@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from bertscale import api
-from bertscale.errors import UserError
+from bertscale.errors import Diverged, UserError
 from bertscale.runtime.cluster import join_cluster
 from bertscale.train.checkpoint import store
 from bertscale.train.zero import pieces
@@ -61,6 +61,27 @@ def test_steps_go_on_during_a_save_which_holds_its_own_step_and_a_stop_waits_for
     assert [store.verify(folder).step for folder in store.list_checkpoints(run)] == [5, 4, 2]
     for name in ("checkpoints/step-2/model.safetensors", "checkpoints/step-2/optimizer.safetensors"):
         assert (run / name).read_bytes() == (unbroken / name).read_bytes()
+
+
+def train_with_slow_saves(*words):
+    write = store.write_state
+
+    def slow(*arguments):
+        time.sleep(0.3)
+        write(*arguments)
+
+    with mock.patch.object(store, "write_state", slow):
+        api.train(*words)
+
+
+def test_a_run_that_diverges_during_a_save_leaves_both_checkpoints_whole_and_mirrored(ranks, words, shards, tmp_path):
+    values = f"data={shards} steps=5 batch_size=7 micro_batch_size=7 lr=3 warmup=0".split()
+    late = [f"phases.late.{value}" for value in values]
+    named = [f"output={tmp_path}/run", f"checkpoint.mirror={tmp_path}/mirror"]
+    with pytest.raises(Diverged, match="step=8"):
+        ranks(1).each(train_with_slow_saves, *words, *late, *named, "checkpoint.every=4")
+    for side in ("run", "mirror"):
+        assert [store.verify(folder).step for folder in store.list_checkpoints(tmp_path / side)][:3] == [13, 12, 8]
 
 
 def train_with_failing_save(step, *words):
