@@ -126,6 +126,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         eval_every=max(math.ceil(steps_per_epoch), 1),
         init=config.init,
         facts={"data": data.summary()},
+        is_regression=data.head.is_regression,
     )
 
 

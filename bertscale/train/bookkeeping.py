@@ -35,7 +35,7 @@ def after_step(progress: Progress, result: StepResult, job: Job, config: LoopCon
     progress = _counting(progress, result, batch_size)
     progress = _marking_kept_step(progress, job, config)
     loss = metrics.means(result.sums, loss_weights(job.objectives))["loss"]
-    watch = progress.loss_watch.after(loss, last_checkpoint, batch_size, is_finetuning=job.kind == "finetune")
+    watch = progress.loss_watch.after(loss, last_checkpoint, batch_size, job.is_regression)
     return replace(progress, loss_watch=watch)
 
 

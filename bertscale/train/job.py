@@ -111,6 +111,7 @@ class Job:
     init: str | None
     facts: dict[str, Any] = field(default_factory=dict)  # for W&B and the report
     eval_at_start: bool = False
+    is_regression: bool = False  # then the loss has any scale, and must rise further to count as high
     hours: float | None = None  # if set, it decides the steps of the one phase
 
     @property

@@ -16,9 +16,9 @@ _SPIKE_STEPS = 3  # fewer high steps in a row may be odd batches
 _MARGIN = 1.5
 _MARGIN_STDS = 4
 _MARGIN_SHARE = 0.2  # of that level
-# Fine-tuning may be regression, whose loss has any scale and a long tail.
-_FINETUNING_MARGIN_SHARE = 4
-_FINETUNING_SETTLING_EXAMPLES = 32
+# A cross-entropy has a known scale. The loss of a regression has any scale, and a long tail.
+_REGRESSION_MARGIN_SHARE = 4
+_REGRESSION_SETTLING_EXAMPLES = 32
 _GOOD_MARGIN = 0.1  # a checkpoint is good while the running mean is this near the best level, or within the noise
 
 
@@ -59,18 +59,18 @@ class LossWatch:
             return self
         return type(self)(good_checkpoint=self.good_checkpoint, good_before_spikes=self.good_before_spikes)
 
-    def after(self, loss: float, last_checkpoint: int, batch_size: int, is_finetuning: bool) -> Self:
+    def after(self, loss: float, last_checkpoint: int, batch_size: int, is_regression: bool) -> Self:
         """Take in the loss of the next step."""
         is_high = not math.isfinite(loss) or (self.limit is not None and loss > self.limit)
         watch = self._averaging(loss, batch_size) if math.isfinite(loss) else self
         if is_high:
             return watch._counting_high_step()
         watch = dataclasses.replace(watch, high_steps=0)
-        if not is_finetuning:
+        if not is_regression:
             watch = watch._lowering_limit(_MARGIN_SHARE)
-        elif watch.count * batch_size >= _FINETUNING_SETTLING_EXAMPLES:
+        elif watch.count * batch_size >= _REGRESSION_SETTLING_EXAMPLES:
             widening = 1 + 2 / watch.count  # the mean of the first few steps may be far too low
-            watch = watch._lowering_limit(_FINETUNING_MARGIN_SHARE * widening)
+            watch = watch._lowering_limit(_REGRESSION_MARGIN_SHARE * widening)
         return dataclasses.replace(watch, good_checkpoint=last_checkpoint) if watch.is_at_best else watch
 
     def _averaging(self, loss: float, batch_size: int) -> Self:

@@ -9,6 +9,11 @@ import torch
 import transformers
 
 from bertscale import api
+from bertscale.config.compose import compose
+from bertscale.config.finetune import FinetuneConfig
+from bertscale.errors import Diverged
+from bertscale.finetune.prepare import prepare
+from bertscale.finetune.run import finetuning_job
 from tests import tiny
 from tests.finetune import launcher, made_up
 from tests.finetune.made_up import load_stock, read_jsonl, write_jsonl, write_task
@@ -77,6 +82,20 @@ def test_a_task_is_learned_and_stock_classes_and_predict_agree_with_the_run(mode
     CHECKS[kind](str(run / "model"), rows, found)
     api.predict(init=run / "model", input=data / "dev.jsonl", output=tmp_path / "out.jsonl", batch_size=1)
     assert_close(read_jsonl(tmp_path / "out.jsonl"), found)
+
+
+def test_a_short_run_that_wrecks_a_classifier_exports_no_model(model, finetune, tmp_path):
+    data, run = write_task(tmp_path / "data", "classify"), tmp_path / "run"
+    with pytest.raises(Diverged, match=r"a lower optimizer\.lr than 3"):
+        finetune("train.epochs=9", "optimizer.lr=3", init=model("bert"), task="classify", data=data, output=run)
+    assert not (run / "model").exists()
+
+
+@pytest.mark.parametrize("task", ["classify", "regress"])
+def test_only_a_regression_gets_the_wider_limit_on_its_loss(model, tmp_path, task):
+    settings = {"init": model("bert"), "task": task, "data": write_task(tmp_path, task), "output": "unused"}
+    config = compose(FinetuneConfig, "finetune", [], settings)
+    assert finetuning_job(config, prepare(config), cluster=None).is_regression == (task == "regress")
 
 
 def assert_close(found, expected):

@@ -15,7 +15,7 @@ from bertscale.train.divergence import has_diverged
 from bertscale.train.progress import Progress
 
 
-def follow(phases, batch_size=256, kind="pretrain", allowed="auto", every=20, held_out=None):
+def follow(phases, batch_size=256, is_regression=False, allowed="auto", every=20, held_out=None):
     """Take a run through these losses, a list for each phase. Return the step that stops it, and the kept steps."""
     job = SimpleNamespace(
         phases=[SimpleNamespace(steps=len(losses), evaluate=held_out) for losses in phases], steps=sum(map(len, phases))
@@ -28,7 +28,7 @@ def follow(phases, batch_size=256, kind="pretrain", allowed="auto", every=20, he
     for losses in phases:
         watch = watch.in_new_phase()
         for index, loss in enumerate(losses, 1):
-            watch = watch.after(float(loss), max(saved, default=0), batch_size, kind == "finetune")
+            watch = watch.after(float(loss), max(saved, default=0), batch_size, is_regression)
             progress = Progress(step=next(steps), loss_watch=watch, evaluation={"loss": held_out})
             stops = has_diverged(progress, job, config)
             if stops or progress.step % every == 0 or index == len(losses):
@@ -57,26 +57,34 @@ def healthy_run(seed):
         end = rng.uniform(0.2, 7)
         bump = rng.uniform(0, 0.8) * np.sin(np.linspace(0, math.pi, steps))
         phases.append(sampled(rng, falling(steps, end + rng.uniform(0, 6), end) + bump, batch_size))
-    return phases, batch_size, "pretrain"
+    return phases, batch_size
 
 
-def healthy_finetuning(seed):
-    """Classification, where a few examples carry the whole loss, or regression to labels of any scale."""
+def healthy_finetuning(seed, starts):
+    """A few examples carry the whole loss."""
     rng = np.random.default_rng(seed)
     batch_size = int(rng.choice([1, 2, 8, 32, 128]))
-    start = rng.choice([0.05, 0.7, 4, 10, 1e4, 1e10])
+    start = rng.choice(starts)
     levels = falling(int(rng.choice([5, 20, 100, 400])), start, start * rng.uniform(0.01, 1))
-    return [sampled(rng, levels, batch_size, shape=rng.choice([0.1, 0.5]))], batch_size, "finetune"
+    return [sampled(rng, levels, batch_size, shape=rng.choice([0.1, 0.5]))], batch_size
+
+
+def healthy_classification(seed):
+    return healthy_finetuning(seed, starts=[0.05, 0.7, 4])
+
+
+def healthy_regression(seed):
+    return *healthy_finetuning(seed, starts=[0.05, 0.7, 4, 10, 1e4, 1e10]), True
 
 
 @pytest.mark.parametrize("seeds", [200, pytest.param(5000, marks=pytest.mark.long)])
-@pytest.mark.parametrize("make", [healthy_run, healthy_finetuning])
+@pytest.mark.parametrize("make", [healthy_run, healthy_classification, healthy_regression])
 def test_no_healthy_run_is_stopped(make, seeds):
     assert [seed for seed in range(seeds) if follow(*make(seed))[0]] == []
 
 
-def test_a_lucky_first_batch_does_not_set_the_limit_of_fine_tuning():
-    assert follow([[1.1] + [8, 12] * 50], 32, "finetune")[0] is None
+def test_a_lucky_first_batch_does_not_set_the_limit_of_a_regression():
+    assert follow([[1.1] + [8, 12] * 50], 32, is_regression=True)[0] is None
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -108,10 +116,10 @@ def test_a_slow_climb_keeps_a_checkpoint_from_near_the_bottom(seed):
     assert levels[kept[0]] < 2.2 and kept[1:] == [stop]
 
 
-@pytest.mark.parametrize("kind", ["pretrain", "finetune"])
+@pytest.mark.parametrize("is_regression", [False, True])
 @pytest.mark.parametrize("steps", [2, 3, 10, 200])
-def test_a_run_that_blows_up_at_once_is_stopped_however_short(kind, steps):
-    assert follow([[7] + [500] * (steps - 1)], 32, kind)[0] == min(steps, 51)
+def test_a_run_that_blows_up_at_once_is_stopped_however_short(is_regression, steps):
+    assert follow([[7] + [500] * (steps - 1)], 32, is_regression)[0] == min(steps, 51)
 
 
 def test_a_wreck_does_not_become_the_level_of_the_next_phase():
