@@ -17,7 +17,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 collect_ignore = ["cluster"]  # `make cluster-test` names that folder itself
 
-# What `make test-quick` runs, as the beginnings of test ids under tests/. Tests of real data are left out.
+# What `make test-quick` runs, as the beginnings of test ids under tests/. None is long or needs real data.
 QUICK = [
     "test_cli.py",
     "test_files.py",
@@ -33,6 +33,7 @@ QUICK = [
     "model/test_fast_path.py::test_attention_with_dropout_equals_the_formula",
     "model/test_fast_path.py::test_cross_entropy_in_place_equals_torch",
     "model/test_transformers_parity.py::test_a_modernbert_that_transformers_saved",
+    "train/test_divergence.py",
     "train/test_parity.py::test_training_equals_plain_torch[2-",
     "train/test_resume.py::test_a_run_resumes_when_the_model_that_it_started_from_is_gone",
     "train/test_resume.py::test_more_steps_extend_a_finished_run",
@@ -56,7 +57,7 @@ def pytest_collection_modifyitems(config, items):
     unused = set(QUICK)
     for item in items:
         entries = {entry for entry in QUICK if item.nodeid.startswith(f"tests/{entry}")}
-        if entries and "real_data" not in item.fixturenames:
+        if entries and "real_data" not in item.fixturenames and not item.get_closest_marker("long"):
             item.add_marker(pytest.mark.quick)
             unused -= entries
     runs_whole_tier = config.option.markexpr == "quick" and config.args_source is not config.ArgsSource.ARGS
