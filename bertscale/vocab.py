@@ -51,7 +51,7 @@ def _make_tokenizer(config: VocabConfig) -> tuple[Tokenizer, str]:
     if config.input:
         sample = _sample_input(config.input, config)
         tokenizer = _train(sample.texts, config)
-        details = [_describe(_measure(tokenizer, sample, "The corpus"))]
+        details = [_describe(_measure(tokenizer, sample))]
     else:
         samples = _sample_sets(config)
         shares = _shares(config, samples)
@@ -121,18 +121,20 @@ def _read_sample(files: Sequence[InputFile], config: VocabConfig, subject: str) 
     return sample, f"{tally.read:,} documents{dropped}"
 
 
-def _measure(tokenizer: Tokenizer, sample: CorpusSample, subject: str) -> _Fit:
-    """Tokenize the start of a sample, and warn of the text that is lost. `subject` names the sample in a warning."""
+def _measure(tokenizer: Tokenizer, sample: CorpusSample, prefix: str = "") -> _Fit:
+    """Tokenize the start of a sample, and warn of the text that is lost. Each warning starts with `prefix`."""
     measured = sample.fill(min(sample.size, _MEASURED_BYTES))
     lines = [line for text in measured for line in text.decode().split("\n")]
-    ids, lengths, words = CorpusEncoder(tokenizer).encode(lines)
-    characters = lost_text.LostTextCounter(tokenizer).count(lines, ids, lengths)
-    for warning in lost_text.find_warnings(characters):
-        log.warning(f"{subject}: {warning}")
+    encoder = CorpusEncoder(tokenizer)
+    ids, lengths, words = encoder.encode(lines)
+    characters = lost_text.LostTextCounter(encoder, tokenizer.unk_id)
+    characters.add(lines, ids, lengths)
+    for warning in lost_text.find_warnings(characters.counts):
+        log.warning(prefix + warning)
     return _Fit(
         tokens_per_word=len(ids) / max(words.sum(), 1),
         characters_per_token=sum(map(len, lines)) / max(len(ids), 1),
-        lost=lost_text.lost_share(characters),
+        lost=lost_text.lost_share(characters.counts),
     )
 
 
@@ -152,7 +154,7 @@ def _table(
     table = [f"{'set':<{width}}   {headings}"]
     for name, sample in samples.items():
         times_read = sum(map(len, texts[name])) / sample.corpus_size
-        fit = _measure(tokenizer, sample, name)
+        fit = _measure(tokenizer, sample, prefix=f"{name}: ")
         table.append(
             f"{name:<{width}}  {shares[name]:6.1%}  {sample.corpus_size / 1e6:10,.2f}  {times_read:10,.2f}  "
             f"{fit.tokens_per_word:15.2f}  {fit.characters_per_token:20.2f}  {fit.lost:15.2%}"

@@ -17,6 +17,7 @@ from bertscale.data.examples import Examples
 from bertscale.data.manifest import SPLITS, Manifest, ShardFile, fetch_tokenizer, read_manifest
 from bertscale.data.overlap import ValidationOverlap, describe_overlap, overlap_warnings
 from bertscale.data.shards import ShardReader
+from bertscale.text import lost_text
 from bertscale.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -62,12 +63,13 @@ def summarize(manifest: Manifest) -> str:
         dropped = describe_counts(stats["dropped"])
         if stats["damaged_files"]:
             dropped += f"; damaged files: {stats['damaged_files']:,}"
+        lost = "" if stats["lost_rate"] is None else f", {stats['lost_rate']:.2%} of characters lost"
         lines += [
             f"documents   {documents['read']:,} read, {documents['used']:,} used "
             f"({documents['train']:,} for training, {documents['validation']:,} held out)",
             f"dropped     {dropped}",
             f"text        {stats['sentences']:,} sentences, {stats['tokens']:,} tokens, "
-            f"{stats['tokens_per_word']:.2f} tokens per word, {stats['unknown_rate']:.2%} [UNK]",
+            f"{stats['tokens_per_word']:.2f} tokens per word, {stats['unknown_rate']:.2%} [UNK]{lost}",
         ]
     for split in SPLITS:
         totals = stats[split]
@@ -90,12 +92,7 @@ def _find_warnings(manifest: Manifest) -> Iterator[str]:
     stats = _manifest_statistics(manifest)
     if "documents" not in stats:
         return
-    unsuited = "The tokenizer does not suit this text: train one with `bertscale vocab`, or raise its size."
-    if stats["unknown_rate"] > 0.02:
-        yield f"{stats['unknown_rate']:.1%} of the tokens are [UNK]. {unsuited}"
-    pieces_per_word = stats["tokens"] / max(stats["word_starts"], 1)
-    if pieces_per_word > 2:
-        yield f"Words are cut into {pieces_per_word:.1f} pieces on average. {unsuited}"
+    yield from _tokenizer_warnings(stats)
     articles = stats["documents"]["read"] - stats["dropped"].get("not_an_article", 0)
     dropped_share = 1 - stats["documents"]["used"] / articles
     if dropped_share > 0.2:
@@ -113,6 +110,18 @@ def _find_warnings(manifest: Manifest) -> Iterator[str]:
         yield f"Skipped {fault}."
 
 
+def _tokenizer_warnings(stats: dict[str, Any]) -> Iterator[str]:
+    unsuited = "The tokenizer does not suit this text: train one with `bertscale vocab`, or raise its size."
+    characters = stats.get("characters", {})  # release 1 counted none
+    yield from lost_text.find_warnings(characters)
+    if not characters and stats["unknown_rate"] > 0.02:
+        yield f"{stats['unknown_rate']:.1%} of the tokens are [UNK]. {unsuited}"
+    pieces_per_word = stats["tokens"] / max(stats["word_starts"], 1)
+    has_long_pieces = characters.get("all", 0) > 3 * stats["tokens"]  # then "words" are whole phrases, as in Thai
+    if pieces_per_word > 2 and not has_long_pieces:
+        yield f"Words are cut into {pieces_per_word:.1f} pieces on average. {unsuited}"
+
+
 def _manifest_statistics(manifest: Manifest) -> dict[str, Any]:
     """Return what the manifest can tell without reading any shard."""
     summary = manifest.summary()
@@ -123,6 +132,7 @@ def _manifest_statistics(manifest: Manifest) -> dict[str, Any]:
         **summary,
         **counts,
         "unknown_rate": counts["unknown_tokens"] / counts["tokens"],
+        "lost_rate": lost_text.lost_share(counts["characters"]) if counts.get("characters") else None,
         "tokens_per_word": counts["tokens"] / max(counts["words"], 1),
         "not_next_rate": counts["random_next"] / sum(summary[split]["rows"] for split in SPLITS),
     }

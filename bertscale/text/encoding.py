@@ -31,7 +31,7 @@ class CorpusEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         backend.encode_special_tokens = True
-        self._backend = backend
+        self.backend = backend
         added = [token.content for token in backend.get_added_tokens_decoder().values() if not token.special]
         self._words = None
         reads_words_alone = tokenizer.is_bert or _is_bert_with_first_steps(backend)
@@ -47,7 +47,10 @@ class CorpusEncoder:
         return self._words is None
 
     def encode(self, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return all the ids end to end, and for each sentence its number of ids and of space-separated words."""
+        """Return all the ids end to end, and for each sentence its number of ids and of space-separated words.
+
+        A sentence may hold a line break only if the encoder `reads_spaces`.
+        """
         starts = range(0, max(len(sentences), 1), _BATCH_SENTENCES)
         batches = [self._encode_batch(sentences[start : start + _BATCH_SENTENCES]) for start in starts]
         ids, lengths, words = (np.concatenate(column) for column in zip(*batches, strict=True))
@@ -64,7 +67,7 @@ class CorpusEncoder:
         text = "\n".join(words)
         for mark in string.punctuation:
             text = text.replace(mark, f" {mark} ")
-        if self._backend.normalizer.lowercase:
+        if self.backend.normalizer.lowercase:
             text = text.encode().lower().decode()  # ASCII only, on which Python and the tokenizer cannot disagree
         return self._parts.encode(_split(text.split("\n")[: len(words)]))
 
@@ -73,11 +76,11 @@ class CorpusEncoder:
         starts = range(0, len(words), _WORDS_PER_CALL)
         joined = ["\n".join(words[start : start + _WORDS_PER_CALL]) + "\n" for start in starts]
         ids, _ = self._encode_with_backend(joined)
-        is_end = ids == self._backend.token_to_id("\n")
+        is_end = ids == self.backend.token_to_id("\n")
         return ids[~is_end], np.diff(np.flatnonzero(is_end), prepend=-1) - 1
 
     def _encode_with_backend(self, texts: list[str]) -> IdsAndLengths:
-        rows = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        rows = [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
         ids = np.fromiter(chain.from_iterable(rows), np.uint32)
         lengths = np.array([len(row) for row in rows], np.int64)
         return ids, lengths

@@ -9,11 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import tokenizers
 
+from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.normalization import normalized
 from bertscale.text.ragged import offsets_of
-from bertscale.text.tokenizer import Tokenizer
 
 _JOINERS = "\u200c\u200d"
 _TURKISH_LETTERS = "\u0130\u0131"  # the dotted capital I and the dotless small one
@@ -59,20 +58,20 @@ _WARNINGS = {
 
 
 class LostTextCounter:
-    """It counts characters other than white space: in `all`, and under each cause that applies to any."""
+    """Its `counts` are of characters other than white space: `all` of them, and those under each cause."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        self._backend.encode_special_tokens = True
+    def __init__(self, encoder: CorpusEncoder, unk_id: int) -> None:
+        self.counts = Counter[str]()
+        self._backend = encoder.backend
         self._normalized = functools.partial(normalized, self._backend)
-        self._unk_id = tokenizer.unk_id
+        self._unk_id = unk_id
         self._longest_word = getattr(self._backend.model, "max_input_chars_per_word", None)
         self._tells_forms_apart = self._normalized("e\u0301") != self._normalized("\u00e9")
         self._cause_of_character = functools.cache(self._find_cause_of_character)
         self._unknown_in_word = functools.lru_cache(_CACHED_WORDS)(self._find_unknown_in_word)
 
-    def count(self, sentences: Sequence[str], ids: np.ndarray, lengths: np.ndarray) -> Counter[str]:
-        """`ids` and `lengths` are what the sentences were encoded to."""
+    def add(self, sentences: Sequence[str], ids: np.ndarray, lengths: np.ndarray) -> None:
+        """`ids` and `lengths` are what the encoder made of the sentences."""
         counts = self._count_characters("".join(sentences))
         if self._tells_forms_apart:
             counts["unnormalized"] = sum(max(len(s) - len(unicodedata.normalize("NFC", s)), 0) for s in sentences)
@@ -82,7 +81,7 @@ class LostTextCounter:
         for word, times in words.items():
             for cause, characters in self._unknown_in_word(word):
                 counts[cause] += characters * times
-        return +counts
+        self.counts += counts
 
     def _count_characters(self, text: str) -> Counter[str]:
         points = np.frombuffer(text.encode("utf-32-le"), np.uint32)

@@ -11,6 +11,7 @@ from bertscale.data.randomness import draw
 from bertscale.readers.corpus import Document
 from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.frames import Frame
+from bertscale.text.lost_text import LostTextCounter
 from tests.text.corpora import TOKENIZER, sentence
 
 CLS, SEP = -1, -2
@@ -112,9 +113,9 @@ def test_long_or_unpunctuated_text_is_cut_between_words_and_not_thrown_away(max_
     text = sentence(random.Random(0), words)
     text = text if punctuated else text.replace(",", "").rstrip(".")
     documents = [Document("\x00", b"0" * 16), Document(text, b"1" * 16)]
-    table = tokenize_documents(
-        documents, TOKENIZER, CorpusEncoder(TOKENIZER), "en", longest_sentence(max_length, "nsp", BERT)
-    )
+    encoder = CorpusEncoder(TOKENIZER)
+    longest = longest_sentence(max_length, "nsp", BERT)
+    table = tokenize_documents(documents, TOKENIZER, encoder, "en", longest, LostTextCounter(encoder, TOKENIZER.unk_id))
     (pieces,) = table["sentences"].to_pylist()
     assert [index for piece in pieces for index in piece] == TOKENIZER.backend.encode(text).ids[1:-1]
     assert len(pieces) > 1

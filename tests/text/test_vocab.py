@@ -14,10 +14,7 @@ from bertscale.readers.sampling import mix, sample_corpus
 from bertscale.text.tokenizer import load_tokenizer
 from tests.helpers import bertscale
 from tests.text.corpora import FORMATS, TOKENIZER, documents, jsonl, write
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+from tests.text.vocabularies import contents
 
 
 @pytest.mark.parametrize("sample_mb", [100, 0.02])
@@ -90,7 +87,7 @@ def languages(tmp_path):
 
 
 def table(result):
-    """Each set's share, size, times read, tokens per word, characters per token and [UNK] rate."""
+    """Each set's share, size, times read, tokens per word, characters per token and lost share."""
     rows = [line.replace("%", "").split() for line in result.splitlines()[2:]]
     return {name: list(map(float, figures)) for name, *figures in rows}
 

@@ -10,6 +10,7 @@ from bertscale.data.shards import id_dtype
 from bertscale.readers.corpus import Document
 from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.frames import Frame
+from bertscale.text.lost_text import LostTextCounter
 from bertscale.text.ragged import offsets_of, ranges
 from bertscale.text.sentences import SENTENCE_END, split_sentences, with_spaces
 from bertscale.text.tokenizer import Tokenizer
@@ -28,13 +29,20 @@ def longest_sentence(max_length: int, pair_task: str, frame: Frame) -> int:
 
 
 def tokenize_documents(
-    documents: Sequence[Document], tokenizer: Tokenizer, encoder: CorpusEncoder, language: str, longest: int
+    documents: Sequence[Document],
+    tokenizer: Tokenizer,
+    encoder: CorpusEncoder,
+    language: str,
+    longest: int,
+    characters: LostTextCounter,
 ) -> pa.Table:
     """Return a row for each document that has any token. No sentence is empty, or has more than `longest` tokens."""
     split = [split_sentences(document.text, language) for document in documents]
     if encoder.reads_spaces:
         split = [with_spaces(document.text, sentences) for document, sentences in zip(documents, split, strict=True)]
-    ids, lengths, words = encoder.encode([sentence for sentences in split for sentence in sentences])
+    all_sentences = [sentence for sentences in split for sentence in sentences]
+    ids, lengths, words = encoder.encode(all_sentences)
+    characters.add(all_sentences, ids, lengths)
     num_sentences = np.array([len(sentences) for sentences in split], np.int64)
     first_sentences = offsets_of(num_sentences)  # (documents + 1,)
     bounds = offsets_of(lengths)  # (sentences + 1,) where each starts in ids

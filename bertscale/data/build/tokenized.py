@@ -15,6 +15,7 @@ from bertscale.data.dropped import DroppedExamples
 @dataclass
 class TokenizedCorpus:
     totals: Counter[str] = field(default_factory=Counter)
+    characters: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     examples: DroppedExamples = field(default_factory=DroppedExamples)
     faults: list[str] = field(default_factory=list)
@@ -34,6 +35,7 @@ class TokenizedCorpus:
     def add(self, receipt: dict[str, Any]) -> None:
         """Add a receipt. It may lack what its stage, or the release that wrote it, knows nothing of."""
         self.totals.update(receipt["totals"])
+        self.characters.update(receipt.get("characters", {}))
         self.dropped.update(receipt["dropped"])
         self.examples.update(receipt.get("dropped_examples", {}))
         self.faults += receipt.get("faults", [])

@@ -37,6 +37,7 @@ def finish(job: ShardingJob, receipts: Iterable[str]) -> list[None]:
         "damaged_files": planned["totals"]["damaged_files"],
         "faults": planned["faults"],
         **{name: totals[name] for name in text_counts},
+        "characters": dict(sorted(planned.get("characters", {}).items())),
     }
     files.sort(key=lambda file: file.path)
     train = [file for file in files if file.path.startswith("train/")]

@@ -34,6 +34,7 @@ def _plan(job: ShardingJob, corpus: TokenizedCorpus) -> list[tuple[int, BucketGr
     storage.write_json(job.work_path("spills.json"), corpus.spills)
     summary = {
         "totals": corpus.totals,
+        "characters": corpus.characters,
         "dropped": corpus.dropped,
         "dropped_examples": corpus.examples.by_reason,
         "faults": sorted(corpus.faults)[:5],

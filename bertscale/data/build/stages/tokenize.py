@@ -18,6 +18,7 @@ from bertscale.data.build.spills import SpillWriter
 from bertscale.data.build.thread_tokenizer import tokenizer_and_encoder
 from bertscale.data.build.versions import check_worker_versions
 from bertscale.readers.corpus import Tally, read_documents
+from bertscale.text.lost_text import LostTextCounter
 
 _BATCH_CHARS = 2_000_000  # of text tokenized at once
 
@@ -47,6 +48,7 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     longest = longest_sentence(config.max_length, config.pair_task, tokenizer.frame)
     tally = Tally()
     totals = Counter[str]()
+    characters = LostTextCounter(encoder, tokenizer.unk_id)
     lowest_keys = np.zeros(0, np.uint64)
     file_keys = LowestKeys()
     cleaner = Cleaner(config, load_task_ngrams(job), tally.dropped)
@@ -56,7 +58,7 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     batches = in_batches(read_documents(task.pieces, config, tally, cleaner.needs_fields), _BATCH_CHARS)
     for documents in filter(None, map(cleaner.clean, batches)):
         file_keys.add(documents)
-        table = tokenize_documents(documents, tokenizer, encoder, config.language, longest)
+        table = tokenize_documents(documents, tokenizer, encoder, config.language, longest, characters)
         tally.dropped["empty"] += len(documents) - len(table)
         totals.update(count_tokens(table))
         if config.pair_task == "sop":
@@ -73,6 +75,7 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     totals.update(read=tally.read, damaged_files=tally.damaged_files)
     receipt = {
         "totals": totals,
+        "characters": characters.counts,
         "dropped": tally.dropped,
         "dropped_examples": cleaner.examples.by_reason,
         "faults": tally.faults,
