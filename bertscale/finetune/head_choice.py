@@ -1,6 +1,7 @@
 """Deciding whether a model's own head fits a task's labels, or a new one is needed."""
 
 import logging
+import unicodedata
 
 from bertscale.errors import UserError
 from bertscale.finetune.glue import GLUE
@@ -44,7 +45,11 @@ def _respelled(head: Head, wanted: tuple[str, ...], task: TaskSettings) -> tuple
     if is_unnamed and len(wanted) == len(head.labels) and (task.name in GLUE or wanted == numbers):
         logger.warning(f"The model's labels have no names, so they are taken to be, in order: {', '.join(wanted)}.")
         return wanted
-    spellings = {label.casefold(): label for label in wanted}
-    respelled = tuple(spellings.get(label.casefold(), label) for label in head.labels)
+    spellings = {_folded(label): label for label in wanted}
+    respelled = tuple(spellings.get(_folded(label), label) for label in head.labels)
     are_distinct = len(set(respelled)) == len(respelled)
     return respelled if are_distinct and set(wanted) <= set(respelled) else None
+
+
+def _folded(label: str) -> str:
+    return unicodedata.normalize("NFC", label).casefold()

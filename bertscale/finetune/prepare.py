@@ -12,6 +12,7 @@ from bertscale.errors import UserError
 from bertscale.finetune.glue import GLUE, check_ids
 from bertscale.finetune.head_choice import choose_head
 from bertscale.finetune.kind import Encoded, warn_of_shortfalls
+from bertscale.finetune.label_forms import LabelForms
 from bertscale.finetune.reading import read_items
 from bertscale.finetune.sequences import has_pair
 from bertscale.finetune.settings import TaskSettings, task_settings
@@ -70,9 +71,11 @@ def prepare(config: FinetuneConfig) -> Prepared:
         )
     task = task_settings(config.task, config, init.config.max_length, config.label_field)
 
+    label_forms = LabelForms()
+
     def read(inputs: list[InputFile], labelled: bool) -> list[Any]:
         nonlocal task
-        items = list(read_items(kind, inputs, task, config.format, config.encoding, labelled))
+        items = list(map(label_forms.unify, read_items(kind, inputs, task, config.format, config.encoding, labelled)))
         if items:  # what is read later must be of the same form
             task = dataclasses.replace(task, has_pairs=has_pair(items[0]))
         return items
