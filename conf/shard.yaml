@@ -6,7 +6,7 @@ defaults:
 input: ???  # a file, folder, glob or [list,of,them]; local, s3:// or gs://
 output: ???  # a new folder, or that of an unfinished job to finish
 tokenizer: ???  # a Hub id (NAME or NAME@REVISION); or a folder, a vocab.txt or a tokenizer.json, here or in a bucket
-max_length: 128  # tokens in an example, with [CLS] and both [SEP]
+max_length: 128  # tokens in an example, with special ones such as [CLS] and [SEP]
 pair_task: nsp  # next sentence prediction; sop: sentence order prediction; none: one segment
 dupe_factor: 10  # passes over the text, each with other pairs and masks
 holdout: 0.01  # the share of documents kept for validation; at least two, unless 0

@@ -1,5 +1,6 @@
 """Sentences to token ids, several times as fast as encoding each sentence, and with the same ids."""
 
+import json
 import string
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
@@ -31,6 +32,8 @@ class CorpusEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         backend.encode_special_tokens = True
+        if isinstance(backend.model, tokenizers.models.Unigram):
+            _hide_special_pieces(backend)
         self.backend = backend
         added = [token.content for token in backend.get_added_tokens_decoder().values() if not token.special]
         self._words = None
@@ -89,6 +92,14 @@ class CorpusEncoder:
 def _is_bert_with_first_steps(backend: tokenizers.Tokenizer) -> bool:
     has_berts_words = isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
     return has_berts_words and is_berts_after_first_steps(backend.normalizer)
+
+
+def _hide_special_pieces(backend: tokenizers.Tokenizer) -> None:
+    """A Unigram model has "<s>" among its pieces, and would find it in text. Under another name it keeps its id."""
+    model = json.loads(backend.to_str())["model"]
+    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    pieces = [(f"\0 {piece}" if piece in special else piece, score) for piece, score in model["vocab"]]
+    backend.model = tokenizers.models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
 
 
 def _split(texts: Sequence[str]) -> pa.ListArray:

@@ -8,7 +8,7 @@ import transformers
 
 WORDS = ["we", "saw", "it", "in", "one", "day", "of", "rain", "good", "bad", "so", "where"]
 WORDS += ["Anna", "Bo", "Oslo", "New", "York"]
-_CHARACTERS = string.ascii_letters + string.digits + ".,?(é東京"
+_CHARACTERS = string.ascii_letters + string.digits + ".,?(</>é東京"
 
 
 def roberta(**settings):

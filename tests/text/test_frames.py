@@ -65,6 +65,17 @@ def test_published_tokenizers_give_the_stock_ids_before_and_after_saving(source,
     assert saved is stock
 
 
+@pytest.mark.parametrize("design", ["roberta", "xlm-roberta", "camembert"])
+def test_special_tokens_in_a_corpus_stay_text(design, tmp_path):
+    stock = stock_tokenizers.DESIGNS[design]()
+    stock.add_tokens(["zigzag"])
+    stock.save_pretrained(tmp_path)
+    text = "we <s>saw</s> <pad> <mask> <unk>zigzag"
+    ids = CorpusEncoder(load_tokenizer(str(tmp_path))).encode([text])[0].tolist()
+    assert not set(ids) & set(stock.all_special_ids)
+    assert stock.decode(ids) == text and ids[-1] == len(stock) - 1
+
+
 def change_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
