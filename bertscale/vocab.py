@@ -16,6 +16,7 @@ from bertscale.readers.sampling import CorpusSample, mix, sample_corpus
 from bertscale.readers.word_list import read_word_list
 from bertscale.storage.local_copies import publishing, require_empty_if_remote
 from bertscale.text import lost_text
+from bertscale.text.added_words import choose_words
 from bertscale.text.byte_level import train_byte_level
 from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
@@ -73,6 +74,8 @@ def _append_words(source: str, words: list[str], output: str) -> tuple[Tokenizer
     base = load_tokenizer(source)
     tokenizer = base.with_words(words)
     lines = [f"Added {tokenizer.size - base.size:,} tokens to the {base.size:,} of {source}: {output}"]
+    for reason, skipped in choose_words(base.backend, words, base.unk_id).skipped.items():
+        lines.append(f"Skipped {len(skipped):,} of the {len(words):,} words, as {reason}: {', '.join(skipped)}")
     return tokenizer, "\n".join(lines)
 
 

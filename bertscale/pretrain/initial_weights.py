@@ -11,6 +11,7 @@ from bertscale.model.folder import ModelFolder, load_weights
 from bertscale.model.initialization import initialize
 from bertscale.model.names import TRAINING_ONLY, WORD_EMBEDDINGS, has_stock_weight, stored_name
 from bertscale.model.pretraining import PretrainingModel
+from bertscale.text.added_words import old_pieces
 from bertscale.text.tokenizer import Tokenizer
 
 FREQUENCY_EXAMPLES = 8192
@@ -68,6 +69,7 @@ def load_pretrained(model: PretrainingModel, init: ModelFolder, known: Tokenizer
 def _with_added_tokens(rows: torch.Tensor, known: Tokenizer, tokenizer: Tokenizer) -> torch.Tensor:
     """Give each token that `tokenizer` adds a row: the mean of the pieces that `known` cuts the token into."""
     rows = rows.float()
-    pieces = [known.pieces(word) or [known.unk_id] for word in tokenizer.tokens[known.size :]]
+    new_tokens = tokenizer.tokens[known.size :]
+    pieces = [old_pieces(known.backend, tokenizer.backend, token) or [known.unk_id] for token in new_tokens]
     added = torch.stack([rows[ids].mean(0) for ids in pieces])
     return torch.cat([rows[: known.size], added, rows[tokenizer.size :]])

@@ -55,9 +55,9 @@ def test_under_bpe_a_word_that_running_text_has_as_one_token_keeps_it():
     base, text = load_tokenizer(MODERNBERT), "Remdesivir for a carcinoma, or Remdesivir"
     wider = base.with_words(["carcinoma", "Remdesivir"])
     ids = wider.backend.encode(text, add_special_tokens=False).ids
-    assert wider.tokens[base.size :] == ["Remdesivir"]
+    assert wider.tokens[base.size :] == ["ĠRemdesivir", "Remdesivir"]
     assert ids[3] == AutoTokenizer.from_pretrained(MODERNBERT).convert_tokens_to_ids("Ġcarcinoma")
-    assert ids[0] == ids[-1] == base.size and wider.decode(ids) == text
+    assert (ids[0], ids[-1]) == (base.size + 1, base.size) and wider.decode(ids) == text
 
 
 @pytest.mark.parametrize("source", [BERT_BASE, MODERNBERT])
