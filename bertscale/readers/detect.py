@@ -110,7 +110,7 @@ def _detect(sample: Sample, config: ReadConfig) -> Source:
         return replace(source, column=json_text_field(sample, config))
     if source.format == "wet":
         next(wet_pages(source, config.max_record_bytes), None)  # a WARC file is refused at its first page
-        return replace(source, column="text")
+        return source
     if source.format in ("wikiextractor", "mediawiki"):
         return source
     if not sample.text.strip():

@@ -23,14 +23,16 @@ def numbered_table(sample: Sample, numbers: Sequence[int]) -> Header | None:
     The first row is data, unless it calls a column `id` or `label`, or gives a wanted one a usual name for text.
     """
     is_table = is_declared_table(sample.source)
-    delimiter = max(_delimiters(sample.source), key=lambda tried: _share_of_whole_rows(_first_rows(sample, tried)))
+    delimiters = _delimiters(sample.source, has_several_columns=max(numbers) > 1)
+    delimiter = max(delimiters, key=lambda tried: _share_of_whole_rows(_first_rows(sample, tried)))
     rows = _first_rows(sample, delimiter)
     if not rows or not (is_table or _share_of_whole_rows(rows) >= MIN_SHARE_OF_WHOLE_ROWS):
         return None
     first_row = rows[0]
     if len(first_row) < max(numbers):
         raise UserError(
-            f"{sample.source.file.location} has no column {max(numbers)}: its first row has {len(first_row)} cell(s)."
+            f"{sample.source.file.location} has no column {max(numbers)}: its first row has {len(first_row)} cell(s). "
+            "No title may stand above a table whose columns are named by number."
         )
 
     source = replace(sample.source, delimiter=delimiter)
@@ -63,11 +65,11 @@ def refuse_columns_as_prose(sample: Sample) -> None:
             )
 
 
-def _delimiters(source: Source) -> str:
+def _delimiters(source: Source, has_several_columns: bool) -> str:
     """List the delimiters that the table may have, the likeliest first."""
     suffixes = all_suffixes(source.file)
-    if source.format == "tsv" or "tsv" in suffixes:
-        return "\t"
+    if not has_several_columns and (source.format == "tsv" or "tsv" in suffixes):
+        return "\t"  # it may be one column of text, commas and all
     return DELIMITERS if source.format == "csv" or "csv" in suffixes else "\t" + DELIMITERS
 
 

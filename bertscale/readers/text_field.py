@@ -65,10 +65,12 @@ def _choose(location: str, names: Sequence[str], kinds: Mapping[str, type], text
     if number and number <= len(names) and text_field not in names:
         text_field = names[number - 1]
     outermost = set(names)
-    parents = {path.rpartition(".")[0] for path in kinds if path not in outermost}  # one may be null in another record
+    # A schema can rule out text in an inner field, and a few records of JSON cannot.
+    inner = {path for path, kind in kinds.items() if path not in outermost and kind is not object}
+    parents = {path.rpartition(".")[0] for path in inner}  # one may be null in another record
     paths = [path for path in kinds if path not in parents or kinds[path] is str]
     paths += Counter(names) - Counter(outermost)  # a name that two columns have is asked about
-    may_hold_text = [path for path in paths if path not in outermost or kinds.get(path) in (str, list, dict)]
+    may_hold_text = [path for path in paths if kinds.get(path) in (str, list, dict) or path in inner]
     # A list or an inner field is never taken just for being the only one: it may as well hold tokens or tags.
     is_plain = all(kinds.get(path) is str and path in outermost for path in may_hold_text)
     return choose_text_column(location, paths, may_hold_text if is_plain else [], text_field)

@@ -83,7 +83,7 @@ def _read_content(stream: IO[bytes], length: int, limit: int, number: int) -> by
         if length <= limit:
             blocks.append(block)
     if stream.readline(2) not in _LINE_ENDS or stream.readline(2) not in _LINE_ENDS:
-        raise _damage(number, "does not end where its Content-Length says")
+        raise _damage(number, "does not end where its Content-Length says, as also happens if line ends are changed")
     return b"".join(blocks)
 
 

@@ -51,7 +51,7 @@ def test_any_delimiter_and_any_column_give_every_row(read, seed, tmp_path):
     for text in texts:
         cells = [rng.randint(1, 3), rng.randint(1, 3)]  # so a cell may equal the column's number
         csv.writer(sink, delimiter=delimiter).writerow([*cells[:position], text, *cells[position:]])
-    path = write(tmp_path / rng.choice(["a.csv", "a.txt"]), sink.getvalue())
+    path = write(tmp_path / rng.choice(["a.csv", "a.txt", "a.tsv" if position else "a"]), sink.getvalue())
     with pytest.raises(UserError, match="text_field="):
         read(path)
     assert read(path, text_field=str(position + 1)) == texts

@@ -68,6 +68,11 @@ def test_a_list_is_paragraphs(saved, cell, text_field):
     assert documents_of(path, text_field, with_fields=True)[0].fields["id"] == "b"
 
 
+def test_the_only_column_that_a_schema_gives_strings_is_the_text(tmp_path):
+    WRITERS["parquet"]([{"abstract": "One.", "counts": {"words": 1}, "ids": [1]}], tmp_path / "a")
+    assert as_corpus(tmp_path / "a") == ["One."]
+
+
 def test_a_list_of_tokens_or_numbers_is_not_taken_for_paragraphs(saved):
     with pytest.raises(UserError, match=r"text_field=.*'tokens'"):
         as_corpus(saved([{"id": 1, "tokens": ["One", "."]}] * 2))
