@@ -33,12 +33,12 @@ class ChunkedLoss(nn.Module):
         self.weight = weight
         self.bias = bias
         self.summarize = Summarize()
-        self.scaled_softmax = ScaledSoftmax()
+        self.scaled_exp = ScaledExp()
 
     def forward(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return each target's loss in fp32, and its likeliest token."""
         # Calling a module in the backward pass would run stage 3's hooks for a forward pass.
-        kernels = _Kernels(self.summarize.forward, self.scaled_softmax.forward)
+        kernels = _Kernels(self.summarize.forward, self.scaled_exp.forward)
         return _ChunkedLoss.apply(x, self.weight, self.bias, labels, kernels)
 
 
@@ -46,22 +46,22 @@ class Summarize(nn.Module):
     is_compilable = True
 
     def forward(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each row's largest logit in fp32, that logit's column, and the row's log-sum-exp."""
+        """Return each row's largest logit in fp32, that logit's column, and the sum of exp(logit - largest)."""
         _fix_width(logits)
         best, best_column = logits.max(-1)
         best = best.float()
         total = (logits - best[:, None]).exp_().sum(-1)
-        return best, best_column, best + total.log()
+        return best, best_column, total
 
 
-class ScaledSoftmax(nn.Module):
+class ScaledExp(nn.Module):
     is_compilable = True
 
-    def forward(self, logits: Tensor, log_sum_exp: Tensor, scale: Tensor) -> Tensor:
-        """Return a chunk's probabilities times each row's `scale`, in the precision of the logits."""
+    def forward(self, logits: Tensor, best: Tensor, scale: Tensor) -> Tensor:
+        """Return exp(logit - best) times each row's `scale`, in the precision of the logits."""
         _fix_width(logits)
-        probabilities = (logits - log_sum_exp[:, None]).exp_()  # fp32
-        return probabilities.mul_(scale[:, None]).to(logits.dtype)
+        exponentials = (logits - best[:, None]).exp_()  # fp32
+        return exponentials.mul_(scale[:, None]).to(logits.dtype)
 
 
 def _fix_width(logits: Tensor) -> None:
@@ -71,7 +71,7 @@ def _fix_width(logits: Tensor) -> None:
 
 class _Kernels(NamedTuple):
     summarize: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
-    scaled_softmax: Callable[[Tensor, Tensor, Tensor], Tensor]
+    scaled_exp: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class _Chunk(NamedTuple):
@@ -102,16 +102,15 @@ class _ChunkedLoss(torch.autograd.Function):
             logits = F.linear(x, weight[chunk.tokens], bias[chunk.tokens])  # [targets, chunk size]
             label_logits = logits.gather(1, chunk.label_columns).where(chunk.has_label, 0)[:, 0]
             summaries.append((*kernels.summarize(logits), label_logits))
-        best, best_column, log_sum_exp, label_logits = map(
-            torch.stack, zip(*summaries, strict=True)
-        )  # [chunks, targets]
+        bests, best_columns, totals, label_logits = map(torch.stack, zip(*summaries, strict=True))  # [chunks, targets]
 
-        log_sum_exp = log_sum_exp.logsumexp(0)  # [targets]
-        losses = log_sum_exp - label_logits.sum(0)
-        best_chunk = best.argmax(0)
-        predicted = best_chunk * CHUNK_SIZE + best_column.gather(0, best_chunk[None])[0]
+        # The largest logit is kept apart from the sum's logarithm: XLM-R's reach 80, which would cost two digits.
+        best, best_chunk = bests.max(0)  # [targets]
+        total = (totals * (bests - best).exp()).sum(0)
+        losses = best - label_logits.sum(0) + total.log()
+        predicted = best_chunk * CHUNK_SIZE + best_columns.gather(0, best_chunk[None])[0]
 
-        ctx.save_for_backward(x, weight, bias, log_sum_exp, losses)
+        ctx.save_for_backward(x, weight, bias, best, total, losses)
         ctx.chunks = chunks
         ctx.kernels = kernels
         ctx.dtype = logits.dtype  # autocast may have chosen it, and is off in the backward pass
@@ -120,18 +119,18 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        x, weight, bias, log_sum_exp, losses = ctx.saved_tensors
+        x, weight, bias, best, total, losses = ctx.saved_tensors
         d_x = torch.zeros_like(x, dtype=torch.float32)
         d_weight = torch.empty_like(weight)
         d_bias = torch.empty_like(bias)
         x = x.to(ctx.dtype)
-        d_losses = d_losses.contiguous()
+        scale = d_losses / total
         # A label's probability minus one is taken in fp32, because 16 bits would round it to zero near certainty.
         d_label_logits = (d_losses * (-losses).expm1()).to(ctx.dtype)[:, None]  # [targets, 1]
         for tokens, label_columns, has_label in ctx.chunks:
             rows = weight[tokens].to(ctx.dtype)  # [chunk size, hidden]
             logits = F.linear(x, rows, bias[tokens].to(ctx.dtype))  # [targets, chunk size]
-            d_logits = ctx.kernels.scaled_softmax(logits, log_sum_exp, d_losses)
+            d_logits = ctx.kernels.scaled_exp(logits, best, scale)
             d_logits.scatter_(1, label_columns, d_label_logits.where(has_label, d_logits.gather(1, label_columns)))
             d_x += d_logits @ rows
             d_weight[tokens] = d_logits.T @ x

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 from bertscale import api
@@ -40,17 +41,18 @@ def assert_same(source, examples, unused=()):
     ours, theirs = load_masked_model(open_model(str(source)), next_sentence=True), oracle.load(source, unused)
     batch, inputs = collate(examples, ours.next_sentence), oracle.padded(examples, theirs)
     expected = theirs(**inputs)
-    expected.loss.backward()
     mlm = (expected.prediction_logits if ours.next_sentence else expected.logits)[inputs["labels"] >= 0]
     wanted = {"mlm": mlm} | ({"nsp": expected.seq_relationship_logits} if ours.next_sentence else {})
+
+    # In fp32, torch's cross-entropy over XLM-R's vocabulary puts an error of 3e-4 into the gradient.
+    wanted_losses = {name: F.cross_entropy(wanted[name].double(), labels) for name, labels in batch.labels().items()}
+    sum(wanted_losses.values()).backward()
 
     with torch.no_grad():
         torch.testing.assert_close(ours.logits(batch), wanted, atol=1e-4, rtol=1e-4)
     losses = {name: score.loss / batch.num_targets()[name] for name, score in ours(batch).items()}
-    for name, labels in batch.labels().items():
-        torch.testing.assert_close(
-            losses[name], torch.nn.functional.cross_entropy(wanted[name], labels), atol=1e-4, rtol=0
-        )
+    torch.testing.assert_close(losses, wanted_losses, atol=1e-4, rtol=0, check_dtype=False)
+    torch.testing.assert_close(sum(losses.values()), expected.loss, atol=1e-4, rtol=0)
     sum(losses.values()).backward()
     gradients = {name: parameter.grad for name, parameter in stored_parameters(ours).items()}
     assert {theirs.get_parameter(name) for name in gradients} == set(theirs.parameters())
