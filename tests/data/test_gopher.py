@@ -9,7 +9,7 @@ import pytest
 from bertscale.config.compose import compose
 from bertscale.config.corpus import ShardConfig
 from bertscale.data.build.cleaning.cleaner import Cleaner
-from bertscale.data.build.cleaning.repetition import _stable_argsort, measure_repetition
+from bertscale.data.build.cleaning.repetition import _stable_sort, measure_repetition
 from bertscale.data.build.cleaning.words import Words
 from bertscale.readers.corpus import make_document
 
@@ -153,7 +153,7 @@ def test_repetition_in_a_batch_is_that_of_each_text_counted_plainly(seed):
 
 def test_hashes_that_differ_only_in_their_low_bits_are_sorted_too():
     hashes = np.random.default_rng(0).integers(0, 50, 1000).astype(np.uint64)
-    assert _stable_argsort(hashes).tolist() == sorted(range(1000), key=hashes.__getitem__)
+    assert _stable_sort(hashes)[0].tolist() == sorted(range(1000), key=hashes.__getitem__)
 
 
 @pytest.mark.parametrize("text", ["a", ".", "\x00", "\u200b", "字", "\U0010ffff", "a.", "'", "-1"])

@@ -10,6 +10,7 @@ from bertscale.data.build.cleaning.words import Words
 
 _ENGLISH_ONLY = {"min_word_length", "max_word_length", "min_stop_words"}
 _STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
+_ENGLISH_STOP_WORD_SHARE = 0.08  # of a text's words; English prose has about twice that
 _BULLETS = tuple("-*•‣◦▪●·")
 _ELLIPSES = ("...", "…")
 
@@ -17,21 +18,27 @@ _ELLIPSES = ("...", "…")
 def find_low_quality(words: Words, limits: Limits) -> Drops:
     """The rules were made for English, so a text in another language is held only to those that suit any.
 
-    The detector is slow beside the rules. It is asked only where its answer matters.
+    The detector is slow beside the rules. It is asked only where its answer matters and is in doubt.
     """
-    measures = measure_quality(words)
+    stop_words = _count_stop_words(words)
+    measures = _measure(words, np.count_nonzero(stop_words, axis=0))
+    is_plainly_english = stop_words.sum(axis=0) > _ENGLISH_STOP_WORD_SHARE * measures["min_words"]
     as_english = broken_rules("quality", measures, limits)
     as_other = broken_rules("quality", _for_any_language(words, measures), limits)
     drops = {}
     for index, drop in as_english.items():
-        if drop == as_other.get(index) or detect_language(words.texts[index]) in {"en", *NO_LANGUAGE}:
+        if drop == as_other.get(index) or is_plainly_english[index] or not _is_other_language(words.texts[index]):
             drops[index] = drop
         elif index in as_other:
             drops[index] = as_other[index]
     return drops
 
 
-def measure_quality(words: Words) -> dict[str, np.ndarray]:
+def _is_other_language(text: str) -> bool:
+    return detect_language(text) not in {"en", *NO_LANGUAGE}
+
+
+def _measure(words: Words, distinct_stop_words: np.ndarray) -> dict[str, np.ndarray]:
     """Return a value for each text, under the name of each setting in `quality.` that limits it."""
     num_tokens = np.maximum(np.diff(words.offsets), 1)
     num_words = words.sum_by_text(words.is_word)
@@ -47,7 +54,7 @@ def measure_quality(words: Words) -> dict[str, np.ndarray]:
         "max_bullet_lines": bullet_lines,
         "max_ellipsis_lines": ellipsis_lines,
         "min_alphabetic": words.sum_by_text(words.has_letter) / num_tokens,
-        "min_stop_words": _count_stop_words(words),
+        "min_stop_words": distinct_stop_words,
     }
 
 
@@ -66,11 +73,9 @@ def _shares_of_lines(lines: list[str]) -> tuple[float, float]:
 
 
 def _count_stop_words(words: Words) -> np.ndarray:
-    """Count how many different ones each text has."""
-    is_present = np.zeros((len(_STOP_WORDS), len(words.texts)), bool)
-    for row, stop_word in enumerate(_stop_word_hashes()):
-        is_present[row, words.owners[np.flatnonzero(words.hashes == stop_word)]] = True
-    return is_present.sum(axis=0)
+    """Return how often each occurs in each text, as (stop words, texts)."""
+    occurrences = [np.flatnonzero(words.hashes == stop_word) for stop_word in _stop_word_hashes()]
+    return np.diff([np.searchsorted(tokens, words.offsets) for tokens in occurrences])
 
 
 @functools.cache

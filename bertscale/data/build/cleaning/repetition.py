@@ -78,21 +78,27 @@ def _find_repeats(words: Words) -> Iterator[_Repeats]:
 
 def _group_equal(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of the hashes that occur more than once, equal ones together, and where each group starts."""
-    order = _stable_argsort(hashes)
-    in_order = hashes[order]
+    order, in_order = _stable_sort(hashes)
     starts_group = np.ones(len(order) + 1, bool)
     starts_group[1:-1] = in_order[1:] != in_order[:-1]
     shared = np.flatnonzero(~(starts_group[:-1] & starts_group[1:]))
     return order[shared], np.flatnonzero(starts_group[shared])
 
 
-def _stable_argsort(hashes: np.ndarray) -> np.ndarray:
-    """NumPy sorts values several times faster than indices, so each index travels in the low bits of its hash."""
+def _stable_sort(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the order of the hashes, and the hashes in that order.
+
+    NumPy sorts values several times faster than indices, so each index travels in the low bits of its hash.
+    """
     low_bits = np.uint64((1 << len(hashes).bit_length()) - 1)
     packed = (hashes & ~low_bits) | np.arange(len(hashes), dtype=np.uint64)
     packed.sort()
     order = (packed & low_bits).view(np.int64)
-    return order[np.argsort(hashes[order], kind="stable")]  # for hashes that differ only there; it is one quick pass
+    in_order = hashes[order]
+    if np.any(in_order[1:] < in_order[:-1]):  # by rare chance, two hashes differ only in those bits
+        order = np.argsort(hashes, kind="stable")
+        in_order = hashes[order]
+    return order, in_order
 
 
 def _chars_in_most_frequent(words: Words, repeats: _Repeats) -> np.ndarray:
