@@ -438,22 +438,23 @@ def test_a_mirror_needs_no_right_to_delete_to_pass_its_probe_and_stays_usable(s3
 
 def train_with_a_slow_export(seconds, *words):
     copy_model = store.copy_model
-    put_folder = MirrorFolder.put_folder
+    check_claim = MirrorFolder.check_claim
     clock = time.monotonic
     skipped = []
+    delays = iter([1])  # of the first request after the export
 
     def slow_export(*arguments):
         skipped.append(seconds)
         copy_model(*arguments)
 
-    def slow_upload(*arguments):
-        time.sleep(0.5 if skipped else 0)
-        put_folder(*arguments)
+    def slow_answer(folder):
+        time.sleep(next(delays, 0) if skipped else 0)
+        check_claim(folder)
 
     with (
         mock.patch.object(time, "monotonic", lambda: clock() + sum(skipped)),
         mock.patch.object(store, "copy_model", slow_export),
-        mock.patch.object(MirrorFolder, "put_folder", slow_upload),
+        mock.patch.object(MirrorFolder, "check_claim", slow_answer),
     ):
         api.train(*words)
 
