@@ -31,7 +31,7 @@ class Hashes(NamedTuple):
 
 def word_hashes(texts: Sequence[str]) -> Hashes:
     """Hash every word of every text."""
-    normalized = pc.utf8_normalize(pa.array(texts, pa.large_string()), "NFKD")
+    normalized = _decompose(texts)
     text_starts = offsets_of(pc.utf8_length(normalized).to_numpy() + 1)
     joined = " ".join(["", *normalized.to_pylist()])  # each text has a separator before it
     code_points = np.frombuffer(joined.encode("utf-32-le"), np.uint32)
@@ -89,6 +89,13 @@ def hash_spans(letters: np.ndarray, starts: np.ndarray) -> np.ndarray:
         terms = letters[block[0] : block[-1]] * powers[:length]
         sums[first : first + _BLOCK_WORDS] = np.add.reduceat(terms, local_starts) * inverse_powers[local_starts]
     return mix(sums)
+
+
+def _decompose(texts: Sequence[str]) -> pa.Array:
+    """Normalize to NFKD between full stops. Arrow skips a string that is all ASCII, as most such pieces are."""
+    pieces = pc.split_pattern(pa.array(texts, pa.large_string()), ".")
+    normalized = pa.ListArray.from_arrays(pieces.offsets, pc.utf8_normalize(pieces.values, "NFKD"))
+    return pc.binary_join(normalized, pa.scalar(".", pa.large_string()))
 
 
 @functools.lru_cache(maxsize=4)
