@@ -201,7 +201,7 @@ def _find_table(
         return [name for column in columns.values() for name in column.matches(names)]
 
     header = find_header(sample, wanted_among)
-    has_wanted_names = header and header.wanted(wanted_among)
+    has_wanted_names = bool(header and header.wanted(wanted_among))
     numbers = [column.number for column in columns.values() if column.number]
     if numbers and not has_wanted_names:
         header = numbered_table(sample, numbers)

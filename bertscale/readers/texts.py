@@ -66,8 +66,8 @@ def row_lines(source: Source, limit: int) -> Iterator[tuple[int, str | BadRecord
 
 def _documents_of_rows(source: Source, layout: str, limit: int) -> Records:
     """Join rows as the lines of plain text are joined. A bad row ends its document."""
-    run: Records
-    for is_bad, run in groupby(row_lines(source, limit), key=lambda line: isinstance(line[1], BadRecord)):
+    lines: Records = row_lines(source, limit)
+    for is_bad, run in groupby(lines, key=lambda line: isinstance(line[1], BadRecord)):
         if is_bad:
             yield from run
         else:

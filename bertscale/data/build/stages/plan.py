@@ -60,14 +60,14 @@ def _check_pairs(config: ShardConfig, documents: int, pairable_share: float) -> 
     if config.pair_task != "none" and pairable_share < 0.2:
         raise UserError(
             f"{1 - pairable_share:.0%} of the text is in documents of one sentence, which have no true next sentence. "
-            "Set pair_task=none, or keep a document's sentences together: in one record, or for plain text with "
-            "layout=file, layout=book or layout=sentences."
+            "Set pair_task=none, or keep a document's sentences together: in one record, or by joining lines or rows "
+            "with layout=sentences, layout=file, layout=book or layout=stream."
         )
     if config.pair_task == "nsp" and documents < 2:
         raise UserError(
             "The corpus has only one document, and next-sentence prediction needs another to draw a random B from. "
-            "Set pair_task=sop or pair_task=none, add documents or, for plain text, set layout= to how the file parts "
-            "them (lines, sentences or book)."
+            "Set pair_task=sop or pair_task=none, add documents, or set layout= to how the file parts "
+            "them (lines, sentences, book or stream)."
         )
     if config.pair_task == "nsp" and config.holdout and documents < 4:
         raise UserError(
