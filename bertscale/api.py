@@ -121,7 +121,7 @@ def check(*overrides: str, **settings: Any) -> CheckReport:
     bertscale check model=base train.batch_size=256
     """
     from bertscale import preflight
-    from bertscale.config.compose import compose
+    from bertscale.config.compose import chosen_keys, compose
     from bertscale.config.plan import CheckConfig
 
     config = compose(CheckConfig, "check", overrides, settings)
@@ -130,7 +130,7 @@ def check(*overrides: str, **settings: Any) -> CheckReport:
     from bertscale.pretrain.check.command import check as run_check
 
     with _borrowing_torch():
-        return run_check(config)
+        return run_check(config, chosen_keys(CheckConfig, "check", overrides, settings))
 
 
 @as_guest()
@@ -140,7 +140,7 @@ def plan(*overrides: str, **settings: Any) -> Plan | dict[str, Any]:
     bertscale plan model=large max_length=128 gpu=h100 num_gpus=8
     """
     from bertscale import preflight
-    from bertscale.config.compose import as_typed, compose
+    from bertscale.config.compose import as_typed, chosen_keys, compose
     from bertscale.config.plan import PlanConfig
 
     config = compose(PlanConfig, "plan", overrides, settings)
@@ -149,7 +149,7 @@ def plan(*overrides: str, **settings: Any) -> Plan | dict[str, Any]:
     from bertscale.pretrain.plan import plan as run_plan
 
     with _borrowing_torch():
-        return run_plan(config, given=as_typed(overrides, settings))
+        return run_plan(config, as_typed(overrides, settings), chosen_keys(PlanConfig, "plan", overrides, settings))
 
 
 @as_guest()
@@ -159,7 +159,7 @@ def train(*overrides: str, **settings: Any) -> Outcome:
     bertscale train data=shards output=run model=mini train.steps=10000
     """
     from bertscale import preflight
-    from bertscale.config.compose import compose
+    from bertscale.config.compose import chosen_keys, compose
     from bertscale.config.train import TrainConfig
 
     config = compose(TrainConfig, "train", overrides, settings)
@@ -168,7 +168,7 @@ def train(*overrides: str, **settings: Any) -> Outcome:
     from bertscale.pretrain.run import pretrain
 
     with _borrowing_torch():
-        return pretrain(config)
+        return pretrain(config, chosen_keys(TrainConfig, "train", overrides, settings))
 
 
 @as_guest()

@@ -73,6 +73,11 @@ def require_empty(folder: Path) -> None:
         raise UserError(f"output={folder} already holds other files ({others[0]}). Name a new or empty folder.")
 
 
+def names_below(folder: Path) -> list[str]:
+    """List the files in a folder and its subfolders by their relative paths, sorted."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -21,6 +21,11 @@ def could_be_hub_id(source: str) -> bool:
     return _HUB_ID.fullmatch(source) is not None
 
 
+def is_plain_name(name: object) -> bool:
+    """Say whether a name that one of a model's files gives stays inside the model's folder."""
+    return isinstance(name, str) and re.fullmatch(r"[^./\\\0][^/\\\0]*", name) is not None
+
+
 def find_file(source: str, name: str) -> Path | None:
     """Return the local path of the file `name` of `source`, downloaded if need be, or None if it has no such file."""
     if storage.is_remote(source):
@@ -68,7 +73,7 @@ def _find_on_hub(source: str, name: str) -> Path | None:
     path = _download(repository, revision or "main", name)
     if path is None:
         return None
-    commit = path.parent.name  # the cache keeps a file at snapshots/COMMIT/NAME
+    commit = path.parents[name.count("/")].name  # the cache keeps a file at snapshots/COMMIT/NAME
     if commits.setdefault(source, commit) == commit:
         return path
     return _download(repository, commits[source], name)

@@ -18,7 +18,7 @@ label_field: null  # the column that holds the label; found by its name, unless 
 max_length: 128  # in tokens; 384 for squad and squad2
 seeds: []  # such as [0,1,2]: a run for each, in OUTPUT/seed-N, and their mean and standard deviation
 model:
-  dropout: 0.1
+  dropout: 0.1  # in the encoder and the head; null keeps the rates of init=
 train:
   epochs: 3  # 0 only scores; 2 for squad2
   batch_size: 32  # the global batch size: examples per step, over all ranks; 48 for squad2

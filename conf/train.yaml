@@ -15,7 +15,8 @@ mixture_exponent: null  # sets with no weights count by their tokens of text to 
                         # Multilingual models take 0.3 to 0.7, and 0 gives equal shares
 output: ???  # the run folder; the same command again resumes the run in it
 init: null  # a Hub id (NAME or NAME@REVISION), or a model folder, here or in a bucket, to continue from.
-            # Its architecture and size replace those of model=
+            # It keeps its architecture and size, and its dropout unless you or a recipe set model.dropout
+new_vocabulary: false  # move init= to the vocabulary of the shards. Otherwise they must have been made with its own
 train:
   steps: 1000000
   tokens: null  # in place of steps: as many steps as hold about this many tokens, without padding

@@ -22,6 +22,8 @@ Schema = TypeVar("Schema")
 SWEEP_SECTION = "hydra.sweeper.params."
 # The settings in each of these stand in for one another.
 _ALTERNATIVES = [("train.steps", "train.tokens", "train.hours"), ("data", "mixture")]
+_MODEL_DEFAULTS = "model/_common"
+_DEFAULT_SIZE = "model/base"
 
 
 class MissingSettings(UserError):
@@ -38,8 +40,18 @@ def compose(
     merged = merge(schema, command, arguments, settings or {})
     merged = {key: setting for key, setting in merged.items() if not key.startswith(SWEEP_SECTION)}
     if arguments.cfg:
-        raise ShowSettings(_as_yaml(schema, merged, arguments))
-    return _validate(schema, command, _resolve(schema, merged), _unanswered(merged) if command == "train" else [])
+        raise ShowSettings(_as_yaml(schema, _with_own_dropout(merged), arguments))
+    resolved = _with_own_dropout(_resolve(schema, merged))
+    return _validate(schema, command, resolved, _unanswered(merged) if command == "train" else [])
+
+
+def chosen_keys(schema: type, command: str, overrides: Sequence[str], settings: Mapping[str, Any]) -> set[str]:
+    """Return the keys that the user has set, and those of a size that `model=` or a recipe has picked."""
+    arguments = parse_arguments(overrides)
+    names_size = "model" in [parse_word(word).key for word in arguments.words] or isinstance(settings.get("model"), str)
+    defaults = [_MODEL_DEFAULTS] if names_size else [_MODEL_DEFAULTS, _DEFAULT_SIZE]
+    files = {key: setting.shipped_in for key, setting in merge(schema, command, arguments, settings).items()}
+    return {key for key, file in files.items() if file is None or (file.startswith("model/") and file not in defaults)}
 
 
 def as_typed(overrides: Sequence[str], settings: Mapping[str, Any]) -> list[str]:
@@ -167,6 +179,14 @@ def _resolve(schema: type, merged: Mapping[str, Setting]) -> dict[str, Setting]:
             value = str(value)  # as in `name: ${seed}`
         resolved[key] = dataclasses.replace(setting, value=value if setting.is_missing else values.fit(value, kind))
     return resolved
+
+
+def _with_own_dropout(settings: dict[str, Setting]) -> dict[str, Setting]:
+    """Pretraining's default dropout is for a new model. One from `init=` keeps its own, which null stands for."""
+    dropout = settings.get("model.dropout")
+    if dropout and dropout.shipped_in == _MODEL_DEFAULTS and settings["init"].value:
+        return settings | {dropout.key: Setting(dropout.key, None)}
+    return settings
 
 
 def _unanswered(merged: Mapping[str, Setting]) -> list[str]:

@@ -37,7 +37,7 @@ class FinetuningStepConfig(StepConfig):
 
 @dataclass(frozen=True)
 class DropoutConfig:
-    dropout: BelowOne
+    dropout: BelowOne | None
 
 
 @dataclass(frozen=True)

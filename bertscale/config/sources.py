@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -148,6 +148,8 @@ class Sources(ConfigSource):
                 if key != "defaults":
                     key = f"{default.package}.{key}" if default.package else key
                     settings += from_yaml(self._schema, key, node, shown, is_literal=file.is_saved_run)
+        if file.is_shipped:
+            settings = [replace(setting, shipped_in=name) for setting in settings]
         return _Layer(name, settings, is_preset=file.is_shipped or group in self.groups)
 
     def _explain(self, error: Exception) -> str:

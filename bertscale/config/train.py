@@ -33,13 +33,13 @@ def phase_key(section: str, name: str) -> str:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    architecture: Literal["bert", "modernbert"]
+    architecture: Literal["bert", "modernbert", "roberta", "xlm-roberta", "camembert", "distilbert"]
     num_hidden_layers: Annotated[Count, Le(2**10)]
     hidden_size: Annotated[Count, Le(2**16)]
     num_attention_heads: Count
     intermediate_size: Annotated[Count, Le(2**18)]
     max_position_embeddings: Annotated[Count, Le(2**20)]
-    dropout: BelowOne
+    dropout: BelowOne | None
     local_attention: Count
     frequency_bias: bool
     scaled_init: bool
@@ -121,6 +121,7 @@ class TrainConfig(LoopConfig):
     mixture: dict[str, SetConfig]
     mixture_exponent: Fraction | None
     init: Text | None
+    new_vocabulary: bool
     recipe: str
     model: ModelConfig
     train: PretrainingStepConfig
@@ -130,6 +131,8 @@ class TrainConfig(LoopConfig):
     minimal_pairs: MinimalPairsConfig
 
     def __post_init__(self) -> None:
+        if self.new_vocabulary and not self.init:
+            raise UserError("new_vocabulary=true needs init=, the model that is to move to the shards' vocabulary.")
         if self.train.hours is not None and self.train.tokens is not None:
             raise UserError("Set train.hours or train.tokens, not both.")
         if self.train.hours is not None and self.phases:

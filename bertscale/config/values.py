@@ -38,6 +38,7 @@ class Setting:
     is_literal: bool = True  # otherwise `${...}` in it is an interpolation, and `???` asks for a value
     place: str | None = None  # the line of a user's file that holds it
     may_be_text: bool = False  # if it cannot be interpolated, it is taken as it is
+    shipped_in: str | None = None  # the file of conf/ that holds it, such as "model/base"
 
     @property
     def is_missing(self) -> bool:

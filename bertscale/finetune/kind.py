@@ -43,6 +43,10 @@ class Encoded:
     decode: Callable[[np.ndarray], list[Prediction]]  # from all their logits, in order, to a prediction for each item
     counts: Counter[str]  # of the items that lost something, by the keys of `_SHORTFALLS`
 
+    @property
+    def longest(self) -> int:
+        return max((len(example.input_ids) for example in self.examples), default=0)
+
 
 class TaskKind(Protocol):
     """A module in `tasks/`. Its items are of a subclass of `Item`."""

@@ -24,6 +24,7 @@ from bertscale.finetune.tasks import classification, kind_of_head
 from bertscale.model.fill_mask import MaskFiller
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head, load_task_model, stored_head
+from bertscale.model.trained_length import LengthWatch
 from bertscale.monitor.console import SECONDS_BETWEEN_LINES
 from bertscale.readers.inputs import InputFile, find_inputs
 from bertscale.readers.records import checked
@@ -172,9 +173,11 @@ def _task_predictor(config: PredictConfig, folder: ModelFolder, head: Head, task
         raise UserError(f"init={config.init} gives several labels to a text, and bertscale predicts just one.")
     tokenizer = load_tokenizer(config.init)
     run = inference(folder, head, config.precision, Cluster(0, 1, hardware.local_device()), config.batch_size)
+    lengths = LengthWatch(folder)
 
     def apply(items: list[Item]) -> tuple[list[Prediction], Counter[str]]:
         encoded = kind_of_head(head).encode(items, task, head, tokenizer)
+        lengths.see(encoded.longest)
         logits, _ = run_model(run, encoded.examples)
         return encoded.decode(logits), encoded.counts
 
@@ -183,6 +186,7 @@ def _task_predictor(config: PredictConfig, folder: ModelFolder, head: Head, task
 
 def _mask_predictor(config: PredictConfig, folder: ModelFolder) -> _Predictor:
     filler = MaskFiller.load(folder)
+    lengths = LengthWatch(folder)
     device = hardware.local_device()
     mask_id = filler.tokenizer.mask_id
     filler.model.to(device, hardware.DTYPES[hardware.choose_precision(config.precision, device)])
@@ -199,6 +203,7 @@ def _mask_predictor(config: PredictConfig, folder: ModelFolder) -> _Predictor:
 
     def apply(items: list[Item]) -> tuple[list[Prediction], Counter[str]]:
         ids = [filler.encode(item.text) for item in items]
+        lengths.see(max(map(len, ids)))
         masks = []
         for start in range(0, len(ids), config.batch_size):
             masks += filler.fill(ids[start : start + config.batch_size], config.top_k)

@@ -20,6 +20,7 @@ from bertscale.finetune.splits import Splits, find_splits, fingerprint, hold_out
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head
+from bertscale.model.trained_length import LengthWatch
 from bertscale.readers.inputs import InputFile
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.train.checkpoint.store import list_checkpoints
@@ -91,9 +92,12 @@ def prepare(config: FinetuneConfig) -> Prepared:
         train, evals["dev"] = hold_out(train, config.holdout)
         logger.info(f"There is no eval_file=, so {len(evals['dev']):,} records are held out to score.")
 
+    lengths = LengthWatch(init)
+
     def encode(items: list[Any], what: str) -> EncodedSet:
         encoded = kind.encode(items, task, head, tokenizer)
         warn_of_shortfalls(encoded.counts, len(items), what)
+        lengths.see(encoded.longest)
         return EncodedSet(items, encoded)
 
     prepared = Prepared(

@@ -23,6 +23,7 @@ from bertscale.finetune.settings import STORED_KEY
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.model.folder import open_model
 from bertscale.model.heads import TaskModel, load_task_model, save_task_config_and_tokenizer
+from bertscale.model.trained_length import after_training
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.feed import Evaluator
 from bertscale.runtime.hub_commits import build_from_same_commits
@@ -84,7 +85,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     task = data.task
     train = config.train
     examples = data.train.encoded.examples
-    encoder_config = data.init.with_dropout(config.model.dropout)
+    encoder_config = data.init.config.with_any_dropout(config.model.dropout)
     remembered = ("text_field", "pair_field", "has_pairs", "max_length", "stride", "null_threshold")
     fields = {STORED_KEY: {key: getattr(task, key) for key in ("name", *remembered)}}
 
@@ -112,6 +113,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         evaluate=evaluate if data.evals else None,
         identity=data.identity | {f"train.{key}": getattr(train, key) for key in ("epochs", "batch_size", "warmup")},
         length_setting="train.epochs",
+        trained_length=after_training(data.init.trained_length, data.train.encoded.longest),
     )
     return Job(
         kind="finetune",
@@ -119,8 +121,8 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         objectives={"task": Objective()},
         num_parameters=count_parameters(lambda: TaskModel(encoder_config, data.head)),
         build_model=lambda: load_task_model(data.init, encoder_config, data.head, data.keeps_head),
-        save_config_and_tokenizer=lambda config, folder: save_task_config_and_tokenizer(
-            folder, config, data.tokenizer, data.head, **fields
+        save_config_and_tokenizer=lambda config, trained_length, folder: save_task_config_and_tokenizer(
+            folder, config, data.tokenizer, data.head, trained_length=trained_length, **fields
         ),
         phases=[phase],
         eval_every=max(math.ceil(steps_per_epoch), 1),

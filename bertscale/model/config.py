@@ -77,6 +77,10 @@ class EncoderConfig(ABC):
     def with_dropout(self, rate: float) -> Self:
         """Return a copy in which every dropout of the encoder and of its heads has this rate."""
 
+    def with_any_dropout(self, rate: float | None) -> Self:
+        """Apply the setting `model.dropout`, whose null keeps the model's own rates."""
+        return self if rate is None else self.with_dropout(rate)
+
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads

@@ -2,14 +2,11 @@
 
 import functools
 import json
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from bertscale import files, storage
@@ -20,10 +17,11 @@ from bertscale.model.config import EncoderConfig
 from bertscale.model.families import find_family
 from bertscale.model.model_types import model_types
 from bertscale.model.stack import encoder_of
+from bertscale.model.weight_files import find_weight_files, read_weight_file
 from bertscale.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
-WEIGHTS = "model.safetensors"
+_TRAINED_LENGTH = "bertscale_trained_length"
 
 
 @dataclass(frozen=True)
@@ -34,29 +32,23 @@ class ModelFolder:
     config: EncoderConfig
     fields: dict[str, Any]  # the whole of config.json
 
-    def with_dropout(self, rate: float) -> EncoderConfig:
-        return self.config.with_dropout(rate)
+    @property
+    def trained_length(self) -> int | None:
+        """The most tokens of an example that the model was trained on. Only one that began here records that."""
+        return self.fields.get(_TRAINED_LENGTH)
 
     @functools.cached_property
-    def _weights_file(self) -> Path:
-        path = find_file(self.source, WEIGHTS) or find_file(self.source, "pytorch_model.bin")
-        if path is None:
-            raise UserError(f"init={self.source} has neither {WEIGHTS} nor pytorch_model.bin.")
-        return path
+    def _weight_files(self) -> list[Path]:
+        return find_weight_files(self.source)
 
     def fingerprint(self) -> str:
-        return f"weights {files.checksum(self._weights_file)[:16]}"
+        return "weights " + " ".join(files.checksum(path)[:16] for path in self._weight_files)
 
     def weights(self) -> dict[str, Tensor]:
         """Return the weights under today's stored names."""
-        path = self._weights_file
-        try:
-            if path.name == WEIGHTS:
-                stored = safetensors.torch.load_file(path)
-            else:
-                stored = torch.load(path, map_location="cpu", weights_only=True)
-        except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
-            raise UserError(f"{path} is damaged: {str(error).partition('. ')[0]}") from error
+        stored: dict[str, Tensor] = {}
+        for path in self._weight_files:
+            stored |= read_weight_file(path)
         weights = {self.config.current_name(name): tensor for name, tensor in stored.items()}
         decoder = weights.pop(self.config.tied_decoder_weight, None)
         embeddings = names.stored_name(names.WORD_EMBEDDINGS, self.config)
@@ -114,9 +106,17 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
 
 
 def save_config_and_tokenizer(
-    folder: Path, config: EncoderConfig, tokenizer: Tokenizer, architecture: str, **fields: Any
+    folder: Path,
+    config: EncoderConfig,
+    tokenizer: Tokenizer,
+    architecture: str,
+    trained_length: int | None = None,
+    tokenizer_limit: int | None = None,
+    **fields: Any,
 ) -> None:
     """Write all of a model folder but its weights. `architecture` names the `transformers` class that loads it."""
+    if trained_length:
+        fields[_TRAINED_LENGTH] = trained_length
     content = {
         "architectures": [architecture],
         "model_type": config.model_type,
@@ -129,4 +129,4 @@ def save_config_and_tokenizer(
     (folder / "config.json").write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     if not config.has_segments:  # stock code would pass them on, and the model would raise an error
         tokenizer = tokenizer.with_segments(False)
-    tokenizer.save(folder, config.max_length)
+    tokenizer.save(folder, tokenizer_limit or config.max_length)

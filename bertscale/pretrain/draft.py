@@ -76,6 +76,6 @@ def _with_shards(config: DraftConfig, folder: Path) -> TrainConfig:
 def _tokenizer(config: DraftConfig) -> Tokenizer:
     if locations := config.shard_locations():
         return load_shard_tokenizer(locations[0])
-    if config.init:
+    if config.init and not config.new_vocabulary:
         return load_tokenizer(config.init)
     return synthetic_tokenizer(config.vocab_size or VOCAB_SIZE)

@@ -13,6 +13,7 @@ from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
 from bertscale.model.fill_mask import load_masked_model
 from bertscale.model.folder import open_model
+from bertscale.model.trained_length import LengthWatch
 from bertscale.pretrain.minimal_pairs import EncodedPairs, load_minimal_pairs, score_minimal_pairs
 from bertscale.pretrain.objectives import pretraining_objectives
 from bertscale.pretrain.sets import data_key, weigh
@@ -68,6 +69,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
         if not _has_validation(one):
             raise UserError(_nothing_held_out(data_key("train", one), one))
     sets = [*weighed, *_scored_only(config.validation, tokenizer, folder.config, config.init)]
+    LengthWatch(folder).see(max((one.manifest.max_length for one in sets), default=0))
     pairs = None
     if config.minimal_pairs.data:
         pairs = load_minimal_pairs(config.minimal_pairs, tokenizer, folder.config.max_length)
@@ -118,10 +120,10 @@ def phase_scorers(
     return scorers
 
 
-def other_tokenizer(data: str, init: str) -> UserError:
+def other_tokenizer(data: str, init: str, alternative: str = "") -> UserError:
     return UserError(
         f"The shards in {data} were made with another tokenizer than that of init={init}, so their ids mean other "
-        f"words to it. Shard the corpus with tokenizer={init}."
+        f"words to it. Shard the corpus with tokenizer={init}.{alternative}"
     )
 
 

@@ -9,10 +9,12 @@ from bertscale.data.mixture import MixtureStream
 from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import ModelFolder, load_weights
 from bertscale.model.initialization import initialize
-from bertscale.model.names import TRAINING_ONLY, WORD_EMBEDDINGS, has_stock_weight, stored_name
+from bertscale.model.names import TRAINING_ONLY, VOCABULARY_WEIGHTS, has_stock_weight, stored_name
 from bertscale.model.pretraining import PretrainingModel
+from bertscale.pretrain.new_vocabulary import moved_weights
+from bertscale.pretrain.own_settings import describe_shape
 from bertscale.text.added_words import old_pieces
-from bertscale.text.tokenizer import Tokenizer
+from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 
 FREQUENCY_EXAMPLES = 8192
 logger = logging.getLogger(__name__)
@@ -42,18 +44,11 @@ def set_frequency_bias(model: PretrainingModel, stream: MixtureStream) -> None:
     model.decoder.bias.detach().copy_(torch.from_numpy(np.log(counts / counts.sum())))
 
 
-def load_pretrained(model: PretrainingModel, init: ModelFolder, known: Tokenizer, tokenizer: Tokenizer) -> None:
-    """Copy the weights of `init`, whose tokenizer is `known`, into `model`. `tokenizer` may add tokens to `known`."""
-    weights = init.weights()
-    num_added = len(tokenizer.tokens[known.size :])
-    if num_added:
-        for name in (WORD_EMBEDDINGS, "decoder.bias"):
-            stored = stored_name(name, init.config)
-            if stored in weights:
-                weights[stored] = _with_added_tokens(weights[stored], known, tokenizer)
-        logger.info(f"Starting from {init.source}, in its own shape, with {num_added:,} new tokens.")
-    else:
-        logger.info(f"Starting from {init.source}, in its own shape.")
+def load_pretrained(model: PretrainingModel, init: ModelFolder, tokenizer: Tokenizer, new_vocabulary: bool) -> None:
+    """Copy the weights of `init` into `model`. Unless it is a new vocabulary, `tokenizer` at most adds to its own."""
+    logger.info(f"Starting from {init.source}, in its own shape: {describe_shape(init.config)}.")
+    known = load_tokenizer(init.source)
+    weights = moved_weights(init, known, tokenizer) if new_vocabulary else _extended_weights(init, known, tokenizer)
 
     if has_stock_weight(weights, "pooler.dense.weight", init.config) and not model.next_sentence:
         logger.warning(
@@ -64,6 +59,17 @@ def load_pretrained(model: PretrainingModel, init: ModelFolder, known: Tokenizer
     missing = [name for name in missing if not name.startswith(TRAINING_ONLY)]
     if missing:
         logger.warning(f"init={init.source} lacks these, which start from random values: {', '.join(missing)}.")
+
+
+def _extended_weights(init: ModelFolder, known: Tokenizer, tokenizer: Tokenizer) -> dict[str, torch.Tensor]:
+    weights = init.weights()
+    if tokenizer.size > known.size:
+        for name in VOCABULARY_WEIGHTS:
+            stored = stored_name(name, init.config)
+            if stored in weights:
+                weights[stored] = _with_added_tokens(weights[stored], known, tokenizer)
+        logger.info(f"The shards' tokenizer adds {tokenizer.size - known.size:,} new tokens.")
+    return weights
 
 
 def _with_added_tokens(rows: torch.Tensor, known: Tokenizer, tokenizer: Tokenizer) -> torch.Tensor:

@@ -10,6 +10,7 @@ from bertscale.config.train import PhaseConfig, TrainConfig, phase_key
 from bertscale.data.mixture import MixtureStream, ShardSet, example_shares
 from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
+from bertscale.model.trained_length import after_training
 from bertscale.pretrain.batches import PAPER_MASK_RATE, training_loader
 from bertscale.pretrain.evaluate import check_length, phase_scorers
 from bertscale.pretrain.sets import data_key
@@ -27,7 +28,9 @@ def pretraining_phases(
     tokenizer: Tokenizer,
     encoder_config: EncoderConfig,
     objectives: dict[str, Objective],
+    trained_length: int | None,
 ) -> Iterator[Phase]:
+    """`encoder_config` and `trained_length` are those of the model before the first phase."""
     next_sentence = "nsp" in objectives
     scorers = phase_scorers(config, sets_by_section, tokenizer, encoder_config, objectives)
     streams = Streams(config.seed)
@@ -40,6 +43,9 @@ def pretraining_phases(
         batches = _batch_schedule(config) if number == 0 else BatchSchedule(settings.batch_size)
         stream = streams.next_phase(sets, batches, settings.steps)
         trained_on = [one for one in sets if one.share]
+        max_length = max(one.manifest.max_length for one in trained_on)
+        if settings.steps:
+            trained_length = after_training(trained_length, max_length)
         mask_rate = _mask_rate(config, section, settings, trained_on)
         identity = _identity(section, settings, sets) | {f"phase {number + 1}": section}
         optional_identity = _optional_identity(config, section, settings, sets)
@@ -58,7 +64,7 @@ def pretraining_phases(
             lr=settings.lr,
             warmup=settings.warmup,
             schedule=settings.schedule,
-            max_length=max(one.manifest.max_length for one in trained_on),
+            max_length=max_length,
             load=load,
             evaluate=scorer,
             scored_on=scorer.describe() if scorer else "nothing",
@@ -66,6 +72,7 @@ def pretraining_phases(
             optional_identity=optional_identity,
             length_setting=f"{section}.steps",
             encoder_config=encoder_config,
+            trained_length=trained_length,
             output_share=mask_rate,
             logits_per_token=mask_rate * encoder_config.vocab_size,
             epoch_size=sum(one.examples for one in trained_on),

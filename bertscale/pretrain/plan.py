@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from bertscale.config.plan import PlanConfig
 from bertscale.config.train import TrainConfig
 from bertscale.errors import UserError
 from bertscale.pretrain.draft import draft_job
+from bertscale.pretrain.own_settings import true_settings, unused_settings_warnings
 from bertscale.pretrain.plan_device import Device, count_nodes, find_device, known_gpu
 from bertscale.runtime.pdsh import quote_for_pdsh
 from bertscale.train.compile.execution import choose_execution, gpu_step_model
@@ -117,8 +118,8 @@ class Plan:
         return "by assumed rates; `bertscale check` measures yours, for measured="
 
 
-def plan(config: PlanConfig, given: Sequence[str]) -> Plan | dict[str, Any]:
-    """`given` is the settings as the user typed them."""
+def plan(config: PlanConfig, given: Sequence[str], chosen: Collection[str] = ()) -> Plan | dict[str, Any]:
+    """`given` is the settings as the user typed them, and `chosen` has the keys that those set."""
     device, rates = find_device(config)
     command = _command(config, device, given)
     with draft_job(config) as job:
@@ -132,7 +133,8 @@ def plan(config: PlanConfig, given: Sequence[str]) -> Plan | dict[str, Any]:
             for phase, size in zip(job.phases, sizes, strict=True)
         ]
 
-    warnings = []
+    warnings = unused_settings_warnings(config, job.encoder_config, chosen)
+    config = dataclasses.replace(config, model=true_settings(config, job.encoder_config))
     for phase, planned in zip(job.phases, phases, strict=True):
         warnings += batch_warnings(phase, config.num_gpus, on_gpu)
         warnings += epoch_warnings(phase, planned.steps)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,20 @@ from bertscale.data.shard_tokenizers import warn_of_other_frame
 from bertscale.model.config import EncoderConfig
 from bertscale.model.families import new_encoder_config
 from bertscale.model.folder import ModelFolder, open_model, save_config_and_tokenizer
+from bertscale.model.inheritance import Inheritance, Origin
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain import initial_weights
 from bertscale.pretrain.evaluate import other_tokenizer
+from bertscale.pretrain.new_vocabulary import moved_config
 from bertscale.pretrain.objectives import pretraining_objectives
+from bertscale.pretrain.own_settings import true_settings, unused_settings_warnings
 from bertscale.pretrain.phases import first_stream, pretraining_phases, with_rope_theta
 from bertscale.pretrain.sets import data_key, open_sets
 from bertscale.runtime.hub_commits import build_from_same_commits
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.train.checkpoint import history
-from bertscale.train.checkpoint.mirror import mirrored_encoder_config
-from bertscale.train.checkpoint.store import saved_encoder_config
+from bertscale.train.checkpoint.mirror import mirrored_origin
+from bertscale.train.checkpoint.origin import saved_origin
 from bertscale.train.estimates.costs import count_parameters
 from bertscale.train.job import Job
 from bertscale.train.launch import Outcome, launched
@@ -30,42 +34,44 @@ from bertscale.train.launch import Outcome, launched
 logger = logging.getLogger(__name__)
 
 
-def pretrain(config: TrainConfig) -> Outcome:
+def pretrain(config: TrainConfig, chosen: Collection[str] = ()) -> Outcome:
+    """`chosen` has the keys that the user set."""
     with launched(config) as launch:
         # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
-        saved = launch.cluster.on_rank_zero(lambda: _saved_encoder_config(config) if config.init else None)
-        return launch.run(build_from_same_commits(launch.cluster, lambda: pretraining_job(config, saved)), config)
+        saved = launch.cluster.on_rank_zero(lambda: _saved_origin(config) if config.init else None)
+        job = build_from_same_commits(launch.cluster, lambda: pretraining_job(config, saved))
+        for warning in unused_settings_warnings(config, job.encoder_config, chosen):
+            logger.warning(warning)
+        return launch.run(job, dataclasses.replace(config, model=true_settings(config, job.encoder_config)))
 
 
-def _saved_encoder_config(config: TrainConfig) -> EncoderConfig | None:
+def _saved_origin(config: TrainConfig) -> Origin | None:
     run = Path(config.output)
     if config.checkpoint.mirror:
-        return mirrored_encoder_config(run, config.checkpoint.mirror)
-    return saved_encoder_config(run, history.read(run))
+        return mirrored_origin(run, config.checkpoint.mirror)
+    return saved_origin(run, history.read(run))
 
 
-def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> Job:
-    """Describe the run for the step loop. `saved` is the encoder config of its checkpoints, if it has any."""
+def pretraining_job(config: TrainConfig, saved: Origin | None = None) -> Job:
+    """Describe the run for the step loop. `saved` comes from its checkpoints, if it has any."""
     sets = open_sets(config)
     first_data = sets["train"][0].location
     tokenizer = load_shard_tokenizer(first_data)
     init = open_model(config.init) if config.init and not saved else None
-    if saved:
-        encoder_config = saved.with_dropout(config.model.dropout)
-    else:
-        encoder_config = _encoder_config(config, init, tokenizer, first_data)
+    encoder_config, inheritance = saved or _origin(config, init, tokenizer, first_data)
+    encoder_config = encoder_config.with_any_dropout(config.model.dropout)
     if config.model.global_rope_theta:
         encoder_config = with_rope_theta(encoder_config, "train", config.model.global_rope_theta)
     if encoder_config.has_segments and tokenizer.frame.separators == 1:  # in RoBERTa's frame, `</s></s>` does their job
         tokenizer = tokenizer.with_segments()
     next_sentence = config.objective.pairs and all(one.manifest.has_pairs for phase in sets.values() for one in phase)
     objectives = pretraining_objectives(encoder_config, next_sentence)
-    phases = list(pretraining_phases(config, sets, tokenizer, encoder_config, objectives))
+    phases = list(pretraining_phases(config, sets, tokenizer, encoder_config, objectives, inheritance.trained_length))
 
     def build_model() -> PretrainingModel:
         model = initial_weights.init_weights(encoder_config, next_sentence)
         if init:
-            initial_weights.load_pretrained(model, init, load_tokenizer(init.source), tokenizer)
+            initial_weights.load_pretrained(model, init, tokenizer, config.new_vocabulary)
             return model
         if config.model.scaled_init:
             initial_weights.fan_in_init(model, encoder_config)
@@ -73,15 +79,20 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
             initial_weights.set_frequency_bias(model, first_stream(config, sets["train"]))
         return model
 
+    def save(encoder: EncoderConfig, trained_length: int | None, folder: Path) -> None:
+        architecture = encoder.pretraining_class(next_sentence)
+        limit = inheritance.tokenizer_limit
+        fields = inheritance.head_fields
+        save_config_and_tokenizer(folder, encoder, tokenizer, architecture, trained_length, limit, **fields)
+        inheritance.save_sentence_modules(folder)
+
     return Job(
         kind="pretrain",
         encoder_config=encoder_config,
         objectives=objectives,
         num_parameters=count_parameters(lambda: PretrainingModel(encoder_config, next_sentence)),
         build_model=build_model,
-        save_config_and_tokenizer=lambda encoder, folder: save_config_and_tokenizer(
-            folder, encoder, tokenizer, encoder.pretraining_class(next_sentence)
-        ),
+        save_config_and_tokenizer=save,
         phases=phases,
         eval_every=config.train.eval_every,
         eval_at_start=config.train.eval_at_start,
@@ -91,21 +102,30 @@ def pretraining_job(config: TrainConfig, saved: EncoderConfig | None = None) -> 
     )
 
 
-def _encoder_config(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer, data: str) -> EncoderConfig:
-    """Return the config of a new model, or that of `init` with room for the tokens that the shards add."""
+def _origin(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer, data: str) -> Origin:
+    """Describe a new model, or that of `init` fitted to the shards' tokens."""
     if init is None:
-        return new_encoder_config(config.model, tokenizer)
-    own_tokenizer = load_tokenizer(init.source)
-    if not tokenizer.extends(own_tokenizer):
-        raise other_tokenizer(data, init.source)
-    warn_of_other_frame(data, tokenizer, own_tokenizer, "The model will be trained and saved with the shards' frame.")
+        return Origin(new_encoder_config(config.model, tokenizer), Inheritance())
+    if config.new_vocabulary:
+        encoder_config = moved_config(init.config, tokenizer)
+    else:
+        _require_own_tokenizer(init, tokenizer, data)
+        encoder_config = dataclasses.replace(init.config, vocab_size=max(init.config.vocab_size, tokenizer.size))
     if config.recipe == "fast" and init.config.hidden_size != config.model.hidden_size:
         logger.warning(
             f"recipe=fast picks its learning rate by model=, and init={init.source} has another width. "
             f"It is {config.optimizer.lr:g}: if you did not choose that, set optimizer.lr."
         )
-    vocab_size = max(init.config.vocab_size, tokenizer.size)
-    return dataclasses.replace(init.with_dropout(config.model.dropout), vocab_size=vocab_size)
+    return Origin(encoder_config, Inheritance.of(init))
+
+
+def _require_own_tokenizer(init: ModelFolder, tokenizer: Tokenizer, data: str) -> None:
+    """The shards' tokenizer may add tokens to the model's own."""
+    own_tokenizer = load_tokenizer(init.source)
+    if not tokenizer.extends(own_tokenizer):
+        alternative = " If you mean to move the model to the shards' vocabulary, set new_vocabulary=true."
+        raise other_tokenizer(data, init.source, alternative)
+    warn_of_other_frame(data, tokenizer, own_tokenizer, "The model will be trained and saved with the shards' frame.")
 
 
 def _facts(sets: dict[str, list[ShardSet]]) -> dict[str, Any]:

@@ -67,6 +67,7 @@ class Phase:
     initial_batch_size: int = 0  # it grows to `batch_size` over `batch_warmup_steps`
     batch_warmup_steps: int = 0
     encoder_config: EncoderConfig | None = None  # in place of the job's, from which it differs in no weight's shape
+    trained_length: int | None = None  # the longest example of the model's training up to here, if that is known
     scored_on: str = ""  # all ranks must agree on it, but a resumed run may change it
     # The rest is for estimates and warnings.
     output_share: float = 1.0  # the share of the tokens whose last hidden state is used
@@ -105,7 +106,8 @@ class Job:
     objectives: dict[str, Objective]
     num_parameters: int
     build_model: Callable[[], nn.Module]  # in fp32, with an encoder; called with torch's generator seeded
-    save_config_and_tokenizer: Callable[[EncoderConfig, Path], None]  # writes all of a model folder but its weights
+    # It writes all of a model folder but its weights, given a phase's encoder config and trained length.
+    save_config_and_tokenizer: Callable[[EncoderConfig, int | None, Path], None]
     phases: list[Phase]
     eval_every: int
     init: str | None
@@ -142,4 +144,4 @@ class Job:
 
     def config_writer(self, step: int) -> Callable[[Path], None]:
         """Return a function that writes all of a model folder but its weights, for the model of this step."""
-        return partial(self.save_config_and_tokenizer, self.encoder_config_at(step))
+        return partial(self.save_config_and_tokenizer, self.encoder_config_at(step), self.phase_at(step).trained_length)

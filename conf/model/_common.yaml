@@ -1,7 +1,8 @@
-architecture: bert  # or modernbert: rotary positions, pre-norm, GeGLU, local and global attention
+architecture: bert  # or modernbert: rotary positions, pre-norm, GeGLU, local and global attention.
+                    # Also roberta, xlm-roberta, camembert and distilbert, which are laid out much as bert is
 local_attention: 128  # modernbert: the width in tokens of the sliding window that two layers in three use
 global_rope_theta: null  # modernbert: the rotary base of the global layers; 160,000 or that of init=, unless set
 frequency_bias: false  # start the output bias at each token's log frequency
 scaled_init: false  # initialize linear layers with a standard deviation of 1 / sqrt(fan-in), in place of 0.02
 max_position_embeddings: 512  # the longest example that the model can take
-dropout: 0.1  # on hidden states and on attention probabilities
+dropout: 0.1  # on hidden states and on attention probabilities. With init= the default is null: the model's own

@@ -23,4 +23,4 @@ def new_encoder_config(settings: ModelConfig, tokenizer: Tokenizer) -> EncoderCo
     """Return the config of a new model of the family that `model.architecture` names."""
     family = find_family(settings.architecture)
     assert family is not None, f"model.architecture offers {settings.architecture}, which has no module in {__name__}."
-    return family.from_settings(settings, tokenizer).with_dropout(settings.dropout)
+    return family.from_settings(settings, tokenizer).with_any_dropout(settings.dropout)

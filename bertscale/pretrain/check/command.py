@@ -5,7 +5,7 @@ import platform
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from bertscale.pretrain.check.report import CheckReport, Finding, on_all_ranks
 from bertscale.pretrain.check.speed import Speed, check_speed
 from bertscale.pretrain.check.training import TrainingChecks
 from bertscale.pretrain.draft import draft_job
+from bertscale.pretrain.own_settings import unused_settings_warnings
 from bertscale.runtime import faults, hardware
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.checkpoint import run_folder
@@ -32,7 +33,8 @@ from bertscale.train.launch import launched
 _SECONDS_TO_SEE_THE_FOLDER = 15
 
 
-def check(config: CheckConfig) -> CheckReport:
+def check(config: CheckConfig, chosen: Collection[str] = ()) -> CheckReport:
+    """`chosen` has the keys that the user set."""
     with launched(config) as launch, ExitStack() as stack:
         cluster = launch.cluster
         device = cluster.device
@@ -55,6 +57,8 @@ def check(config: CheckConfig) -> CheckReport:
         findings.append(on_all_ranks(timed, cluster))
 
     on_gpu = device.type == "cuda"
+    warnings = unused_settings_warnings(config, job.encoder_config, chosen)
+    warnings += [text for phase in job.phases for text in batch_warnings(phase, cluster.size, on_gpu)]
     return CheckReport(
         checks=findings,
         device=hardware.device_name(device),
@@ -64,7 +68,7 @@ def check(config: CheckConfig) -> CheckReport:
         ranks=cluster.size,
         nodes=nodes,
         versions=_versions(device),
-        warnings=[text for phase in job.phases for text in batch_warnings(phase, cluster.size, on_gpu)],
+        warnings=warnings,
         format=config.format,
         **(vars(speed) if speed else {}),
     )

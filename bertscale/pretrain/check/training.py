@@ -66,6 +66,7 @@ class TrainingChecks:
             mixture={},
             mixture_exponent=None,
             init=None,
+            new_vocabulary=False,
             phases={},
             model=_small_model(encoder),
             train=dataclasses.replace(

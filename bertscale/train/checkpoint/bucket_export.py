@@ -79,6 +79,6 @@ def _fetch_checkpoint(location: str, folder: Path, with_model: bool = True) -> P
     listed = json.loads((folder / store.STATE).read_bytes())["files"]
     needed = listed.keys() - {store.OPTIMIZER} if with_model else set()
     store.narrow_state(folder, needed)
-    for name in needed.intersection(storage.list_files(location, recursive=False)):
+    for name in needed.intersection(storage.list_files(location)):
         storage.download(f"{location}/{name}", folder / name)
     return store.verify(folder)

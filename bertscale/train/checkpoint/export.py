@@ -1,7 +1,6 @@
 """`bertscale export`: a checkpoint, or the average of several, as a model folder, with no cluster and no DeepSpeed."""
 
 import logging
-import shutil
 from pathlib import Path
 
 import safetensors
@@ -10,7 +9,8 @@ from torch import Tensor
 from bertscale import files
 from bertscale.config.train import ExportConfig
 from bertscale.errors import UserError
-from bertscale.model.folder import WEIGHTS
+from bertscale.model.folder import open_model
+from bertscale.model.weight_files import WEIGHTS
 from bertscale.train.checkpoint import store
 from bertscale.train.progress import Progress
 
@@ -97,7 +97,7 @@ def _write_average(checkpoints: list[Path], output: Path) -> None:
     """Average one weight at a time, so that memory does not grow with the model or the number of checkpoints."""
     first = checkpoints[0]
     for other in checkpoints[1:]:
-        if (other / "config.json").read_bytes() != (first / "config.json").read_bytes():
+        if open_model(str(other)).config != open_model(str(first)).config:
             raise UserError(f"{first} and {other} differ in their config.json. Average steps of one phase.")
     with safetensors.safe_open(first / WEIGHTS, "pt") as stored:
         shapes = {name: tuple(stored.get_slice(name).get_shape()) for name in stored.offset_keys()}
@@ -112,6 +112,8 @@ def _write_average(checkpoints: list[Path], output: Path) -> None:
             total += read(folder, name)
         return (total / len(checkpoints)).float()
 
+    latest = max(checkpoints, key=lambda folder: store.verify(folder, only=store.STATE).step)  # for its trained length
+    names = [name for name in files.names_below(latest) if name not in (*store.TENSOR_FILES, store.STATE)]
     with files.atomic(output) as partial:
-        shutil.copytree(first, partial, ignore=shutil.ignore_patterns(WEIGHTS, store.OPTIMIZER, store.STATE))
+        store.copy_files(latest, names, partial)
         store.write_tensors(partial / WEIGHTS, shapes, map(mean, shapes))

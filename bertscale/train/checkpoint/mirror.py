@@ -12,7 +12,7 @@ from typing import Any
 from bertscale import files, storage
 from bertscale.errors import UserError
 from bertscale.locks import LockHeld, locked
-from bertscale.model.config import EncoderConfig
+from bertscale.model.inheritance import Origin
 from bertscale.monitor import journal
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.budget import BUDGET
@@ -20,6 +20,7 @@ from bertscale.train.checkpoint import history, room, run_folder, store
 from bertscale.train.checkpoint.mirror_folder import CLAIM, Claim, MirrorFolder, checkpoint_name, explaining_rights
 from bertscale.train.checkpoint.mirror_link import LINK, read_link, write_link
 from bertscale.train.checkpoint.mirror_place import OTHER_MIRROR, require_apart, require_empty
+from bertscale.train.checkpoint.origin import read_origin, saved_origin
 from bertscale.train.progress import Progress
 
 RECORD = (run_folder.CONFIG, BUDGET, journal.EVENTS, journal.METRICS)
@@ -201,18 +202,18 @@ def is_mirror(location: str) -> bool:
     return not is_run_folder and storage.exists(f"{location.rstrip('/')}/{CLAIM}")
 
 
-def mirrored_encoder_config(run: Path, location: str) -> EncoderConfig | None:
-    """Return the config of the encoder that a run began with, if its folder or its mirror has a checkpoint."""
+def mirrored_origin(run: Path, location: str) -> Origin | None:
+    """Return what a run began with, if its folder or its mirror has a checkpoint."""
     folder = MirrorFolder(location)
     rewinds = max(history.read(run), read_rewinds(folder), key=len)
-    if saved := store.saved_encoder_config(run, rewinds):
+    if saved := saved_origin(run, rewinds):
         return saved
     for step, state in sorted(folder.read_states().items(), reverse=True):
         if state and not is_abandoned(state, rewinds):
             with tempfile.TemporaryDirectory(prefix="bertscale-") as scratch, suppress(store.DamagedCheckpoint):
-                Path(scratch, store.STATE).write_bytes(state)
-                Path(scratch, "config.json").write_bytes(folder.read(f"{checkpoint_name(step)}/config.json"))
-                return store.first_encoder_config(Path(scratch))
+                copy = Path(scratch, "checkpoint")
+                folder.fetch_folder(checkpoint_name(step), copy, without=store.TENSOR_FILES)
+                return read_origin(copy)
     return None
 
 

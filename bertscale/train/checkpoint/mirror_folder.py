@@ -10,7 +10,7 @@ import json
 import logging
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,11 +99,12 @@ class MirrorFolder:
     def fetch_file(self, name: str, target: Path) -> None:
         storage.download(self._at(name), target)
 
-    def fetch_folder(self, name: str, target: Path) -> None:
+    def fetch_folder(self, name: str, target: Path, without: Container[str] = ()) -> None:
         with files.atomic(target) as partial:
             partial.mkdir()
             for file in storage.list_files(self._at(name)):
-                self.fetch_file(f"{name}/{file}", partial / file)
+                if file not in without:
+                    self.fetch_file(f"{name}/{file}", partial / file)
 
     def try_writing(self) -> None:
         """Write, overwrite and read a file that counts for nothing, and so needs no claim."""
@@ -137,17 +138,17 @@ class MirrorFolder:
 
     def put_folder(self, folder: Path, name: str, marker: str) -> None:
         """Copy a checkpoint or a model, so that it appears whole or not at all."""
-        paths = sorted(filter(Path.is_file, folder.iterdir()), key=lambda path: (path.name == marker, path.name))
+        in_order = sorted(files.names_below(folder), key=lambda file: file == marker)
         if self._is_bucket:
             if self.read(f"{name}/{marker}"):
                 self._withdraw(name, marker)
-            for path in paths:
-                self.put_file(path, f"{name}/{path.name}")
+            for file in in_order:
+                self.put_file(folder / file, f"{name}/{file}")
             return
         self.check_claim()
         with files.shared(Path(self._at(name))) as partial:
-            for path in paths:
-                storage.upload(path, str(partial / path.name), self.on_progress)
+            for file in in_order:
+                storage.upload(folder / file, str(partial / file), self.on_progress)
             self.check_claim()
 
     def set_aside(self, name: str, new_name: str, marker: str) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from bertscale import files
 from bertscale.errors import UserError
-from bertscale.model.folder import WEIGHTS
 from bertscale.model.names import TRAINING_ONLY
+from bertscale.model.weight_files import WEIGHTS
 from bertscale.train.checkpoint import room, store
 from bertscale.train.checkpoint.store import OPTIMIZER
 from bertscale.train.job import Job
@@ -84,8 +84,8 @@ class Saver:
         try:
             with files.atomic(folder) as partial:
                 self._job.config_writer(progress.step)(partial)
-                checksums = {path.name: files.checksum(path) for path in partial.iterdir()}
-                for name in (WEIGHTS, OPTIMIZER):
+                checksums = {name: files.checksum(partial / name) for name in files.names_below(partial)}
+                for name in store.TENSOR_FILES:
                     shapes = {key: shape for key, shape in self._shapes.items() if _file_of(key) == name}
                     checksums[name] = store.write_tensors(partial / name, shapes, self._tensors(shapes))
                 store.write_state(partial, progress, checksums)

@@ -22,14 +22,14 @@ from torch import Tensor
 
 from bertscale import files
 from bertscale.errors import Diverged, UserError, check_format_version
-from bertscale.model.config import EncoderConfig
-from bertscale.model.folder import WEIGHTS, open_model
-from bertscale.train.checkpoint import history, room
+from bertscale.model.weight_files import WEIGHTS
+from bertscale.train.checkpoint import room
 from bertscale.train.progress import Progress
 
 FORMAT_VERSION = 1
 OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"
+TENSOR_FILES = (WEIGHTS, OPTIMIZER)
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
@@ -148,7 +148,7 @@ def read(folder: Path) -> Checkpoint:
         content = np.fromfile(folder / name, np.uint8)
         if hashlib.sha256(content.data).hexdigest() != expected:
             raise _damaged_file(folder, name)
-        if name in (WEIGHTS, OPTIMIZER):
+        if name in TENSOR_FILES:
             tensors |= _view_tensors(content)
     return Checkpoint(state.progress, tensors)
 
@@ -172,23 +172,6 @@ def first_intact(run: Path, steps: list[int], open_step: Callable[[int], T]) -> 
     return None
 
 
-def saved_encoder_config(run: Path, rewinds: list[history.Rewind]) -> EncoderConfig | None:
-    """Return the config of the encoder that a run began with, if it has a checkpoint. A phase may have changed it."""
-    for folder in list_checkpoints(run):
-        with suppress(DamagedCheckpoint):
-            if not history.is_abandoned(verify(folder, only=STATE), rewinds):
-                return first_encoder_config(folder)
-    return None
-
-
-def first_encoder_config(folder: Path) -> EncoderConfig:
-    """Return the config of the encoder that a checkpoint's run began with."""
-    identity = verify(folder, only="config.json").identity
-    latest = open_model(str(folder)).config
-    fields = dataclasses.asdict(latest)
-    return type(latest)(**{name: identity.get(f"model.{name}", value) for name, value in fields.items()})
-
-
 def set_aside_after(run: Path, step: int, reason: str) -> None:
     """Keep the checkpoints past `step` under names that are never resumed from, reused or pruned."""
     for folder in list_checkpoints(run):
@@ -209,12 +192,16 @@ def unused_path(path: Path) -> Path:
 
 
 def copy_model(checkpoint: Path, output: Path) -> None:
-    paths = [path for path in checkpoint.iterdir() if path.is_file() and path.name not in (OPTIMIZER, STATE)]
-    size = sum(path.stat().st_size for path in paths)
+    names = [name for name in files.names_below(checkpoint) if name not in (OPTIMIZER, STATE)]
+    size = sum((checkpoint / name).stat().st_size for name in names)
     with room.explaining_failed_write(output, size), files.atomic(output) as partial:
-        partial.mkdir()
-        for path in paths:
-            shutil.copyfile(path, partial / path.name)
+        copy_files(checkpoint, names, partial)
+
+
+def copy_files(checkpoint: Path, names: list[str], output: Path) -> None:
+    for name in names:
+        (output / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(checkpoint / name, output / name)
 
 
 def _view_tensors(content: np.ndarray) -> dict[str, Tensor]:

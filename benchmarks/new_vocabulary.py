@@ -1,0 +1,72 @@
+"""Move BERT-Tiny to vocabularies that are trained on a corpus, beside the same model with random new embeddings.
+
+    python benchmarks/new_vocabulary.py CORPUS WORK_FOLDER [--size 16000] [--algorithms wordpiece bpe unigram]
+
+Each model is scored on the corpus's held-out documents, before any training. Losses compare within a row, since each
+vocabulary cuts the text in its own way. What the work folder already holds is kept.
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+import bertscale.api
+from bertscale.text.token_sources import token_sources
+from bertscale.text.tokenizer import load_tokenizer
+
+MODEL = "google/bert_uncased_L-2_H-128_A-2"
+SHARDING = "max_length=128 pair_task=none dupe_factor=1 holdout=0.05"
+MOVING = "new_vocabulary=true train.steps=0 train.eval_examples=0 wandb.mode=disabled"
+SCORING = "train.eval_examples=500 train.precision=fp32"
+
+
+def with_random_rows(model: Path, is_random: torch.Tensor, output: Path) -> Path:
+    """Copy a model, and start these tokens as a new model's do: a standard deviation of 0.02, and no bias."""
+    weights = safetensors.torch.load_file(model / "model.safetensors")
+    embeddings = weights["bert.embeddings.word_embeddings.weight"]
+    drawn = 0.02 * torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0))
+    embeddings[is_random] = drawn[is_random]
+    weights["cls.predictions.bias"][is_random] = 0
+    shutil.copytree(model, output, dirs_exist_ok=True)
+    safetensors.torch.save_file(weights, output / "model.safetensors")
+    return output
+
+
+def measure(corpus: str, work: Path, algorithm: str, size: int) -> str:
+    tokenizer = work / "tokenizer"
+    shards = work / "shards"
+    if not tokenizer.exists():
+        bertscale.api.vocab(input=corpus, output=tokenizer, algorithm=algorithm, size=size)
+    bertscale.api.shard(*SHARDING.split(), input=corpus, output=shards, tokenizer=tokenizer)
+    moved = bertscale.api.train(*MOVING.split(), init=MODEL, data=shards, output=work / "run").model
+
+    sources = token_sources(load_tokenizer(str(tokenizer)), load_tokenizer(MODEL))
+    is_new = torch.tensor([len(ids) != 1 for ids in sources])
+    models = [
+        moved,
+        with_random_rows(moved, is_new, work / "new-at-random"),
+        with_random_rows(moved, torch.ones_like(is_new), work / "all-at-random"),
+    ]
+    losses = [bertscale.api.evaluate(*SCORING.split(), init=model, data=shards)["eval/mlm_loss"] for model in models]
+    return f"| `{algorithm}` | {is_new.float().mean():.0%} | {' | '.join(f'{loss:.2f}' for loss in losses)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpus")
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--size", type=int, default=16000)
+    parser.add_argument("--algorithms", nargs="+", default=["wordpiece", "bpe", "unigram"])
+    args = parser.parse_args()
+
+    rows = [measure(args.corpus, args.work / f"{name}-{args.size}", name, args.size) for name in args.algorithms]
+    print("| vocabulary | new tokens | moved | new tokens at random | all tokens at random |")
+    print("|---|---|---|---|---|")
+    print("\n".join(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""The files by which sentence-transformers pools, projects and normalizes an encoder's output."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from bertscale.errors import UserError
+from bertscale.hub import find_file, is_plain_name
+from bertscale.model.weight_files import TORCH_WEIGHTS, WEIGHTS, read_weight_file
+
+_MODULES = "modules.json"
+_SETTINGS = "config_sentence_transformers.json"  # the prompts and the similarity function
+_ENCODER_SETTINGS = "sentence_bert_config.json"  # the longest text
+# These modules have no code of their own and know nothing of the vocabulary. The value says whether one has weights.
+_KEPT = {"Pooling": False, "Normalize": False, "Dropout": False, "Dense": True, "LayerNorm": True}
+logger = logging.getLogger(__name__)
+
+
+def read_sentence_modules(source: str) -> dict[str, bytes]:
+    """Return the files by their paths in a model folder. A model that is not for sentence-transformers has none."""
+    listing = find_file(source, _MODULES)
+    if listing is None:
+        return {}
+    paths = {name: path for name in (_SETTINGS, _ENCODER_SETTINGS) if (path := find_file(source, name))}
+    try:
+        (encoder, encoder_folder), *modules = [_class_and_folder(one) for one in json.loads(listing.read_bytes())]
+        settings = json.loads(paths[_SETTINGS].read_bytes()) if _SETTINGS in paths else {}
+        model_type = settings.get("model_type", "SentenceTransformer")
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"init={source} has a {_MODULES} or a {_SETTINGS} that cannot be read: {error}") from error
+
+    embeds_sentences = (model_type, encoder, encoder_folder) == ("SentenceTransformer", "Transformer", "")
+    if not embeds_sentences or not all(name in _KEPT and is_plain_name(folder) for name, folder in modules):
+        listed = ", ".join([encoder, *(name for name, _ in modules)])
+        logger.warning(
+            f"The sentence-transformers modules of init={source}, a {model_type} of {listed}, are not kept. Only "
+            f"those of a SentenceTransformer are, whose Transformer is followed by any of {', '.join(_KEPT)}."
+        )
+        return {}
+    content = {name: path.read_bytes() for name, path in ({_MODULES: listing} | paths).items()}
+    for name, folder in modules:
+        content |= _module_files(source, name, folder)
+    return content
+
+
+def _class_and_folder(module: dict[str, Any]) -> tuple[str, str]:
+    """The library has moved its classes from version to version, so one of its own goes by its last name."""
+    name = module["type"]
+    if name.startswith("sentence_transformers."):
+        name = name.rpartition(".")[2]
+    return name, module["path"]
+
+
+def _module_files(source: str, name: str, folder: str) -> dict[str, bytes]:
+    content = {}
+    if settings := find_file(source, f"{folder}/config.json"):
+        content[f"{folder}/config.json"] = settings.read_bytes()
+    elif name != "Normalize":  # in most models, it has no file
+        raise _lacks(source, f"{folder}/config.json")
+    if _KEPT[name]:
+        path = find_file(source, f"{folder}/{WEIGHTS}") or find_file(source, f"{folder}/{TORCH_WEIGHTS}")
+        if path is None:
+            raise _lacks(source, f"{folder}/{WEIGHTS}")
+        content[f"{folder}/{WEIGHTS}"] = _as_safetensors(path)
+    return content
+
+
+def _as_safetensors(path: Path) -> bytes:
+    """Nothing that we write is a pickle."""
+    return safetensors.torch.save({name: weight.contiguous() for name, weight in read_weight_file(path).items()})
+
+
+def _lacks(source: str, name: str) -> UserError:
+    return UserError(
+        f"init={source} lacks {name}, which its {_MODULES} calls for. Copy or download the model with its subfolders."
+    )

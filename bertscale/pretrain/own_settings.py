@@ -1,0 +1,47 @@
+"""A continued model has its own shape and dropout, whatever the settings under `model` say."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+from bertscale.config.train import ModelConfig, TrainConfig
+from bertscale.model.config import EncoderConfig
+
+
+def true_settings(config: TrainConfig, encoder: EncoderConfig) -> ModelConfig:
+    """Return the settings that describe the run's model. With the same `init`, they give the same run."""
+    if not config.init:
+        return config.model
+    return dataclasses.replace(config.model, **_shape(encoder), dropout=_one_dropout(encoder))
+
+
+def unused_settings_warnings(config: TrainConfig, encoder: EncoderConfig, chosen: Collection[str]) -> list[str]:
+    """Point out each of the keys that the user has `chosen` whose value the model of `init` does not take."""
+    if not config.init:
+        return []
+    own = _shape(encoder) | {"frequency_bias": False}
+    if config.recipe != "fast":  # that recipe sets it itself
+        own["scaled_init"] = False
+    given = dataclasses.asdict(config.model)
+    unused = [name for name in own if f"model.{name}" in chosen and given[name] != own[name]]
+    if not unused:
+        return []
+    listed = ", ".join(f"model.{name}={str(given[name]).lower()}" for name in unused)
+    return [f"init={config.init} keeps its weights and shape ({describe_shape(encoder)}), and ignores {listed}."]
+
+
+def describe_shape(encoder: EncoderConfig) -> str:
+    size = f"{encoder.num_hidden_layers} layers of {encoder.hidden_size}"
+    return f"{encoder.model_type}, {size}, up to {encoder.max_length:,} tokens"
+
+
+def _shape(encoder: EncoderConfig) -> dict[str, Any]:
+    sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "local_attention")
+    shape = {name: getattr(encoder, name) for name in sizes if hasattr(encoder, name)}
+    return {"architecture": encoder.model_type, **shape, "max_position_embeddings": encoder.max_length}
+
+
+def _one_dropout(encoder: EncoderConfig) -> float | None:
+    """Return the rate that all the model's dropouts have. If they differ, no setting but "its own" describes them."""
+    rates = [value for name, value in dataclasses.asdict(encoder).items() if "dropout" in name and value is not None]
+    return next((rate for rate in rates if encoder.with_dropout(rate) == encoder), None)
