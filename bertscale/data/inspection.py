@@ -96,7 +96,9 @@ def _find_warnings(manifest: Manifest) -> Iterator[str]:
     articles = stats["documents"]["read"] - stats["dropped"].get("not_an_article", 0)
     dropped_share = 1 - stats["documents"]["used"] / articles
     if dropped_share > 0.2:
-        yield f"{dropped_share:.0%} of the documents were dropped. Check that the input is what you meant."
+        has_filters = stats["settings"].keys() & {"filters", "keep_languages", "decontaminate"}
+        advice = " `bertscale inspect` shows some that each filter dropped." if has_filters else ""
+        yield f"{dropped_share:.0%} of the documents were dropped. Check that the input is what you meant.{advice}"
     if stats["damaged_files"]:
         yield f"{stats['damaged_files']:,} damaged file(s) were skipped, wholly or from the fault on."
     if stats["not_next_rate"] > 0.6 and stats["documents"]["used"] > 20:
