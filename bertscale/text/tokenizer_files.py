@@ -34,11 +34,13 @@ class TokenizerFiles:
         return config
 
     def read_model_config(self) -> dict[str, Any]:
-        """A tokenizer can do without config.json, which may be another program's, or be missing from the cache."""
+        """Return config.json, or nothing if it cannot be had: a tokenizer can do without it."""
         try:
             return dict(self.read_json("config.json"))
-        except (UserError, ValueError, TypeError) as error:
-            logger.warning(f"The config.json beside {self.main} cannot be read, so it is not consulted: {error}")
+        except (ValueError, TypeError):  # it is another program's
+            return {}
+        except UserError as error:
+            logger.warning(f"The model's config.json, which may name the tokenizer's class, is not consulted: {error}")
             return {}
 
     def read_vocab(self) -> list[str]:
