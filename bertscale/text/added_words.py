@@ -104,11 +104,13 @@ def _winning_score(base: tokenizers.Tokenizer, model: dict[str, Any], token: str
 
 def _added_token(backend: tokenizers.Tokenizer, word: str) -> AddedToken:
     """Return a token that leaves the white space around it alone."""
+    if isinstance(backend.model, models.WordPiece):
+        return AddedToken(word, single_word=True, normalized=True)
+    form = normalized(backend, word)
     # The byte-level decoder reads the "é" of a token as one byte, unless the token has a character that is no byte's.
-    is_garbled = backend.decoder and backend.decoder.decode([word]).count("\ufffd") > word.count("\ufffd")
-    if is_garbled:
-        return AddedToken(f" {word}", normalized=True)
-    return AddedToken(word, single_word=True, normalized=True)
+    if backend.decoder and backend.decoder.decode([form]) != form:
+        return AddedToken(f" {form}", normalized=True)
+    return AddedToken(form, single_word=True, normalized=True)
 
 
 def decode(backend: tokenizers.Tokenizer, ids: Sequence[int]) -> str:

@@ -74,7 +74,7 @@ class LostTextCounter:
         """`ids` and `lengths` are what the encoder made of the sentences."""
         counts = self._count_characters("".join(sentences))
         if self._tells_forms_apart:
-            counts["unnormalized"] = sum(max(len(s) - len(unicodedata.normalize("NFC", s)), 0) for s in sentences)
+            counts["unnormalized"] = sum(_composable_accents(text) for text in sentences if not text.isascii())
         unknown_at = np.flatnonzero(ids == self._unk_id)
         with_unknown = np.unique(np.searchsorted(offsets_of(lengths), unknown_at, side="right") - 1)
         words = Counter(word for index in with_unknown.tolist() for word in sentences[index].split(" "))
@@ -127,6 +127,10 @@ class LostTextCounter:
         encoding = self._backend.encode(text, add_special_tokens=False)
         spans = zip(encoding.ids, encoding.offsets, strict=True)
         return [text[start:end] for index, (start, end) in spans if index == self._unk_id]
+
+
+def _composable_accents(text: str) -> int:
+    return max(len(text) - len(unicodedata.normalize("NFC", text)), 0)
 
 
 def lost_share(counts: Mapping[str, int]) -> float:

@@ -64,6 +64,14 @@ def test_a_new_token_knows_the_pieces_that_its_embedding_starts_from(folders):
         assert old_pieces(base, wider, wider.id_to_token(token)) == expected
 
 
+def test_a_word_is_decoded_as_the_tokenizer_normalizes_it(tmp_path):
+    train(tmp_path, ["text"], "algorithm=bpe", "language=tr")
+    api.vocab(base=tmp_path / "tokenizer", add=write(tmp_path / "words", "IL-6\nIrmak\n"), output=tmp_path / "wider")
+    wider = AutoTokenizer.from_pretrained(tmp_path / "wider")
+    ids = ids_of(wider, "a IL-6 IRMAK")
+    assert (len(ids), wider.decode(ids)) == (3, "a \u0131l-6 \u0131rmak")
+
+
 def test_the_words_that_were_skipped_are_named(tmp_path):
     words = write(tmp_path / "words.txt", "The\nremdesivir\n##ing\nRemdesivir\n")
     assert api.vocab(base=BERT_TINY, add=words, output=tmp_path / "v").splitlines() == [
