@@ -225,8 +225,8 @@ def _settle_frame(backend: tokenizers.Tokenizer, usual: Frame, config: Mapping[s
     own = find_frame(backend, usual.cls_id, usual.sep_id)
     frame = own or usual
     if own is None and backend.num_special_tokens_to_add(is_pair=False):
-        shown = " ".join(backend.id_to_token(index) for index in usual.join([], []))
-        log.warning(f"This tokenizer frames texts or pairs as neither BERT nor RoBERTa does. It now adds {shown}.")
+        family = "BERT" if usual.separators == 1 else "RoBERTa"
+        log.warning(f"This tokenizer frames texts or pairs as neither BERT nor RoBERTa does. It gets {family}'s frame.")
     if "token_type_ids" not in config.get("model_input_names", ["token_type_ids"]):
         frame = replace(frame, has_segments=False)
     if frame != own:
