@@ -8,11 +8,11 @@ from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
 from bertscale.config.corpus import VocabConfig
 from bertscale.text.bpe_training import BYTES, learn_merges, merged_tokens
 from bertscale.text.normalization import byte_level_normalizer
-from bertscale.text.tokenizer import Tokenizer, from_backend
+from bertscale.text.tokenizer import SPECIAL_NAMES, Tokenizer, from_backend
 from bertscale.text.unigram_training import learn_pieces
 from bertscale.text.word_counts import count_words
 
-_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+_SPECIALS = [bert_name for bert_name, _ in SPECIAL_NAMES.values()]
 # A token lies within letters, digits or other signs, with the space before them. Combining marks and joiners count as
 # letters, or no token of Hindi, Thai or Persian could reach past one.
 _WORD = r" ?[\p{L}\p{M}\u200c\u200d]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"

@@ -132,10 +132,6 @@ class Tokenizer:
     def _model_size(self) -> int:
         return self.backend.get_vocab_size(with_added_tokens=False)
 
-    def pieces(self, word: str) -> list[int]:
-        """Return the ids of a word in running text, where byte-level BPE spells it with the space before it."""
-        return added_words.pieces(self.backend, word)
-
     def decode(self, ids: Sequence[int]) -> str:
         """Decode with special tokens."""
         return added_words.decode(self.backend, ids)

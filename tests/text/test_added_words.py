@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from bertscale import api
-from bertscale.text.added_words import old_pieces
+from bertscale.text.added_words import old_pieces, pieces
 from bertscale.text.tokenizer import load_tokenizer
 from tests.helpers import BERT_TINY, MODERNBERT
 from tests.text.corpora import documents, write
@@ -52,7 +52,7 @@ def test_old_ids_stay_also_when_words_are_added_twice(folders):
     assert widest.tokens[: wider.size] == wider.tokens
     assert wider.tokens[: base.size] == base.tokens
     assert {widest.decode([index]).strip() for index in range(wider.size, widest.size)} == {"governesses"}
-    assert len(widest.pieces("governesses")) == 1
+    assert len(pieces(widest.backend, "governesses")) == 1
     assert widest.extends(wider) and widest.extends(base)
 
 

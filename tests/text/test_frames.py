@@ -136,7 +136,7 @@ def test_the_fingerprint_follows_unigram_scores_and_the_frame(tmp_path):
     stock_tokenizers.xlm_roberta(word_score=-40.0).save_pretrained(tmp_path / "other")
     other = load_tokenizer(str(tmp_path / "other"))
     usual = load_tokenizer(stock_tokenizers.save("xlm-roberta", tmp_path / "usual"))
-    assert other.tokens == usual.tokens and other.pieces("saw") != usual.pieces("saw")
+    assert other.tokens == usual.tokens and other.backend.encode(" saw").ids != usual.backend.encode(" saw").ids
     assert other.fingerprint != usual.fingerprint
     assert usual.with_words(["zigzag"]).extends(usual)
     assert not other.extends(usual) and not other.with_words(["zigzag"]).extends(usual)
