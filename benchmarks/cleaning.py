@@ -1,7 +1,7 @@
 """`bertscale shard` with near-duplicates and both Gopher filters: beside datatrove, and on ten times the corpus.
 
-    python -m venv peer && peer/bin/pip install datatrove==0.10.1 'xxhash<4' spacy nltk regex tokenizers
-    python benchmarks/cleaning.py speed FILE.jsonl.gz ... --peer peer/bin/python
+    python -m venv peers && peers/bin/pip install datatrove==0.10.1 'xxhash<4' spacy regex tokenizers
+    python benchmarks/cleaning.py speed FILE.jsonl.gz ... --peers peers/bin/python
     python benchmarks/cleaning.py scale FILE.jsonl.gz ...
     python benchmarks/cleaning.py copies
 
@@ -113,7 +113,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     speed_parser = commands.add_parser("speed")
     speed_parser.add_argument("files", type=Path, nargs="+")
-    speed_parser.add_argument("--peer", required=True, help="a Python that has datatrove")
+    speed_parser.add_argument("--peers", required=True, help="a Python that has datatrove")
     speed_parser.add_argument("--repeats", type=int, default=3)
     commands.add_parser("scale").add_argument("files", type=Path, nargs="+")
     commands.add_parser("copies")
@@ -122,7 +122,7 @@ def main() -> None:
         folder = Path(name)
         load_tokenizer(TOKENIZER).save(folder / "tokenizer")
         if options.command == "speed":
-            speed(options.files, options.peer, options.repeats, folder)
+            speed(options.files, options.peers, options.repeats, folder)
         elif options.command == "scale":
             compare_sizes(variations(options.files, 1), variations(options.files, 10), folder)
         else:
