@@ -1,5 +1,6 @@
 """With the same weights, our encoders compute what `transformers` computes."""
 
+import json
 import shutil
 
 import numpy as np
@@ -8,7 +9,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from bertscale import api
 from bertscale.data.shards import write_shards
 from bertscale.model.fill_mask import MaskFiller, load_masked_model
 from bertscale.model.folder import open_model
@@ -113,11 +113,12 @@ def test_a_published_relative_of_bert_gives_the_same_once_it_is_continued(tmp_pa
 
 
 @pytest.mark.long
-def test_the_published_sst_2_model_gets_the_score_that_transformers_gives_it(real_data, ranks, tmp_path):
+def test_the_published_sst_2_model_gets_the_score_that_transformers_gives_it(real_data, tmp_path):
     source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     dev = real_data / "tasks/SST-2/dev.tsv"
     words = ["task=sst2", "train.epochs=0", "train.precision=fp32", "wandb.mode=disabled"]
-    [results] = ranks(1).each(api.finetune, *words, init=source, eval_file=dev, output=tmp_path)
+    bertscale("finetune", *words, f"init={source}", f"eval_file={dev}", f"output={tmp_path}")
+    results = json.loads((tmp_path / "results.json").read_text())
 
     rows = [line.split("\t") for line in dev.read_text(encoding="utf-8").splitlines()[1:]]
     stock = transformers.pipeline("text-classification", source)([text for text, _ in rows])
