@@ -169,7 +169,8 @@ def test_a_plan_counts_one_chunk_of_logits_and_the_time_to_compute_them_twice(mo
     whole = plan()
     targets = 0.15 * 1024 * 24
     saved = whole.stages[1].memory - chunked.stages[1].memory
-    assert saved == pytest.approx(targets * (14 * XLM_R_VOCABULARY - 8 * 2**14), rel=1e-3)
+    embedding_gradients = 2 * 2 * XLM_R_VOCABULARY * 768
+    assert saved == pytest.approx(targets * (14 * XLM_R_VOCABULARY - 8 * 2**14) - embedding_gradients, rel=1e-3)
     assert chunked.stages[1].largest_micro_batch > 2 * whole.stages[1].largest_micro_batch
     assert chunked.flops == whole.flops
     assert whole.step_seconds < chunked.step_seconds

@@ -28,6 +28,7 @@ class Footprint:
 
     def total(self, micro_batch_size: int) -> float:
         fixed = RUNTIME_BYTES[self.device_type] + self.model_states() + self.checkpoint_copy()
+        fixed += self._large_embedding_gradients()
         return fixed + micro_batch_size * self.activations()
 
     def largest_micro_batch(self, memory: float) -> int:
@@ -78,6 +79,16 @@ class Footprint:
             encoder = (config.num_hidden_layers - 1 + last_layer) * per_layer
         backward = 2 * config.intermediate_size
         return self.phase.max_length * (self._element_size * (encoder + backward) + self._logit_bytes_per_token())
+
+    def _large_embedding_gradients(self) -> float:
+        """Count two passing copies of the word embeddings' gradient, which a large vocabulary makes worth counting.
+
+        The loss and the lookup each give a whole gradient, and the step makes a copy as it accumulates their sum.
+        """
+        config = self.job.encoder_config
+        if not chunked_loss.is_chunked(config.vocab_size):
+            return 0
+        return 2 * self._element_size * config.vocab_size * config.hidden_size
 
     def _logit_bytes_per_token(self) -> float:
         vocab_size = self.job.encoder_config.vocab_size
