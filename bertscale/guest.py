@@ -40,7 +40,7 @@ def as_guest() -> Iterator[None]:
     """Put Python's global state back at the end, unless this is a command. It also serves as a decorator."""
     with ExitStack() as stack:
         if not _is_command:
-            stack.callback(_restore_environment, dict(os.environ))
+            stack.callback(restore_environment, dict(os.environ))
             stack.callback(random.setstate, random.getstate())
             stack.callback(csv.field_size_limit, csv.field_size_limit())
             stack.callback(setattr, sys, "excepthook", sys.excepthook)  # a process group puts its rank in tracebacks
@@ -50,7 +50,7 @@ def as_guest() -> Iterator[None]:
         yield
 
 
-def _restore_environment(before: dict[str, str]) -> None:
+def restore_environment(before: dict[str, str]) -> None:
     for name in os.environ.keys() - before.keys():
         del os.environ[name]
     os.environ.update(before.items() - os.environ.items())

@@ -24,6 +24,7 @@ from bertscale.config.train import TrainConfig
 from bertscale.config.values import flatten
 from bertscale.errors import Stopped, UserError, check_format_version
 from bertscale.monitor import journal
+from bertscale.monitor.formatting import align_columns
 from bertscale.monitor.report import REPORT, write_report
 
 logger = logging.getLogger(__name__)
@@ -59,12 +60,10 @@ class SweepResult:
         for trial in self.trials:
             scores = [(trial.scores or {}).get(name) for name in names]
             rows.append([trial.combination.name, *("-" if score is None else f"{score:.5g}" for score in scores)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         notes = [f"{trial.combination.name} failed: {trial.failure}" for trial in self.trials if trial.failure]
         if self.report:
             notes.append(f"Report: {self.report}")
-        return "\n".join([*lines, "", *notes])
+        return "\n".join([*align_columns(rows), "", *notes])
 
 
 @dataclass

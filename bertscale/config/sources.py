@@ -143,7 +143,7 @@ class Sources(ConfigSource):
         # A run records the name of its recipe, which a user's own need not repeat.
         settings = [Setting("recipe", option)] if default.override_key == "recipe" else []
         shown = None if file.is_shipped else str(file.path)
-        with _naming(file.path):
+        with naming_file(file.path):
             for key, node in file.body.items():
                 if key != "defaults":
                     key = f"{default.package}.{key}" if default.package else key
@@ -245,7 +245,7 @@ def _origins(layers: Sequence[_Layer]) -> dict[str, str]:
 
 
 def _read_file(path: Path) -> _File:
-    with _naming(path):
+    with naming_file(path):
         text = path.read_text(encoding="utf-8-sig")
         root = yaml.compose(text, yaml.SafeLoader)
         if root is not None and not isinstance(root, yaml.MappingNode):
@@ -265,7 +265,7 @@ _read_shipped = functools.cache(_read_file)
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming_file(path: Path) -> Iterator[None]:
     """Turn a fault in a file into a message that names the file."""
     try:
         yield

@@ -1,4 +1,6 @@
-"""Numbers and durations, as the console, the alerts and the report write them."""
+"""Numbers, durations and tables, as the console, the alerts and the report write them."""
+
+from collections.abc import Sequence
 
 
 def format_number(value: float) -> str:
@@ -21,6 +23,12 @@ def format_metric(value: float, percent: bool = False) -> str:
     if percent:
         return f"{value:.1%}"
     return abbreviate(value) if abs(value) >= 1e6 else format_number(value)
+
+
+def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the lines of a table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def abbreviate(value: float) -> str:

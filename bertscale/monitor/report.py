@@ -73,7 +73,7 @@ def write_report(folders: Sequence[Path], output: Path, locations: Sequence[str]
         names = list(map(str, locations or folders))
     runs = [_load(folder, name) for folder, name in zip(folders, names, strict=True)]
     facts = [run.start["facts"] for run in runs]
-    page = _template().render(
+    page = template(f"monitor/{REPORT}").render(
         runs=runs,
         written=datetime.now(UTC).timestamp(),
         headlines=[_headlines(run) for run in runs],
@@ -91,16 +91,17 @@ def write_report(folders: Sequence[Path], output: Path, locations: Sequence[str]
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
+    """`name` is a path inside the package."""
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
         autoescape=True,  # corpus text, names and settings are all someone else's text
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     templates.filters |= {"utc": _utc, "thousands": "{:,}".format, "short": abbreviate}
-    return templates.get_template(REPORT)
+    return templates.get_template(name)
 
 
 def _load(folder: Path, name: str) -> RunRecord:

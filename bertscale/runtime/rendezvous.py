@@ -19,8 +19,7 @@ _SECONDS_BETWEEN_POLLS = 0.05
 def open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
     """Return a store that all ranks share, and that holds nothing from an earlier attempt."""
     if _is_one_node(size):
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they listen on the host's address
-            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+        listen_on_loopback()
     if _is_served_by_torchrun():
         store = _agent_store(timeout)
         if store.check([_FINAL]):
@@ -36,6 +35,12 @@ def open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
         return dist.TCPStore(host, port, size, timeout=timeout)
     listener = _listen(port, on_loopback=_is_one_node(size))
     return dist.TCPStore(host, port, size, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+
+
+def listen_on_loopback() -> None:
+    """Left to themselves, Gloo and NCCL would listen on the host's address."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
 
 
 def forbid_restarts() -> None:
