@@ -14,6 +14,7 @@ train_file: null  # or the files themselves: a path, a glob or a list
 eval_file: null  # labelled, and scored after each epoch; a list is scored set by set
 test_file: null  # only predicted, at the end
 holdout: 0.1  # the share of the training texts that is scored instead, where there is no eval_file
+train_limit: null  # train on at most this many records: a random sample, the same for every seed
 label_field: null  # the column that holds the label; found by its name, unless set
 max_length: 128  # in tokens; 384 for squad and squad2
 seeds: []  # such as [0,1,2]: a run for each, in OUTPUT/seed-N, and their mean and standard deviation

@@ -49,6 +49,7 @@ class FinetuneConfig(LoopConfig, TextConfig):
     eval_file: list[Text] | None
     test_file: list[Text] | None
     holdout: BelowOne
+    train_limit: Count | None
     label_field: Name | None
     seeds: list[NonNegativeInt]
     model: DropoutConfig

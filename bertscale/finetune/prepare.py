@@ -16,7 +16,7 @@ from bertscale.finetune.label_forms import LabelForms
 from bertscale.finetune.reading import read_items
 from bertscale.finetune.sequences import has_pair
 from bertscale.finetune.settings import TaskSettings, task_settings
-from bertscale.finetune.splits import Splits, find_splits, fingerprint, hold_out
+from bertscale.finetune.splits import Splits, find_splits, fingerprint, hold_out, take_sample
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head
@@ -91,6 +91,8 @@ def prepare(config: FinetuneConfig) -> Prepared:
     if not evals and config.holdout:
         train, evals["dev"] = hold_out(train, config.holdout)
         logger.info(f"There is no eval_file=, so {len(evals['dev']):,} records are held out to score.")
+    if config.train_limit:
+        train = take_sample(train, config.train_limit)
 
     lengths = LengthWatch(init)
 
@@ -133,8 +135,9 @@ def _with_frame_of_run(tokenizer: Tokenizer, output: Path) -> Tokenizer:
 def _identity(
     config: FinetuneConfig, task: TaskSettings, files: Splits, init: ModelFolder, tokenizer: Tokenizer, head: Head
 ) -> dict[str, Any]:
-    # A resumed run is compared only on the keys that it stored, so `format` shares one that every run has.
+    # A resumed run is compared only on the keys that it stored, so later settings share those that every run has.
     encoding = config.encoding if config.format == "auto" else f"{config.encoding}, format={config.format}"
+    limit = f", train_limit={config.train_limit}" if config.train_limit else ""
     return {
         "text_field": task.text_field,
         "pair_field": task.pair_field,
@@ -149,7 +152,7 @@ def _identity(
         "tokenizer": tokenizer.fingerprints.release_1,
         "tokenizer, with its scores and frame": tokenizer.fingerprint,
         "labels": list(head.labels),
-        "train_file": fingerprint(files.train),
+        "train_file": fingerprint(files.train) + limit,
         "eval_file": {name: fingerprint(inputs) for name, inputs in files.eval.items()},
         "holdout": None if files.eval else config.holdout,
     }

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
 from bertscale import storage
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
@@ -101,6 +103,12 @@ def hold_out(items: Sequence[T], share: float) -> tuple[list[T], list[T]]:
     rest = [item for item in items if item.text not in held_texts]
     held = [item for item in items if item.text in held_texts]
     return rest, held
+
+
+def take_sample(items: Sequence[T], limit: int) -> list[T]:
+    """Return `limit` of the items, in their order. NumPy's old generator is the one whose draws never change."""
+    chosen = np.random.RandomState(0).permutation(len(items))[:limit]
+    return [items[index] for index in sorted(chosen)]
 
 
 def fingerprint(files: Sequence[InputFile]) -> str:
