@@ -27,6 +27,10 @@ class Diverged(UserError):
     exit_status = 65  # EX_DATAERR, by which a job script knows not to queue it again
 
 
+class OutputsNotFinite(UserError):
+    """A model gave NaN or an infinity when it was scored. In training, its last steps have wrecked it."""
+
+
 class ShowSettings(Exception):
     """`--cfg job` asked for a command's settings in place of its work. They are the message, as YAML."""
 

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 import torch
 
-from bertscale.errors import UserError
+from bertscale.errors import OutputsNotFinite
 from bertscale.model.heads import TaskBatch
 from bertscale.model.loss import LossOutput
 from bertscale.model.packing import pack
@@ -98,7 +98,7 @@ def run_model(run: Evaluator, examples: Sequence[Example]) -> tuple[np.ndarray, 
     logits = np.concatenate(outputs)
     if not np.isfinite(logits).all():
         remedy = "Try a wider precision or, in training, a lower learning rate."
-        raise UserError(f"The model's outputs are not finite. {remedy}")
+        raise OutputsNotFinite(f"The model's outputs are not finite. {remedy}")
     return logits, sum(losses) / sum(targets)
 
 
