@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +13,7 @@ from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
 from bertscale.readers.formats import Sample
+from bertscale.readers.records import Origin
 from bertscale.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Item:
     place: str
     id: str | int | None
     text: str  # items with the same text are held out together
+    origin: Origin | None = field(default=None, kw_only=True, compare=False)  # None for a text that was typed
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def read_texts(
         pair = record.text("pair") if "pair" in record.cells else None
         text = record.text("text")
         label = read_label(record, task) if labelled else None
-        yield TextItem(record.place, record.id, text, pair, label)
+        yield TextItem(record.place, record.id, text, pair, label, origin=record.origin)
 
 
 def _text_columns(task: TaskSettings) -> dict[str, Column]:

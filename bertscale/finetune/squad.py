@@ -30,7 +30,8 @@ def read_questions(sample: Sample, task: TaskSettings, labelled: bool) -> Iterat
         columns["answers"] = task.label_column(("answers",))
     for record in read_records(sample, columns, unnest=_unnest):
         answers = _answers(record, task) if labelled else []
-        yield Question(record.place, record.id, record.text("context"), record.text("question"), answers)
+        context = record.text("context")
+        yield Question(record.place, record.id, context, record.text("question"), answers, origin=record.origin)
 
 
 def _unnest(row: Row) -> Iterator[Row]:

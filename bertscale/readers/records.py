@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
-from typing import Any
+from itertools import count, islice
+from typing import Any, NamedTuple
 
 from bertscale.errors import UserError
 from bertscale.readers import arrow, nested, wet, wiki
@@ -26,6 +26,17 @@ logger = logging.getLogger(__name__)
 Row = tuple[str, Any]  # where it is, as "FILE, line N", and its cells by column
 MAX_ROW_CHARS = 1 << 26
 _MAX_NESTED_CHARS = 1 << 30  # of a row that holds many records: SQuAD's whole training set is one JSON value
+_NO_RECORD = (
+    object()
+)  # a row that is empty or repeats the header; it still counts, so that later rows keep their numbers
+
+
+class Origin(NamedTuple):
+    """It lets a user join a prediction to their own file."""
+
+    file: str
+    row: int  # from 0, without the header
+    other_columns: dict[str, Any]  # those that have no role
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Record:
     place: str
     id: str | int | None
     cells: dict[str, Any]  # by role, such as "text"
+    origin: Origin
 
     def text(self, role: str) -> str:
         value = self.cells[role]
@@ -83,7 +95,11 @@ def read_records(
     max_json_chars = _MAX_NESTED_CHARS if holds_many else MAX_ROW_CHARS
     if paths and not unnest:
         unnest = partial(_with_inner_fields, paths=paths)
+    row_numbers = count()
     for outer_row in _rows(sample, columns, implied_header, max_json_chars):
+        if outer_row[1] is _NO_RECORD:
+            next(row_numbers)
+            continue
         for place, row in unnest(outer_row) if unnest else [outer_row]:
             if not isinstance(row, dict):
                 raise fault(place, "this should be a JSON object with named fields")
@@ -98,7 +114,8 @@ def read_records(
             identifier = cells.pop("id", None)
             if not isinstance(identifier, int | None):
                 identifier = checked(str(identifier), place)
-            yield Record(place, identifier, cells)
+            others = {name: cell for name, cell in row.items() if name not in chosen_by_names[names].values()}
+            yield Record(place, identifier, cells, Origin(sample.source.file.location, next(row_numbers), others))
 
 
 def _with_inner_fields(outer_row: Row, paths: Sequence[str]) -> Iterator[Row]:
@@ -121,7 +138,7 @@ def _with_inner_fields(outer_row: Row, paths: Sequence[str]) -> Iterator[Row]:
 
 def read_whole_rows(sample: Sample) -> Iterator[Row]:
     """Yield each row with all that it holds, for a format that needs no header to be found."""
-    return _rows(sample, {}, (), _MAX_NESTED_CHARS)
+    return (row for row in _rows(sample, {}, (), _MAX_NESTED_CHARS) if row[1] is not _NO_RECORD)
 
 
 def _rows(
@@ -167,10 +184,9 @@ def _parsed(items: Iterable[Line], parse: Callable[[str], Any]) -> Iterator[tupl
             yield number, error
 
 
-def _text_lines(source: Source) -> Iterator[Line]:
+def _text_lines(source: Source) -> Iterator[tuple[int, object]]:
     for number, line in read_whole_lines(source, MAX_ROW_CHARS):
-        if line.strip():
-            yield number, line.rstrip("\n")
+        yield number, line.rstrip("\n") if line.strip() else _NO_RECORD
 
 
 def _articles(source: Source) -> Iterator[tuple[int, Any]]:
@@ -234,11 +250,13 @@ def _with_dialect(source: Source, header: str, lines_above_body: int) -> Source:
 
 def _table_rows(
     source: Source, implied_header: Sequence[str], columns: Mapping[str, Column]
-) -> Iterator[tuple[int, dict[str, str] | BadRecord]]:
+) -> Iterator[tuple[int, object]]:
     table = TableReader(source, MAX_ROW_CHARS, implied_header)
     choose_columns(table.header, columns, source.place(source.header_line))  # a wrong header is named by its own line
-    for number, cells in table.rows():
+    for number, cells in table.rows(with_blank=True):
         if isinstance(cells, BadRecord):
             yield number, cells
+        elif not any(cells) or (len(cells) > 1 and table.repeats_header(cells)):
+            yield number, _NO_RECORD
         else:
             yield number, dict(zip(table.header, cells, strict=True))

@@ -99,7 +99,7 @@ class TableReader:
     def rows(self, with_blank: bool = False) -> Iterator[tuple[int, list[str] | BadRecord]]:
         """Yield each row that is not blank with the line at which it starts, or else what is wrong with it.
 
-        `with_blank` also yields the rows whose cells are all empty.
+        `with_blank` also yields the rows whose cells are all empty, and those that repeat the header.
         """
         reader = _csv_reader(self._lines, self._source.format, self._source.delimiter)
         width = len(self.header)
@@ -114,7 +114,7 @@ class TableReader:
                 remedy = "If this table quotes nothing, set format=tsv"
                 yield number, BadRecord(f"its quotes do not match ({error}). {remedy}")
                 continue
-            if width > 1 and self.repeats_header(cells):
+            if width > 1 and not with_blank and self.repeats_header(cells):
                 continue
             if _is_blank(cells):
                 if with_blank and width in (1, len(cells)):

@@ -17,7 +17,7 @@ from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
 from bertscale.readers.conll import TAG, Word, is_conll, read_conll
 from bertscale.readers.formats import Sample
-from bertscale.readers.records import Record, checked, fault, read_records
+from bertscale.readers.records import Origin, Record, checked, fault, read_records
 from bertscale.text.frames import Frame
 from bertscale.text.ragged import offsets_of
 from bertscale.text.tokenizer import Tokenizer
@@ -49,8 +49,8 @@ def _read_conll(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[
     word_column = task.text_field
     if not word_column and task.trained_text_field and task.trained_text_field.isdecimal():
         word_column = task.trained_text_field
-    for words in read_conll(sample.source, word_column, task.label_field, labelled):
-        yield _sentence(words[0].place, None, words, labelled)
+    for row, words in enumerate(read_conll(sample.source, word_column, task.label_field, labelled)):
+        yield _sentence(words[0].place, None, words, labelled, Origin(sample.source.file.location, row, {}))
 
 
 def _read_records(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence]:
@@ -59,9 +59,9 @@ def _read_records(sample: Sample, task: TaskSettings, labelled: bool) -> Iterato
         columns["label"] = task.label_column(("ner_tags", "tags", "labels", "ner", "label"))
     for record in read_records(sample, columns):
         if labelled or isinstance(record.cells["text"], list):
-            yield _sentence(record.place, record.id, _words(record, labelled), labelled)
+            yield _sentence(record.place, record.id, _words(record, labelled), labelled, record.origin)
         else:
-            yield Sentence(record.place, record.id, record.text("text"), words=None, entities=[])
+            yield Sentence(record.place, record.id, record.text("text"), words=None, entities=[], origin=record.origin)
 
 
 def _words(record: Record, labelled: bool) -> list[Word]:
@@ -77,7 +77,7 @@ def _words(record: Record, labelled: bool) -> list[Word]:
     return [Word(place, checked(word, place), checked(tag, place)) for word, tag in zip(words, tags, strict=True)]
 
 
-def _sentence(place: str, identifier: str | int | None, words: list[Word], labelled: bool) -> Sentence:
+def _sentence(place: str, identifier: str | int | None, words: list[Word], labelled: bool, origin: Origin) -> Sentence:
     entities = []
     if labelled:
         for word in words:
@@ -86,7 +86,7 @@ def _sentence(place: str, identifier: str | int | None, words: list[Word], label
                 raise fault(word.place, f"the tag of {word.text!r} is {word.tag!r}. {expected}")
         entities = entities_of([word.tag for word in words])
     texts = [word.text for word in words]
-    return Sentence(place, identifier, " ".join(texts), texts, entities)
+    return Sentence(place, identifier, " ".join(texts), texts, entities, origin=origin)
 
 
 def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> Sentence:
