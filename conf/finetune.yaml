@@ -16,6 +16,8 @@ test_file: null  # only predicted, at the end
 holdout: 0.1  # the share of the training texts that is scored instead, where there is no eval_file
 train_limit: null  # train on at most this many records: a random sample, the same for every seed
 label_field: null  # the column that holds the label; found by its name, unless set
+label_delimiter: null  # what parts the labels in a cell, for task=multilabel: a comma, unless set, such as to '|';
+                       # none makes each cell one label, and lets task=classify take classes that look like lists
 max_length: 128  # in tokens; 384 for squad and squad2
 seeds: []  # such as [0,1,2]: a run for each, in OUTPUT/seed-N, and their mean and standard deviation
 model:

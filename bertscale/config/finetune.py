@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from annotated_types import Ge
+from annotated_types import Ge, Gt, Lt
 
 from bertscale.config.corpus import Format, check_encoding
 from bertscale.config.loop import LoopConfig, Precision, StepConfig
@@ -25,6 +25,7 @@ class TextConfig:
     stride: Count | None
     max_answer_length: Count
     null_threshold: float | None
+    threshold: Annotated[float, Gt(0), Lt(1)] | None
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
@@ -51,6 +52,7 @@ class FinetuneConfig(LoopConfig, TextConfig):
     holdout: BelowOne
     train_limit: Count | None
     label_field: Name | None
+    label_delimiter: Name | None
     seeds: list[NonNegativeInt]
     model: DropoutConfig
     train: FinetuningStepConfig
@@ -67,6 +69,11 @@ class FinetuneConfig(LoopConfig, TextConfig):
             raise UserError(f"seeds={self.seeds} names a seed twice.")
         if self.null_threshold is not None and self.task != "squad2":
             raise UserError(f"null_threshold= is a setting of task=squad2, not of task={self.task}.")
+        if self.threshold is not None and self.task != "multilabel":
+            raise UserError(f"threshold= is a setting of task=multilabel, not of task={self.task}.")
+        takes_delimiter = self.task == "multilabel" or (self.task, self.label_delimiter) == ("classify", "none")
+        if self.label_delimiter is not None and not takes_delimiter:
+            raise UserError("label_delimiter= is a setting of task=multilabel. task=classify takes only none.")
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 import logging
 import unicodedata
+from dataclasses import replace
 
 from bertscale.errors import UserError
 from bertscale.finetune.glue import GLUE
 from bertscale.finetune.settings import TaskSettings
-from bertscale.finetune.tasks import kind_of_head, kind_of_task, regression
+from bertscale.finetune.tasks import kind_of_head, kind_of_task, multilabel, regression
 from bertscale.model.folder import ModelFolder
 from bertscale.model.heads import Head, make_head, stored_head
 
@@ -17,21 +18,23 @@ def choose_head(init: ModelFolder, task: TaskSettings, labels: tuple[str, ...], 
     """Return the head for a task whose data has `labels`, and whether it is the one that `init` came with."""
     kind = kind_of_task(task.name)
     stored = stored_head(init)
+    is_multilabel = kind is multilabel
     if stored and stored.kind == kind.HEAD:
+        stored = replace(stored, is_multilabel=is_multilabel)  # one output layer serves both kinds of classification
         names = _respelled(stored, labels, task) if kind_of_head(stored) is kind else None
         if names is not None:
             listed = f": {', '.join(names[:30])}" if names else ""
             logger.info(f"init={init.source} keeps its head{listed}.")
-            return make_head(init.config, kind.HEAD, names), True
+            return make_head(init.config, kind.HEAD, names, is_multilabel), True
         clash = f"init={init.source} has the labels {list(stored.labels[:30])}, and the data has {list(labels[:30])}"
         if not trains:
             raise UserError(f"{clash}, so it cannot be scored. Rename them in the data or in its config.json.")
         logger.warning(f"{clash}, so it gets a new head.")
     elif not trains:
         logger.warning(f"init={init.source} has no head for task={task.name}, so an untrained one is scored.")
-    if len(labels) == 1 and kind is not regression:
+    if len(labels) == 1 and kind not in (regression, multilabel):
         raise UserError(f"Every label in the data is {labels[0]!r}, so there is nothing to tell apart.")
-    return make_head(init.config, kind.HEAD, labels), False
+    return make_head(init.config, kind.HEAD, labels, is_multilabel), False
 
 
 def _respelled(head: Head, wanted: tuple[str, ...], task: TaskSettings) -> tuple[str, ...] | None:

@@ -17,6 +17,8 @@ class LabelForms:
     def unify(self, item: Item) -> Item:
         if isinstance(item, TextItem) and isinstance(item.label, str):
             return replace(item, label=self._first_form(item.label))
+        if isinstance(item, TextItem) and isinstance(item.label, tuple):
+            return replace(item, label=tuple(dict.fromkeys(map(self._first_form, item.label))))
         if isinstance(item, Sentence):
             entities = [entity._replace(label=self._first_form(entity.label)) for entity in item.entities]
             return replace(item, entities=entities)

@@ -150,7 +150,11 @@ def _naming(place: str) -> Iterator[None]:
 def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> TaskSettings:
     """What the user does not set is as it was in fine-tuning, where that was ours."""
     stored = folder.fields.get(STORED_KEY, {})
-    inherited = ("null_threshold",) if config.max_length else ("null_threshold", "max_length", "stride")
+    if config.threshold is not None and not (head and head.is_multilabel):
+        raise UserError(f"threshold= is a setting of multi-label models, and init={config.init} is not one.")
+    inherited = ["null_threshold", "threshold"]
+    if not config.max_length:
+        inherited += ["max_length", "stride"]
     config = dataclasses.replace(config, **{key: stored.get(key) for key in inherited if getattr(config, key) is None})
     task = task_settings(stored.get("name", ""), config, folder.config.max_length)
     return dataclasses.replace(
@@ -169,8 +173,6 @@ def inference(folder: ModelFolder, head: Head, precision: Precision, cluster: Cl
 
 
 def _task_predictor(config: PredictConfig, folder: ModelFolder, head: Head, task: TaskSettings) -> _Predictor:
-    if folder.fields.get("problem_type") == "multi_label_classification":
-        raise UserError(f"init={config.init} gives several labels to a text, and bertscale predicts just one.")
     tokenizer = load_tokenizer(config.init)
     run = inference(folder, head, config.precision, Cluster(0, 1, hardware.local_device()), config.batch_size)
     lengths = LengthWatch(folder)

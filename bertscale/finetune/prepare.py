@@ -13,11 +13,14 @@ from bertscale.finetune.glue import GLUE, check_ids
 from bertscale.finetune.head_choice import choose_head
 from bertscale.finetune.kind import Encoded, warn_of_shortfalls
 from bertscale.finetune.label_forms import LabelForms
+from bertscale.finetune.label_sets import refuse_lists_as_classes
 from bertscale.finetune.reading import read_items
 from bertscale.finetune.sequences import has_pair
 from bertscale.finetune.settings import TaskSettings, task_settings
 from bertscale.finetune.splits import Splits, find_splits, fingerprint, hold_out, take_sample
+from bertscale.finetune.stored_run import stored_identity
 from bertscale.finetune.tasks import kind_of_task
+from bertscale.finetune.thresholds import USUAL_THRESHOLD, stored_threshold
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head
 from bertscale.model.trained_length import LengthWatch
@@ -71,6 +74,8 @@ def prepare(config: FinetuneConfig) -> Prepared:
             f"init={config.init} has {tokenizer.size:,} tokens, and only {init.config.vocab_size:,} embeddings."
         )
     task = task_settings(config.task, config, init.config.max_length, config.label_field)
+    task = dataclasses.replace(task, label_delimiter=config.label_delimiter)
+    stored = stored_identity(Path(config.output))
 
     label_forms = LabelForms()
 
@@ -86,8 +91,13 @@ def prepare(config: FinetuneConfig) -> Prepared:
     tests = {name: read(inputs, labelled=False) for name, inputs in files.test.items()}
     if config.task in GLUE:
         check_ids([item for items in tests.values() for item in items])
-    labels = kind.labels(train or [item for items in evals.values() for item in items], task)
+    labelled_items = train or [item for items in evals.values() for item in items]
+    if config.task == "classify" and config.label_delimiter is None and stored is None:
+        refuse_lists_as_classes(labelled_items)
+    labels = kind.labels(labelled_items, task)
     head, keeps_head = choose_head(init, task, labels, trains=config.train.epochs > 0)
+    if head.is_multilabel and keeps_head and not config.train.epochs:  # the model is scored as it would predict
+        task = dataclasses.replace(task, threshold=config.threshold or stored_threshold(init) or USUAL_THRESHOLD)
     if not evals and config.holdout:
         train, evals["dev"] = hold_out(train, config.holdout)
         logger.info(f"There is no eval_file=, so {len(evals['dev']):,} records are held out to score.")

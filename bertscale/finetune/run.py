@@ -21,6 +21,7 @@ from bertscale.finetune.predict import inference
 from bertscale.finetune.prepare import EncodedSet, Prepared, prepare, set_name
 from bertscale.finetune.settings import STORED_KEY
 from bertscale.finetune.tasks import kind_of_task
+from bertscale.finetune.thresholds import USUAL_THRESHOLD, decided, store_threshold, stored_threshold
 from bertscale.model.folder import open_model
 from bertscale.model.heads import TaskModel, load_task_model, save_task_config_and_tokenizer
 from bertscale.model.trained_length import after_training
@@ -88,12 +89,15 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     encoder_config = data.init.config.with_any_dropout(config.model.dropout)
     remembered = ("text_field", "pair_field", "has_pairs", "max_length", "stride", "null_threshold")
     fields = {STORED_KEY: {key: getattr(task, key) for key in ("name", *remembered)}}
+    if data.head.is_multilabel:
+        fields[STORED_KEY]["threshold"] = task.threshold or USUAL_THRESHOLD  # until an evaluation chooses one
 
     def evaluate(run: Evaluator) -> Evaluation:
         """The first set's scores go by their plain names. With several sets, each score also has its set's name."""
         metrics: dict[str, float] = {}
         for name, split in data.evals.items():
-            predictions, loss = _predict(run, split, Path(config.output), set_name("dev", name), cluster)
+            threshold = metrics.get("threshold", task.threshold)  # the first set chooses it for all
+            predictions, loss = _predict(run, split, Path(config.output), set_name("dev", name), cluster, threshold)
             scores = kind_of_task(task.name).score(split.items, predictions, task)
             scores |= {"loss": loss, "examples": len(split.items)}
             metrics = metrics or dict(scores)
@@ -113,6 +117,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         evaluate=evaluate if data.evals else None,
         identity=data.identity | {f"train.{key}": getattr(train, key) for key in ("epochs", "batch_size", "warmup")},
         length_setting="train.epochs",
+        optional_identity=_optional_identity(config),
         trained_length=after_training(data.init.trained_length, data.train.encoded.longest),
     )
     return Job(
@@ -129,15 +134,24 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         init=config.init,
         facts={"data": data.summary()},
         is_regression=data.head.is_regression,
+        save_evaluation=store_threshold,
     )
 
 
+def _optional_identity(config: FinetuneConfig) -> dict[str, Any]:
+    settings = {"label_delimiter": config.label_delimiter, "threshold": config.threshold}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
 def _predict(
-    run: Evaluator, split: EncodedSet, output: Path, name: str, cluster: Cluster
+    run: Evaluator, split: EncodedSet, output: Path, name: str, cluster: Cluster, threshold: float | None
 ) -> tuple[list[Prediction], float]:
     """Every rank gets all the predictions, and the first writes them."""
     logits, loss = run_model(run, split.encoded.examples)
-    predictions = with_ids(split.items, split.encoded.decode(logits))
+    predictions = split.encoded.decode(logits)
+    if "threshold" in predictions[0]:
+        predictions = decided(split.items, predictions, threshold)
+    predictions = with_ids(split.items, predictions)
 
     def write() -> None:
         lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in predictions)
@@ -157,8 +171,9 @@ def _predict_tests(config: FinetuneConfig, data: Prepared, model: Path, cluster:
     run = cluster.on_every_rank(
         lambda: inference(open_model(str(model)), data.head, config.train.precision, cluster, size)
     )
+    threshold = cluster.on_rank_zero(lambda: stored_threshold(open_model(str(model))))
     for name, split in data.tests.items():
-        predictions, _ = _predict(run, split, model.parent, set_name("test", name), cluster)
+        predictions, _ = _predict(run, split, model.parent, set_name("test", name), cluster, threshold)
         if config.task in GLUE:
             file, text = submission(GLUE[config.task], name, predictions)
             cluster.on_rank_zero(functools.partial(files.write_text, model.parent / "submission" / file, text))

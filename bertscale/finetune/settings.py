@@ -25,6 +25,8 @@ class TaskSettings:
     has_pairs: bool | None = None  # None: as the file has it
     trained_text_field: str | None = None  # the columns that a model was trained on, which a file need not have
     trained_pair_field: str | None = None
+    label_delimiter: str | None = None
+    threshold: float | None = None  # of a multi-label model; None: to be chosen on the dev set
 
     def text_column(self, usual_names: Sequence[str]) -> Column:
         return _column("text_field", self.text_field, self.trained_text_field, usual_names)
@@ -61,4 +63,5 @@ def task_settings(name: str, config: TextConfig, positions: int, label_field: st
         stride=config.stride or max_length // 3,
         max_answer_length=config.max_answer_length,
         null_threshold=config.null_threshold,
+        threshold=config.threshold,
     )

@@ -27,6 +27,7 @@ _CLASS_SUFFIXES: dict[HeadKind, str] = {
     "token": "ForTokenClassification",
     "span": "ForQuestionAnswering",
 }
+_MULTILABEL = "multi_label_classification"
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,27 @@ class Head:
     kind: HeadKind
     labels: tuple[str, ...]  # in the order of the outputs; none for a span
     pools_mean: bool = False  # a sequence is read as the mean of its tokens, not from [CLS]
+    is_multilabel: bool = False  # a sequence has any number of the labels
 
     @property
     def is_regression(self) -> bool:
-        return self.kind == "sequence" and len(self.labels) == 1
+        return self.kind == "sequence" and len(self.labels) == 1 and not self.is_multilabel
+
+    @property
+    def problem_type(self) -> str:
+        """This is how `transformers` tells the heads of a sequence apart."""
+        if self.is_multilabel:
+            return _MULTILABEL
+        return "regression" if self.is_regression else "single_label_classification"
 
 
 class TaskBatch(NamedTuple):
     # The outputs are [CLS] or all tokens for a sequence, each word's first piece for tagging, all tokens for a span.
     tokens: Packed
-    labels: Tensor  # [outputs]; for a span [examples, 2], the positions of its first and last token
+    # [outputs]; for several labels [examples, labels], as flags; for a span [examples, 2], its first and last token
+    labels: Tensor
     tokens_by_set: None = None
+    class_weights: Tensor | None = None  # [labels]; they come with the batch, since a model's buffers may be in 16 bits
 
     def num_targets(self) -> dict[str, int]:
         return {"task": len(self.labels)}
@@ -97,8 +108,13 @@ class TaskModel(nn.Module):
             loss = _span_loss(logits, batch)
         elif self.head.is_regression:
             loss = F.mse_loss(logits[:, 0], batch.labels.float(), reduction="sum")
+        elif self.head.is_multilabel:
+            losses = F.binary_cross_entropy_with_logits(
+                logits, batch.labels.float(), pos_weight=batch.class_weights, reduction="none"
+            )  # [examples, labels]
+            loss = losses.mean(1).sum()
         else:
-            loss = F.cross_entropy(logits, batch.labels, reduction="sum")
+            loss = F.cross_entropy(logits, batch.labels, batch.class_weights, reduction="sum")
             correct = (logits.argmax(-1) == batch.labels).sum()
         return {"task": LossOutput(loss, correct, logits.detach())}
 
@@ -125,8 +141,8 @@ def _span_loss(logits: Tensor, batch: TaskBatch) -> Tensor:
     return -at_labels.sum() / 2
 
 
-def make_head(config: EncoderConfig, kind: HeadKind, labels: tuple[str, ...]) -> Head:
-    return Head(kind, labels, config.head_layout(kind).pools_mean)
+def make_head(config: EncoderConfig, kind: HeadKind, labels: tuple[str, ...], is_multilabel: bool = False) -> Head:
+    return Head(kind, labels, config.head_layout(kind).pools_mean, is_multilabel)
 
 
 def _task_class(config: EncoderConfig, kind: HeadKind) -> str:
@@ -140,7 +156,8 @@ def stored_head(folder: ModelFolder) -> Head | None:
     for kind in _CLASS_SUFFIXES:
         if _task_class(folder.config, kind) in classes:
             labels = () if kind == "span" else _stored_labels(folder.fields)
-            return make_head(folder.config, kind, labels)
+            is_multilabel = kind == "sequence" and folder.fields.get("problem_type") == _MULTILABEL
+            return make_head(folder.config, kind, labels, is_multilabel)
     return None
 
 
@@ -185,5 +202,5 @@ def save_task_config_and_tokenizer(
         fields["id2label"] = dict(enumerate(head.labels))
         fields["label2id"] = {name: index for index, name in enumerate(head.labels)}
     if head.kind == "sequence":
-        fields["problem_type"] = "regression" if head.is_regression else "single_label_classification"
+        fields["problem_type"] = head.problem_type
     save_config_and_tokenizer(folder, config, tokenizer, _task_class(config, head.kind), **fields)

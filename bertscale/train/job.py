@@ -115,6 +115,8 @@ class Job:
     eval_at_start: bool = False
     is_regression: bool = False  # then the loss has any scale, and must rise further to count as high
     hours: float | None = None  # if set, it decides the steps of the one phase
+    # It adds to a model folder, once its config is written, what the model keeps of its latest evaluation.
+    save_evaluation: Callable[[dict[str, float], Path], None] | None = None
 
     @property
     def steps(self) -> int:

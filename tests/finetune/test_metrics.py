@@ -20,7 +20,8 @@ from tests.finetune.made_up import make_task, read, write_jsonl
 
 def score_texts(task, gold, key, found):
     items = [TextItem("", None, "", None, label) for label in gold]
-    return kind_of_task(task).score(items, [{key: value} for value in found], make_task(task))
+    scores = dict.fromkeys([*gold, *found], 0.0)
+    return kind_of_task(task).score(items, [{key: value, "scores": scores} for value in found], make_task(task))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -32,6 +32,8 @@ def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextIte
 
 
 def _read_label(record: Record, task: TaskSettings) -> str:
+    if isinstance(record.cells["label"], list):
+        raise fault(record.place, "its label is a list. For several labels a text, set task=multilabel")
     label = re.sub(r"^(-?\d+)\.0$", r"\1", label_text(record))  # as pandas writes whole numbers
     if task.name not in GLUE:
         return label
@@ -48,10 +50,10 @@ def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> Te
 
 
 def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
-    """Return GLUE's labels, or else those of the data: numbers in their order, and then names in theirs."""
+    """Return GLUE's labels, or else those of the data."""
     if task.name in GLUE:
         return GLUE[task.name].labels
-    _check_spelling(items)
+    check_spelling(items)
     counts = Counter(item.label for item in items)
     rare = [item for item in items if counts[item.label] == 1]
     if rare:
@@ -59,10 +61,15 @@ def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
             f"{len(rare):,} of the {len(counts):,} labels occur only once, such as {rare[0].label!r} "
             f"({rare[0].place}). If they are measurements, use task=regress."
         )
-    return tuple(sorted(counts, key=lambda label: (len(label) if label.isdecimal() else math.inf, label)))
+    return in_order(counts)
 
 
-def _check_spelling(items: Sequence[TextItem]) -> None:
+def in_order(labels: Iterable[str]) -> tuple[str, ...]:
+    """Return each label once: numbers in their order, and then names in theirs."""
+    return tuple(sorted(set(labels), key=lambda label: (len(label) if label.isdecimal() else math.inf, label)))
+
+
+def check_spelling(items: Sequence[TextItem]) -> None:
     first_spellings: dict[str, str] = {}
     for item in items:
         plain = unicodedata.normalize("NFKC", item.label).casefold().removesuffix(".")
@@ -73,7 +80,7 @@ def _check_spelling(items: Sequence[TextItem]) -> None:
 
 def encode(items: Sequence[TextItem], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
     label_ids = {name: number for number, name in enumerate(head.labels)}
-    targets = [_label_id(item, label_ids) for item in items]
+    targets = [0 if item.label is None else label_id(item.label, item.place, label_ids) for item in items]
     examples, counts = encode_texts(items, targets, task, head, tokenizer)
 
     def decode(logits: np.ndarray) -> list[Prediction]:
@@ -82,13 +89,11 @@ def encode(items: Sequence[TextItem], task: TaskSettings, head: Head, tokenizer:
     return Encoded(examples, decode, counts)
 
 
-def _label_id(item: TextItem, label_ids: Mapping[str, int]) -> int:
-    if item.label is None:
-        return 0
-    if item.label not in label_ids:
-        known = f"{', '.join(list(label_ids)[:30])}.{did_you_mean(item.label, label_ids)}".removesuffix(".")
-        raise fault(item.place, f"its label {item.label!r} is unknown. The model's labels are {known}")
-    return label_ids[item.label]
+def label_id(label: str, place: str, label_ids: Mapping[str, int]) -> int:
+    if label not in label_ids:
+        known = f"{', '.join(list(label_ids)[:30])}.{did_you_mean(label, label_ids)}".removesuffix(".")
+        raise fault(place, f"its label {label!r} is unknown. The model's labels are {known}")
+    return label_ids[label]
 
 
 def _prediction(item: TextItem, probabilities: list[float], head: Head) -> Prediction:
@@ -103,7 +108,8 @@ def score(items: Sequence[TextItem], predictions: Sequence[Prediction], task: Ta
     glue = GLUE.get(task.name)
     gold = [item.label for item in items]
     predicted = [prediction["label"] for prediction in predictions]
-    f1_labels = glue.labels[1:] if glue else None  # GLUE's F1 is that of the positive class
+    # GLUE's F1 is that of the positive class. Otherwise every class counts, even one with no record here.
+    f1_labels = glue.labels[1:] if glue else list(predictions[0]["scores"])
     with warnings.catch_warnings(action="ignore"):  # about scores that are undefined, which come out as 0
         scores = {
             "accuracy": metrics.accuracy_score(gold, predicted),

@@ -84,6 +84,8 @@ class Saver:
         try:
             with files.atomic(folder) as partial:
                 self._job.config_writer(progress.step)(partial)
+                if self._job.save_evaluation:
+                    self._job.save_evaluation(progress.evaluation, partial)
                 checksums = {name: files.checksum(partial / name) for name in files.names_below(partial)}
                 for name in store.TENSOR_FILES:
                     shapes = {key: shape for key, shape in self._shapes.items() if _file_of(key) == name}

@@ -1,0 +1,86 @@
+"""Multi-label classification: any number of labels for a text or a pair, each with a probability of its own."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from bertscale.errors import UserError
+from bertscale.finetune.kind import Encoded, Prediction
+from bertscale.finetune.label_sets import labels_in_cell, refuse_other_delimiter
+from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
+from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.tasks.classification import check_spelling, in_order, label_id
+from bertscale.finetune.thresholds import USUAL_THRESHOLD, decision
+from bertscale.model.config import HeadKind
+from bertscale.model.heads import Head
+from bertscale.readers.formats import Sample
+from bertscale.readers.records import Record
+from bertscale.text.tokenizer import Tokenizer
+
+HEAD: HeadKind = "sequence"
+
+
+def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem]:
+    return read_texts(sample, task, labelled, ("labels", "label", "target", "class"), _read_labels)
+
+
+def _read_labels(record: Record, task: TaskSettings) -> tuple[str, ...]:
+    return in_order(labels_in_cell(record, task.label_delimiter, None))
+
+
+def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> TextItem:
+    return typed_text(text, pair, task, init)
+
+
+def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
+    first_uses: dict[str, TextItem] = {}
+    for item in items:
+        for label in item.label:
+            if label not in first_uses:
+                first_uses[label] = replace(item, label=label)
+    check_spelling(list(first_uses.values()))
+    if task.label_delimiter is None:
+        refuse_other_delimiter({label: item.place for label, item in first_uses.items()})
+    if len(items) > 1 and len({item.label for item in items}) == 1:
+        raise UserError(f"Every text has the labels {list(items[0].label)}, so there is nothing to tell apart.")
+    return in_order(first_uses)
+
+
+def encode(items: Sequence[TextItem], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
+    label_ids = {name: number for number, name in enumerate(head.labels)}
+
+    @functools.cache  # texts with the same labels share a row
+    def flags(ids: frozenset[int]) -> tuple[bool, ...]:
+        return tuple(number in ids for number in range(len(head.labels)))
+
+    id_sets = (frozenset(label_id(label, item.place, label_ids) for label in item.label or ()) for item in items)
+    examples, counts = encode_texts(items, list(map(flags, id_sets)), task, head, tokenizer)
+    threshold = task.threshold or USUAL_THRESHOLD
+
+    def prediction(item: TextItem, probabilities: list[float]) -> Prediction:
+        scores = dict(zip(head.labels, probabilities, strict=True))
+        return item.shown() | decision(scores, threshold) | {"scores": scores}
+
+    def decode(logits: np.ndarray) -> list[Prediction]:
+        probabilities = torch.from_numpy(logits).sigmoid().tolist()
+        return [prediction(item, row) for item, row in zip(items, probabilities, strict=True)]
+
+    return Encoded(examples, decode, counts)
+
+
+def score(items: Sequence[TextItem], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
+    """A label that is neither in the gold nor predicted has an F1 of 0, and counts in the macro average."""
+    names = list(predictions[0]["scores"])
+    gold = np.array([[name in item.label for name in names] for item in items])  # [texts, labels]
+    given = np.array([[name in prediction["labels"] for name in names] for prediction in predictions])
+    num_right = (gold & given).sum(0)
+    num_gold_and_given = gold.sum(0) + given.sum(0)
+    return {
+        "micro_f1": 100 * float(2 * num_right.sum() / max(num_gold_and_given.sum(), 1)),
+        "macro_f1": 100 * float(np.mean(2 * num_right / np.maximum(num_gold_and_given, 1))),
+        "exact_match": 100 * float((gold == given).all(1).mean()),
+        "threshold": predictions[0]["threshold"],
+    }
