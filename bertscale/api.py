@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
     from pathlib import Path
 
+    from bertscale.compare.comparison import Comparison
     from bertscale.pretrain.check.report import CheckReport
     from bertscale.pretrain.plan import Plan
     from bertscale.train.launch import Outcome
@@ -28,6 +29,7 @@ __all__ = [
     "Predictor",
     "UserError",
     "check",
+    "compare",
     "dashboard",
     "demo",
     "evaluate",
@@ -207,6 +209,27 @@ def finetune(*overrides: str, **settings: Any) -> dict[str, Any]:
 
     with _borrowing_torch():
         return run_finetune(config)
+
+
+@as_guest()
+def compare(*overrides: str, **settings: Any) -> Comparison:
+    """Fine-tune several models on a suite of tasks, over seeds and learning rates, and print a table of their scores.
+
+    bertscale compare init=[run/model,google/bert_uncased_L-2_H-128_A-2] suite=suite.yaml output=scores untrained=true
+    """
+    from bertscale import preflight
+    from bertscale.compare.suite import read_suite
+    from bertscale.config.compare import CompareConfig
+    from bertscale.config.compose import compose
+
+    config = compose(CompareConfig, "compare", overrides, settings)
+    preflight.compare(config)
+    suite = read_suite(config)
+
+    from bertscale.compare.run import compare as run_compare
+
+    with _borrowing_torch():
+        return run_compare(config, suite)
 
 
 @as_guest()

@@ -14,8 +14,13 @@ from bertscale.errors import ShowSettings, UserError, did_you_mean
 from bertscale.terminal import printable
 
 COMMANDS = {name: function for name, function in vars(api).items() if name in api.__all__ and name.islower()}
-RANK_COMMANDS = {"train", "finetune", "check"}  # those that run on several ranks
-TRAINING_COMMANDS = {"train", "finetune", "demo"}  # their product is a folder, so what they print may be lost
+RANK_COMMANDS = {"train", "finetune", "check", "compare"}  # those that run on several ranks
+TRAINING_COMMANDS = {
+    "train",
+    "finetune",
+    "demo",
+    "compare",
+}  # their product is a folder, so what they print may be lost
 HELP = {"-h", "--help"}
 FILES_AND_SWEEPS = """\
 files and sweeps:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bertscale import hub, slurm, storage
+from bertscale.config.compare import CompareConfig
 from bertscale.config.corpus import ShardConfig
 from bertscale.config.finetune import FinetuneConfig, PredictConfig
 from bertscale.config.plan import CheckConfig, PlanConfig
@@ -71,6 +72,15 @@ def finetune(config: FinetuneConfig) -> None:
     for patterns in splits:
         _require_inputs(patterns or [])
     _require_model(config.init)
+
+
+def compare(config: CompareConfig) -> None:
+    require_local("suite", config.suite, "a suite's file must be local. Its data may be in a bucket.")
+    require_local("output", config.output, "a comparison's folder must be on a file system.")
+    if config.data and _is_missing(config.data):
+        raise UserError(f"There is no folder data={config.data}.")
+    for source in config.init:
+        _require_model(source)
 
 
 def predict(config: PredictConfig) -> None:

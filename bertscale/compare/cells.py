@@ -1,0 +1,179 @@
+"""A cell is one model on one task, at one learning rate and seed. It is known by all that decides its scores."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bertscale.compare import models
+from bertscale.compare.models import Model
+from bertscale.compare.suite import FinetuningTask, PairsTask, Suite, Task
+from bertscale.config.evaluation import MINIMAL_PAIRS
+from bertscale.config.finetune import FinetuneConfig
+from bertscale.errors import Diverged, OutputsNotFinite, UserError
+from bertscale.finetune import splits
+from bertscale.finetune.run import finetune
+from bertscale.pretrain.evaluate import evaluate
+from bertscale.readers.inputs import find_inputs
+
+logger = logging.getLogger(__name__)
+
+Scores = dict[str, float | None]  # None where a score is undefined, as a correlation with a constant is
+
+
+@dataclass(frozen=True)
+class Cell:
+    model: Model
+    task: Task
+    data: Mapping[str, Any]  # the fingerprints of the task's files
+    learning_rate: float | None = None  # None for minimal pairs, as is the seed
+    seed: int | None = None
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Names and paths are no part of it. Nor are defaults, so a later release's new setting is no change."""
+        return {
+            "model": self.model.fingerprint,
+            "data": self.data,
+            "settings": self.task.settings,
+            "learning_rate": self.learning_rate,
+            "seed": self.seed,
+        }
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(json.dumps(self.identity, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+    def __str__(self) -> str:
+        details = "" if self.learning_rate is None else f", learning rate {self.learning_rate:g}, seed {self.seed}"
+        return f"{self.model.name} on {self.task.name}{details}"
+
+
+@dataclass(frozen=True)
+class CellResult:
+    dev: Scores = field(default_factory=dict)  # these choose the learning rate
+    reported: Scores = field(default_factory=dict)  # those on the task's score_file, or else the same
+    warnings: list[str] = field(default_factory=list)
+    has_diverged: bool = False
+    failure: str | None = None  # unlike divergence, a failure may pass, so it is never stored
+
+
+def list_cells(suite: Suite, compared: Sequence[Model]) -> list[Cell]:
+    """Every task and model has a cell before any has its second, so that a mistake shows early."""
+    rounds: dict[int, list[Cell]] = {}
+    for task in suite.tasks:
+        try:
+            data = _fingerprint_data(task)
+        except UserError as error:
+            raise UserError(f"Task {task.name}: {error} Its paths start from data=, or from the suite.") from error
+        choices: list[tuple[float | None, int | None]] = [(None, None)]
+        if isinstance(task, FinetuningTask):
+            choices = [(learning_rate, seed) for seed in suite.seeds for learning_rate in task.learning_rates]
+        for number, (learning_rate, seed) in enumerate(choices):
+            rounds.setdefault(number, []).extend(Cell(model, task, data, learning_rate, seed) for model in compared)
+    return [cell for cells in rounds.values() for cell in cells]
+
+
+def run_cell(cell: Cell, folder: Path) -> CellResult:
+    """Fine-tune in `folder`, or resume there, and score."""
+    with _collecting_warnings() as warnings:
+        try:
+            if isinstance(cell.task, PairsTask):
+                result = _score_pairs(cell.model, cell.task)
+            else:
+                result = _finetune(cell, cell.task, folder)
+        except (Diverged, OutputsNotFinite):
+            result = CellResult(has_diverged=True)
+    if models.fingerprint(cell.model.source) != cell.model.fingerprint or _fingerprint_data(cell.task) != cell.data:
+        raise UserError("The model or the task's files changed during the comparison.")
+    return dataclasses.replace(result, warnings=list(dict.fromkeys(warnings)))
+
+
+def _score_pairs(model: Model, task: PairsTask) -> CellResult:
+    accuracy = evaluate(dataclasses.replace(task.config, init=model.source))[f"eval/{MINIMAL_PAIRS}/accuracy"]
+    scores = _scores({"accuracy": 100 * accuracy})
+    return CellResult(scores, scores)
+
+
+def _finetune(cell: Cell, task: FinetuningTask, folder: Path) -> CellResult:
+    assert cell.learning_rate is not None and cell.seed is not None
+    config = dataclasses.replace(
+        _without_test_set(task.config),
+        init=cell.model.source,
+        output=str(folder / "training"),
+        seed=cell.seed,
+        optimizer=dataclasses.replace(task.config.optimizer, lr=cell.learning_rate),
+    )
+    dev = _scores(finetune(config))
+    if not task.score_file:
+        return CellResult(dev, dev)
+    scoring = dataclasses.replace(
+        config,
+        init=f"{config.output}/model",
+        output=str(folder / "scoring"),
+        eval_file=task.score_file,
+        train=dataclasses.replace(config.train, epochs=0),
+    )
+    with _collecting_warnings() as warnings:
+        reported = _scores(finetune(scoring))
+    for warning in warnings:
+        logger.warning(f"With score_file as dev: {warning}")
+    return CellResult(dev, reported)
+
+
+def _without_test_set(config: FinetuneConfig) -> FinetuneConfig:
+    """Name the files that `data=` stands for, or a test set among them would be predicted in vain."""
+    found = splits.find_splits(config)
+    train_file = [file.location for file in found.train]
+    eval_file = config.eval_file or [file.location for files in found.eval.values() for file in files]
+    return dataclasses.replace(config, data=None, train_file=train_file, eval_file=eval_file)
+
+
+def _scores(results: Mapping[str, Any]) -> Scores:
+    numbers = {name: value for name, value in results.items() if isinstance(value, int | float | None)}
+    numbers.pop("format_version", None)
+    return {name: value if value is not None and math.isfinite(value) else None for name, value in numbers.items()}
+
+
+def _fingerprint_data(task: Task) -> dict[str, Any]:
+    def each(patterns: Sequence[str] | None) -> list[str]:
+        return [splits.fingerprint(find_inputs([pattern])) for pattern in patterns or []]
+
+    if isinstance(task, PairsTask):  # `limit` takes a share of each file
+        return {MINIMAL_PAIRS: each([file.location for file in find_inputs(task.config.minimal_pairs.data or [])])}
+    found = splits.find_splits(task.config)
+    return {
+        "train": splits.fingerprint(found.train),
+        "dev": [[name, splits.fingerprint(files)] for name, files in found.eval.items()],
+        "scored": each(task.score_file),
+    }
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+@contextmanager
+def _collecting_warnings() -> Iterator[list[str]]:
+    """Keep a cell's warnings with its scores, and drop the rest of its log. Most cells would say the same."""
+    root = logging.getLogger("bertscale")
+    collector = _Collector()
+    with ExitStack() as undo:
+        undo.callback(root.setLevel, root.level)
+        undo.callback(setattr, root, "handlers", root.handlers)
+        undo.callback(setattr, root, "propagate", root.propagate)
+        root.setLevel(logging.WARNING)
+        root.handlers = [collector]
+        root.propagate = False
+        yield collector.messages
