@@ -18,6 +18,8 @@ train_limit: null  # train on at most this many records: a random sample, the sa
 label_field: null  # the column that holds the label; found by its name, unless set
 label_delimiter: null  # what parts the labels in a cell, for task=multilabel: a comma, unless set, such as to '|';
                        # none makes each cell one label, and lets task=classify take classes that look like lists
+label_names: null  # such as [bad,good]: the names of the labels 0, 1 and so on; null takes those in a Parquet or Arrow file
+skip_labels: null  # such as [-1]: rows with these labels are left out, and counted; "" stands for an empty label
 max_length: 128  # in tokens; 384 for squad and squad2
 seeds: []  # such as [0,1,2]: a run for each, in OUTPUT/seed-N, and their mean and standard deviation
 model:

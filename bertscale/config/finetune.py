@@ -7,7 +7,7 @@ from annotated_types import Ge, Gt, Lt
 
 from bertscale.config.corpus import Format, check_encoding
 from bertscale.config.loop import LoopConfig, Precision, StepConfig
-from bertscale.config.types import BatchSize, BelowOne, Count, Name, NonNegative, NonNegativeInt, Prose, Text
+from bertscale.config.types import BatchSize, BelowOne, Count, Name, NonNegative, NonNegativeInt, Prose, Text, TextKind
 from bertscale.errors import UserError
 
 Length = Annotated[int, Ge(8)]
@@ -52,6 +52,8 @@ class FinetuneConfig(LoopConfig, TextConfig):
     holdout: BelowOne
     train_limit: Count | None
     label_field: Name | None
+    label_names: list[Name] | None
+    skip_labels: list[Annotated[str, TextKind.NAME]] | None
     label_delimiter: Name | None
     seeds: list[NonNegativeInt]
     model: DropoutConfig
@@ -74,6 +76,16 @@ class FinetuneConfig(LoopConfig, TextConfig):
         takes_delimiter = self.task == "multilabel" or (self.task, self.label_delimiter) == ("classify", "none")
         if self.label_delimiter is not None and not takes_delimiter:
             raise UserError("label_delimiter= is a setting of task=multilabel. task=classify takes only none.")
+        self._check_label_settings()
+
+    def _check_label_settings(self) -> None:
+        has_answers = self.task in ("squad", "squad2")
+        if self.skip_labels and has_answers:
+            raise UserError(f"skip_labels= is not a setting of task={self.task}, which has answers and no labels.")
+        if self.label_names and (has_answers or self.task in ("regress", "stsb")):
+            raise UserError(f"label_names= is not a setting of task={self.task}, which has no classes or tags.")
+        if self.label_names and len(set(self.label_names)) < len(self.label_names):
+            raise UserError(f"label_names={self.label_names} names a label twice.")
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,8 @@ def _respelled(head: Head, wanted: tuple[str, ...], task: TaskSettings) -> tuple
         return wanted
     numbers = tuple(map(str, range(len(head.labels))))
     is_unnamed = tuple(label.removeprefix("LABEL_") for label in head.labels) == numbers
-    if is_unnamed and len(wanted) == len(head.labels) and (task.name in GLUE or wanted == numbers):
+    is_in_order = task.name in GLUE or wanted in (numbers, task.training_label_names)
+    if is_unnamed and len(wanted) == len(head.labels) and is_in_order:
         logger.warning(f"The model's labels have no names, so they are taken to be, in order: {', '.join(wanted)}.")
         return wanted
     spellings = {_folded(label): label for label in wanted}

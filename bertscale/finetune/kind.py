@@ -37,6 +37,7 @@ class Item:
     id: str | int | None
     text: str  # items with the same text are held out together
     origin: Origin | None = field(default=None, kw_only=True, compare=False)  # None for a text that was typed
+    label_names: tuple[str, ...] = field(default=(), kw_only=True, compare=False)  # what its file's numbers stand for
 
 
 @dataclass(frozen=True)

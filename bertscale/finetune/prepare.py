@@ -12,10 +12,8 @@ from bertscale.errors import UserError
 from bertscale.finetune.glue import GLUE, check_ids
 from bertscale.finetune.head_choice import choose_head
 from bertscale.finetune.kind import Encoded, warn_of_shortfalls
-from bertscale.finetune.label_forms import LabelForms
 from bertscale.finetune.label_sets import refuse_lists_as_classes
-from bertscale.finetune.reading import read_items
-from bertscale.finetune.sequences import has_pair
+from bertscale.finetune.set_reader import SetReader
 from bertscale.finetune.settings import TaskSettings, task_settings
 from bertscale.finetune.splits import Splits, find_splits, fingerprint, hold_out, take_sample
 from bertscale.finetune.stored_run import stored_identity
@@ -24,7 +22,6 @@ from bertscale.finetune.thresholds import USUAL_THRESHOLD, stored_threshold
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head
 from bertscale.model.trained_length import LengthWatch
-from bertscale.readers.inputs import InputFile
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
 from bertscale.train.checkpoint.store import list_checkpoints
 
@@ -35,9 +32,12 @@ logger = logging.getLogger(__name__)
 class EncodedSet:
     items: list[Any]
     encoded: Encoded
+    skipped: int = 0  # the rows of its files that `skip_labels` left out
 
     def summary(self) -> dict[str, int]:
         shortfalls = {reason: count for reason, count in self.encoded.counts.items() if count}
+        if self.skipped:
+            shortfalls["skipped"] = self.skipped
         return {"records": len(self.items), "examples": len(self.encoded.examples), **shortfalls}
 
 
@@ -74,21 +74,14 @@ def prepare(config: FinetuneConfig) -> Prepared:
             f"init={config.init} has {tokenizer.size:,} tokens, and only {init.config.vocab_size:,} embeddings."
         )
     task = task_settings(config.task, config, init.config.max_length, config.label_field)
-    task = dataclasses.replace(task, label_delimiter=config.label_delimiter)
     stored = stored_identity(Path(config.output))
 
-    label_forms = LabelForms()
-
-    def read(inputs: list[InputFile], labelled: bool) -> list[Any]:
-        nonlocal task
-        items = list(map(label_forms.unify, read_items(kind, inputs, task, config.format, config.encoding, labelled)))
-        if items:  # what is read later must be of the same form
-            task = dataclasses.replace(task, has_pairs=has_pair(items[0]))
-        return items
-
-    train = read(files.train, labelled=True)
-    evals = {name: read(inputs, labelled=True) for name, inputs in files.eval.items()}
-    tests = {name: read(inputs, labelled=False) for name, inputs in files.test.items()}
+    reader = SetReader(config, task, began_in_release_1=stored is not None and "skip_labels" not in stored)
+    train = reader.read("train", files.train, labelled=True)
+    evals = {name: reader.read(set_name("dev", name), inputs, labelled=True) for name, inputs in files.eval.items()}
+    tests = {name: reader.read(set_name("test", name), inputs, labelled=False) for name, inputs in files.test.items()}
+    reader.warn_if_none_skipped()
+    task = reader.task
     if config.task in GLUE:
         check_ids([item for items in tests.values() for item in items])
     labelled_items = train or [item for items in evals.values() for item in items]
@@ -110,7 +103,7 @@ def prepare(config: FinetuneConfig) -> Prepared:
         encoded = kind.encode(items, task, head, tokenizer)
         warn_of_shortfalls(encoded.counts, len(items), what)
         lengths.see(encoded.longest)
-        return EncodedSet(items, encoded)
+        return EncodedSet(items, encoded, sum(reader.skipped.get(what, {}).values()))
 
     prepared = Prepared(
         task=task,
@@ -148,7 +141,9 @@ def _identity(
     # A resumed run is compared only on the keys that it stored, so later settings share those that every run has.
     encoding = config.encoding if config.format == "auto" else f"{config.encoding}, format={config.format}"
     limit = f", train_limit={config.train_limit}" if config.train_limit else ""
+    label_settings = {"label_names": list(task.label_names), "skip_labels": sorted(task.skip_labels)}
     return {
+        **({} if task.began_in_release_1 else label_settings),  # their absence marks such a run
         "text_field": task.text_field,
         "pair_field": task.pair_field,
         "label_field": task.label_field,

@@ -1,6 +1,5 @@
 """Reading and tokenizing a text or a pair, for the tasks that give one result for the whole of it."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,11 +9,12 @@ from bertscale.errors import UserError
 from bertscale.finetune.examples import Example, framed, tokenize
 from bertscale.finetune.glue import GLUE
 from bertscale.finetune.kind import Item, Prediction
+from bertscale.finetune.label_names import Skipped, SkippedLabel, names_for
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.heads import Head
 from bertscale.readers.columns import Column
 from bertscale.readers.formats import Sample
-from bertscale.readers.records import Record, fault, read_records
+from bertscale.readers.records import Record, read_records
 from bertscale.text.tokenizer import Tokenizer
 
 _TEXT_NAMES = ("text", "sentence1", "text1", "text_a", "premise", "question1", "sentence", "content")
@@ -41,7 +41,7 @@ def read_texts(
     labelled: bool,
     label_names: Sequence[str],
     read_label: Callable[[Record, TaskSettings], Any],
-) -> Iterator[TextItem]:
+) -> Iterator[TextItem | Skipped]:
     """Yield a file's items. `label_names` are the usual names of the label's column, for a task outside GLUE."""
     glue = GLUE.get(task.name)
     columns = _text_columns(task)
@@ -50,8 +50,13 @@ def read_texts(
     for record in read_records(sample, columns, glue.implied_header if glue else ()):
         pair = record.text("pair") if "pair" in record.cells else None
         text = record.text("text")
-        label = read_label(record, task) if labelled else None
-        yield TextItem(record.place, record.id, text, pair, label, origin=record.origin)
+        try:
+            label = read_label(record, task) if labelled else None
+        except SkippedLabel as skipped:
+            yield Skipped(record.place, record.id, str(skipped))
+            continue
+        names = names_for(record, task)
+        yield TextItem(record.place, record.id, text, pair, label, origin=record.origin, label_names=names)
 
 
 def _text_columns(task: TaskSettings) -> dict[str, Column]:
@@ -64,15 +69,6 @@ def _text_columns(task: TaskSettings) -> dict[str, Column]:
     if task.pair_field or has_pairs or may_have_pairs:
         columns["pair"] = task.pair_column(pair_names, is_required=bool(has_pairs))
     return columns
-
-
-def label_text(record: Record) -> str:
-    """Return a record's label as it is written, which must not be empty."""
-    cell = record.cells["label"]
-    label = record.text("label").strip()
-    if not label or (isinstance(cell, float) and math.isnan(cell)):
-        raise fault(record.place, "its label is empty")
-    return label
 
 
 def typed_text(text: str, pair: str | None, task: TaskSettings, init: str) -> TextItem:

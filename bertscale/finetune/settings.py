@@ -25,6 +25,11 @@ class TaskSettings:
     has_pairs: bool | None = None  # None: as the file has it
     trained_text_field: str | None = None  # the columns that a model was trained on, which a file need not have
     trained_pair_field: str | None = None
+    label_names: tuple[str, ...] = ()
+    skip_labels: tuple[str, ...] = ()
+    training_label_names: tuple[str, ...] = ()  # those in the training file; they serve a file that has none
+    reads_class_names: bool = True  # False where a model's labels are the numbers themselves
+    began_in_release_1: bool = False  # such a run is asked nothing new, since it cannot change a setting
     label_delimiter: str | None = None
     threshold: float | None = None  # of a multi-label model; None: to be chosen on the dev set
 

@@ -52,6 +52,11 @@ def read_schema(source: Source) -> tuple[list[str], dict[str, type]]:
         return schema.names, dict(leaf for field in schema for leaf in _leaves(field.name, field.type))
 
 
+def read_metadata(source: Source) -> dict[bytes, bytes]:
+    with _open_batches(source) as (schema, _):
+        return schema.metadata or {}
+
+
 def _leaves(path: str, data_type: pa.DataType) -> Iterator[tuple[str, type]]:
     if pa.types.is_struct(data_type):
         for field in data_type:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from bertscale.errors import UserError
 from bertscale.readers import arrow, nested, wet, wiki
+from bertscale.readers.class_names import read_class_names
 from bertscale.readers.columns import Column, choose_columns, with_names_for_numbers
 from bertscale.readers.decoding import decode_cell, is_unicode
 from bertscale.readers.formats import Sample
@@ -45,6 +46,8 @@ class Record:
     id: str | int | None
     cells: dict[str, Any]  # by role, such as "text"
     origin: Origin
+    columns: Mapping[str, str]  # the name of each role's column
+    class_names: tuple[str, ...]  # those that the file has for the numbers in the label's column
 
     def text(self, role: str) -> str:
         value = self.cells[role]
@@ -95,6 +98,7 @@ def read_records(
     max_json_chars = _MAX_NESTED_CHARS if holds_many else MAX_ROW_CHARS
     if paths and not unnest:
         unnest = partial(_with_inner_fields, paths=paths)
+    class_names = read_class_names(sample.source) if "label" in columns else {}
     row_numbers = count()
     for outer_row in _rows(sample, columns, implied_header, max_json_chars):
         if outer_row[1] is _NO_RECORD:
@@ -115,7 +119,9 @@ def read_records(
             if not isinstance(identifier, int | None):
                 identifier = checked(str(identifier), place)
             others = {name: cell for name, cell in row.items() if name not in chosen_by_names[names].values()}
-            yield Record(place, identifier, cells, Origin(sample.source.file.location, next(row_numbers), others))
+            origin = Origin(sample.source.file.location, next(row_numbers), others)
+            chosen = chosen_by_names[names]
+            yield Record(place, identifier, cells, origin, chosen, class_names.get(chosen.get("label", ""), ()))
 
 
 def _with_inner_fields(outer_row: Row, paths: Sequence[str]) -> Iterator[Row]:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import unicodedata
 import warnings
 from collections import Counter
@@ -13,8 +12,10 @@ import numpy as np
 from bertscale.errors import did_you_mean
 from bertscale.finetune.examples import softmax
 from bertscale.finetune.glue import GLUE
+from bertscale.finetune.glue_labels import glue_label, warn_of_other_names
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.sequences import TextItem, encode_texts, label_text, read_texts, typed_text
+from bertscale.finetune.label_names import Skipped, check_for_unlabelled, declared_labels, label_name
+from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
@@ -27,22 +28,17 @@ logger = logging.getLogger(__name__)
 HEAD: HeadKind = "sequence"
 
 
-def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem]:
+def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem | Skipped]:
     return read_texts(sample, task, labelled, ("label", "labels", "target", "class"), _read_label)
 
 
 def _read_label(record: Record, task: TaskSettings) -> str:
-    if isinstance(record.cells["label"], list):
+    cell = record.cells["label"]
+    if isinstance(cell, list) and len(cell) > 1:
         raise fault(record.place, "its label is a list. For several labels a text, set task=multilabel")
-    label = re.sub(r"^(-?\d+)\.0$", r"\1", label_text(record))  # as pandas writes whole numbers
-    if task.name not in GLUE:
-        return label
-    names = GLUE[task.name].labels
-    known = {name: name for name in names} | {str(index): name for index, name in enumerate(names)}
-    if label.lower() not in known:
-        hint = ". A test set, which has no labels, goes in test_file=" if label == "-1" else ""
-        raise fault(record.place, f"{label!r} is not a label of {task.name}, which has {', '.join(known)}{hint}")
-    return known[label.lower()]
+    if isinstance(cell, list):  # as doccano exports a class
+        cell = cell[0] if cell else None
+    return glue_label(cell, record, task) if task.name in GLUE else label_name(cell, record, task)
 
 
 def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> TextItem:
@@ -50,10 +46,15 @@ def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> Te
 
 
 def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
-    """Return GLUE's labels, or else those of the data."""
+    """Return GLUE's labels, or those that were given names, or else those of the data."""
     if task.name in GLUE:
+        warn_of_other_names(items, task)
         return GLUE[task.name].labels
+    if declared := declared_labels(items, task):
+        return declared
     check_spelling(items)
+    if not task.began_in_release_1:
+        check_for_unlabelled(items, [item.label for item in items])
     counts = Counter(item.label for item in items)
     rare = [item for item in items if counts[item.label] == 1]
     if rare:

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.sequences import TextItem, encode_texts, label_text, read_texts, typed_text
+from bertscale.finetune.label_names import Skipped, label_text
+from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
@@ -24,12 +25,12 @@ HEAD: HeadKind = "sequence"
 _LARGE_TARGET = 20  # a head starts near 0, and Adam moves each weight by at most the learning rate in a step
 
 
-def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem]:
+def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem | Skipped]:
     return read_texts(sample, task, labelled, ("label", "labels", "target", "score"), _read_label)
 
 
 def _read_label(record: Record, task: TaskSettings) -> float:
-    label = label_text(record)
+    label = label_text(record.cells["label"], record.place, task)
     number = _number(unicodedata.normalize("NFKC", label), record.place)
     if task.name == "stsb" and not 0 <= number <= 5:
         raise fault(record.place, f"its score is {label}, and STS-B's lie from 0 to 5")

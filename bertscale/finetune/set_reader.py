@@ -1,0 +1,77 @@
+"""Reading the sets of one run, each in the form that the first has."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from bertscale.config.finetune import FinetuneConfig
+from bertscale.errors import UserError
+from bertscale.finetune.kind import Item
+from bertscale.finetune.label_forms import LabelForms
+from bertscale.finetune.label_names import is_number
+from bertscale.finetune.reading import read_items
+from bertscale.finetune.sequences import TextItem, has_pair
+from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.tasks import kind_of_task
+from bertscale.readers.inputs import InputFile
+
+logger = logging.getLogger(__name__)
+
+
+class SetReader:
+    def __init__(self, config: FinetuneConfig, task: TaskSettings, began_in_release_1: bool) -> None:
+        self.task = _with_label_settings(task, config, began_in_release_1)  # it also gains what the first set shows
+        self.skipped: dict[str, Counter[str]] = {}  # for each set, the rows that were left out, by their label
+        self._config = config
+        self._label_forms = LabelForms()
+        self._is_first = True
+
+    def read(self, name: str, files: Sequence[InputFile], labelled: bool) -> list[Any]:
+        config = self._config
+        skipped = self.skipped[name] = Counter()
+        kind = kind_of_task(config.task)
+        found = read_items(kind, files, self.task, config.format, config.encoding, labelled, skipped)
+        items = list(map(self._label_forms.unify, found))
+        if skipped and not items:
+            raise UserError(f"skip_labels= leaves no row of {name}. A set with no labels goes in test_file=.")
+        if skipped:
+            by_label = ", ".join(f"{count:,} with {label!r}" for label, count in skipped.most_common())
+            logger.info(f"Of the {len(items) + skipped.total():,} records of {name}, these are left out: {by_label}.")
+        if items and self._is_first:
+            self.task = _with_form_of(items, self.task)
+            self._is_first = False
+        return items
+
+    def warn_if_none_skipped(self) -> None:
+        if self.task.skip_labels and not any(self.skipped.values()):
+            logger.warning(f"skip_labels={list(self.task.skip_labels)} has no effect, since no row has such a label.")
+
+
+def _with_label_settings(task: TaskSettings, config: FinetuneConfig, began_in_release_1: bool) -> TaskSettings:
+    """Release 1 read no names of classes, and a run that it began keeps the labels that it had."""
+    if began_in_release_1 and (config.label_names or config.skip_labels):
+        raise UserError(
+            f"The run in {config.output} began with no label_names= or skip_labels=. To use them, name a new output=."
+        )
+    return replace(
+        task,
+        label_names=tuple(config.label_names or ()),
+        skip_labels=tuple(config.skip_labels or ()),
+        label_delimiter=config.label_delimiter,
+        reads_class_names=not began_in_release_1,
+        began_in_release_1=began_in_release_1,
+    )
+
+
+def _with_form_of(items: Sequence[Item], task: TaskSettings) -> TaskSettings:
+    """Later sets must have pairs if these items have, and their numbers must stand for the same labels."""
+    names = items[0].label_names
+    keeps_numbers = not names and all(isinstance(item, TextItem) and is_number(str(item.label)) for item in items)
+    return replace(
+        task,
+        has_pairs=has_pair(items[0]),
+        training_label_names=names,
+        reads_class_names=task.reads_class_names and not keeps_numbers,
+    )
