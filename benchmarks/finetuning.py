@@ -3,29 +3,39 @@
     OMP_NUM_THREADS=1 python benchmarks/finetuning.py speed TASKS_FOLDER
     OMP_NUM_THREADS=1 python benchmarks/finetuning.py scores TASKS_FOLDER [--baseline]
     OMP_NUM_THREADS=1 python benchmarks/finetuning.py heads TASKS_FOLDER
+    OMP_NUM_THREADS=1 python benchmarks/finetuning.py multilabel TASKS_FOLDER
 
-The folder holds STS-B, MRPC and SST-2 as GLUE published them and, for `heads`, the files named in HEADS.
+The folder holds STS-B, MRPC and SST-2 as GLUE published them, and the files named in HEADS and MULTILABEL.
 
 `speed` takes the CPU time of a job on a random sample of rows, less that of a job of one step, so that what remains is
 training alone. The baseline pads each batch to its longest example, and has fused AdamW and our allocator settings.
 Where the processor is quick at bf16 it also runs under autocast, and the ratio is to the faster.
+
+`multilabel` times whole jobs in fp32, from the files to the scores, but for imports. Each side scores the dev set after
+each epoch, at the threshold that gives it the best micro F1 there.
 """
 
 import argparse
 import csv
 import functools
+import gzip
+import importlib
+import itertools
+import json
 import math
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
+from sklearn import metrics as sklearn_metrics
+from torch.utils.data import DataLoader
 
 import bertscale.api
 from bertscale.runtime.hardware import choose_precision, keep_freed_memory
@@ -61,6 +71,10 @@ HEADS = {
     "ner": HeadRun("wnut17/wnut17train.conll", "wnut17/emerging.dev.conll", ["f1"], epochs=5, lr=5e-4),
     "squad": HeadRun("squad/train-v1.1-head.json", "squad/dev-v1.1.json", ["exact_match", "f1"], epochs=3, lr=5e-4),
 }
+MULTILABEL = {
+    "goemotions": HeadRun("goemotions/train.tsv.gz", "goemotions/dev.tsv.gz", ["micro_f1"], epochs=1, lr=1e-3),
+    "ohsumed": HeadRun("ohsumed/train.jsonl.gz", "ohsumed/test.jsonl.gz", ["micro_f1"], epochs=4, lr=1e-3),
+}
 
 
 def rows_of(path: Path) -> list[dict[str, str]]:
@@ -88,40 +102,103 @@ def baseline(glue: Path, task: str, epochs: float, seed: int = 0, bf16: bool = F
     parse_label = float if task == "stsb" else int
     model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=num_labels)
 
-    def loader(name: str, shuffle: bool) -> torch.utils.data.DataLoader:
+    def loader(name: str, shuffle: bool) -> DataLoader:
         rows = rows_of(glue / run.folder / name)
         texts = [[row[column] for row in rows] for column in run.text_columns]
-        encoded = dict(tokenizer(*texts, truncation=True, max_length=128))
-        encoded["labels"] = [parse_label(row[run.label_column]) for row in rows]
-        examples = [{key: values[index] for key, values in encoded.items()} for index in range(len(rows))]
-        return torch.utils.data.DataLoader(
-            examples, BATCH, shuffle, collate_fn=transformers.DataCollatorWithPadding(tokenizer)
-        )
+        return padded_batches(tokenizer, texts, [parse_label(row[run.label_column]) for row in rows], shuffle)
 
     train = loader("train.tsv", shuffle=True)
     dev = loader("dev.tsv", shuffle=False)
+    for _ in train_baseline(model, train, epochs, run.lr, bf16):
+        pass
+    logits = baseline_logits(model, dev).numpy()
+    gold = np.array([example["labels"] for example in dev.dataset])
+    if run.metric == "pearson":
+        return 100 * np.corrcoef(gold, logits[:, 0])[0, 1]
+    return 100 * np.mean(gold == logits.argmax(1))
+
+
+def padded_batches(tokenizer: Any, texts: list[list[str]], labels: list[Any], shuffle: bool) -> DataLoader:
+    encoded = dict(tokenizer(*texts, truncation=True, max_length=128), labels=labels)
+    examples = [{key: values[index] for key, values in encoded.items()} for index in range(len(labels))]
+    return DataLoader(examples, BATCH, shuffle, collate_fn=transformers.DataCollatorWithPadding(tokenizer))
+
+
+def train_baseline(model: Any, train: DataLoader, epochs: float, lr: float, bf16: bool = False) -> Iterator[None]:
+    """Train the model, and yield after each epoch."""
     steps = math.ceil(epochs * len(train.dataset) / BATCH)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, run.lr, eps=1e-6, fused=True)
+    optimizer = torch.optim.AdamW(groups, lr, eps=1e-6, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, round(0.1 * steps), steps)
-    model.train()
-    for _, batch in zip(range(steps), (batch for _ in range(math.ceil(epochs)) for batch in train), strict=False):
-        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-            loss = model(**batch).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-    with torch.no_grad():
-        logits = torch.cat([model.eval()(**batch).logits for batch in dev]).numpy()
+    for steps_taken in range(0, steps, len(train)):
+        model.train()
+        for batch in itertools.islice(train, steps - steps_taken):
+            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+                loss = model(**batch).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+        yield
+
+
+@torch.no_grad()
+def baseline_logits(model: Any, batches: DataLoader) -> torch.Tensor:
+    return torch.cat([model.eval()(**batch).logits for batch in batches])
+
+
+def multilabel_rows(path: Path) -> list[tuple[str, list[str]]]:
+    """Return each text and its labels. GoEmotions is a TSV with no header, and Ohsumed is JSONL."""
+    with gzip.open(path, "rt", encoding="utf-8") as file:
+        if ".tsv" in path.suffixes:
+            return [(text, labels.split(",")) for text, labels, _ in (line.split("\t") for line in file)]
+        return [(row["text"], row["labels"]) for row in map(json.loads, file)]
+
+
+def multilabel_baseline(folder: Path, run: HeadRun) -> dict[str, float]:
+    torch.manual_seed(0)
+    train_rows = multilabel_rows(folder / run.train_file)
+    dev_rows = multilabel_rows(folder / run.eval_file)
+    names = sorted({label for _, labels in train_rows for label in labels})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        MODEL, num_labels=len(names), problem_type="multi_label_classification"
+    )
+
+    def loader(rows: list[tuple[str, list[str]]], shuffle: bool) -> DataLoader:
+        flags = [[float(name in labels) for name in names] for _, labels in rows]
+        return padded_batches(tokenizer, [[text for text, _ in rows]], flags, shuffle)
+
+    dev = loader(dev_rows, shuffle=False)
     gold = np.array([example["labels"] for example in dev.dataset])
-    if run.metric == "pearson":
-        return 100 * np.corrcoef(gold, logits[:, 0])[0, 1]
-    return 100 * np.mean(gold == logits.argmax(1))
+    for _ in train_baseline(model, loader(train_rows, shuffle=True), run.epochs, run.lr):
+        probabilities = baseline_logits(model, dev).sigmoid().numpy()
+        precision, recall, thresholds = sklearn_metrics.precision_recall_curve(gold.ravel(), probabilities.ravel())
+        threshold = thresholds[np.argmax(precision * recall / np.maximum(precision + recall, 1e-9))]
+        given = probabilities >= threshold
+    return {f"{mean}_f1": 100 * sklearn_metrics.f1_score(gold, given, average=mean) for mean in ("micro", "macro")}
+
+
+def multilabel(folder: Path, task: str, overrides: Sequence[str]) -> None:
+    run = MULTILABEL[task]
+    settings: dict[str, Any] = {"train_file": folder / run.train_file, "eval_file": folder / run.eval_file}
+    if task == "goemotions":
+        settings |= {"format": "tsv", "text_field": "1", "label_field": "2"}
+    jobs = {
+        "bertscale": lambda: finetune("multilabel", run.epochs, run.lr, "train.precision=fp32", *overrides, **settings),
+        "transformers": lambda: multilabel_baseline(folder, run),
+    }
+    for module in ("bertscale.finetune.run", "bertscale.train.loop", "transformers.models.bert.modeling_bert"):
+        importlib.import_module(module)
+    for name, job in jobs.items():
+        started = time.process_time()
+        found = job()
+        listed = f"micro F1 {found['micro_f1']:.1f}, macro F1 {found['macro_f1']:.1f}"
+        print(f"{task}, {name}: {listed}, {time.process_time() - started:.0f} CPU seconds", flush=True)
 
 
 def cpu_seconds(job: Callable[[float], float], epochs: float) -> float:
@@ -174,20 +251,22 @@ def heads(folder: Path, task: str, overrides: Sequence[str]) -> None:
 def main() -> None:
     keep_freed_memory()  # as the command does, for the peer too
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=["speed", "scores", "heads"])
+    parser.add_argument("measure", choices=["speed", "scores", "heads", "multilabel"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *HEADS])
+    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *HEADS, *MULTILABEL])
     parser.add_argument("--steps", type=int, default=30, help="to time; less than an epoch")
     parser.add_argument("--set", nargs="+", default=[], help="more settings for bertscale")
     parser.add_argument("--baseline", action="store_true", help="score transformers too")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for task in arguments.tasks or (HEADS if arguments.measure == "heads" else TASKS):
+    for task in arguments.tasks or {"heads": HEADS, "multilabel": MULTILABEL}.get(arguments.measure, TASKS):
         if arguments.measure == "speed":
             speed(arguments.folder, task, arguments.steps, arguments.set)
         elif arguments.measure == "heads":
             heads(arguments.folder, task, arguments.set)
+        elif arguments.measure == "multilabel":
+            multilabel(arguments.folder, task, arguments.set)
         else:
             scores(arguments.folder, task, "bertscale", functools.partial(ours, overrides=arguments.set))
             if arguments.baseline:

@@ -29,7 +29,7 @@ CASES = [
     ("classify", "a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: there is no column 'label'"),
     ("classify", "a.csv", 'text,label\n"two\nlines",x\nb, \n', "line 4: its label is empty"),
     ("classify", "a.jsonl", '{"text": "a", "label": null}\n', "line 1: its label is empty"),
-    ("classify", "a.jsonl", '{"text": "a", "label": ["x", "y"]}\n', "line 1: its label is a list.*=multilabel"),
+    ("classify", "a.jsonl", '{"text": "a", "label": ["x", "y"]}\n', "line 1: its label is a list. For several"),
     ("classify", "a.csv", "text,label\na,x\nwell, yes,y\n", "line 3: it has 3 cells, and the table has 2 columns"),
     ("classify", "a.tsv", "text\tlabel\na\tx\nb\n", "line 3: it has 1 cells, and the table has 2 columns"),
     ("classify", "a.csv", 'text,label\na,x\n"b,y\nc,x\n', "line 3: its quotes do not match"),
