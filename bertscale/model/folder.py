@@ -21,6 +21,7 @@ from bertscale.model.weight_files import find_weight_files, read_weight_file
 from bertscale.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
+TASK_KEY = "bertscale_task"
 _TRAINED_LENGTH = "bertscale_trained_length"
 
 
@@ -36,6 +37,11 @@ class ModelFolder:
     def trained_length(self) -> int | None:
         """The most tokens of an example that the model was trained on. Only one that began here records that."""
         return self.fields.get(_TRAINED_LENGTH)
+
+    @property
+    def task(self) -> dict[str, Any]:
+        """The settings by which the model reads a text. Only one that was fine-tuned here has any."""
+        return self.fields.get(TASK_KEY, {})
 
     @functools.cached_property
     def _weight_files(self) -> list[Path]:

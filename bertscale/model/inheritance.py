@@ -49,7 +49,7 @@ class Origin(NamedTuple):
 
 def _tokenizer_limit(folder: ModelFolder) -> int | None:
     path = find_file(folder.source, "tokenizer_config.json")
-    if path is None:
+    if path is None or folder.task:  # a fine-tuned model's limit is its task's, not its encoder's
         return None
     try:
         limit = json.loads(path.read_bytes()).get("model_max_length")

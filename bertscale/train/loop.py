@@ -14,6 +14,7 @@ from bertscale.runtime.feed import Feed
 from bertscale.runtime.hardware import seed_generators
 from bertscale.runtime.stopping import StopRequest
 from bertscale.train import bookkeeping, divergence, interruptions
+from bertscale.train.card.provenance import provenance
 from bertscale.train.checkpoint.identity import identity
 from bertscale.train.checkpoint.keeping import Keeper
 from bertscale.train.evaluating import evaluate_at
@@ -139,7 +140,7 @@ class Loop:
         with interruptions.saving_if_broken_off(step, self._job, self._save_if_new):
             evaluation = evaluate_at(step, self._setup, self._monitor, self._stop, self._heartbeat)
         if evaluation:
-            self._update(evaluation=evaluation.metrics)
+            self._update(evaluation=evaluation.metrics, evaluation_step=step)
         return evaluation
 
     # Logging
@@ -157,6 +158,7 @@ class Loop:
         loss_scale = self._engine.loss_scale
         self._update(
             identity=identity(self._job, self._config, self._progress.step),
+            provenance=provenance(self._job, self._config, self._progress.provenance),
             loss_scale=loss_scale.state() if loss_scale else None,
             micro_batch_sizes=self._setup.micro_batches.automatic,
         )

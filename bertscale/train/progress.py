@@ -17,11 +17,13 @@ class Progress:
     examples: int = 0
     unlogged: dict[str, float] = field(default_factory=dict)  # sums over the steps since the last logged one
     evaluation: dict[str, float] = field(default_factory=dict)  # the latest
+    evaluation_step: int | None = None
     row_before_evaluation: dict[str, float] | None = None  # the step's metrics, if its evaluation was broken off
     warmup_steps: int = 0  # of the current phase; kept when the phase is extended
     before_decay: int | None = None  # under the wsd schedule, the step from which a longer run goes on
     loss_scale: dict[str, float] | None = None
     identity: dict[str, Any] = field(default_factory=dict)  # the settings that a resumed run must keep
+    provenance: dict[str, Any] = field(default_factory=dict)  # the origin and the data's size, for the model card
     micro_batch_sizes: dict[str, int] = field(default_factory=dict)  # what `auto` chose, by what it was chosen for
     loss_watch: LossWatch = field(default_factory=LossWatch)
     milestones: list[int] = field(default_factory=list)  # steps that are kept whatever a later start's settings are

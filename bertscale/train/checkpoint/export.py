@@ -12,6 +12,7 @@ from bertscale.errors import UserError
 from bertscale.model.folder import open_model
 from bertscale.model.weight_files import WEIGHTS
 from bertscale.train.checkpoint import store
+from bertscale.train.checkpoint.finishing import finish_model_folder
 from bertscale.train.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -112,8 +113,10 @@ def _write_average(checkpoints: list[Path], output: Path) -> None:
             total += read(folder, name)
         return (total / len(checkpoints)).float()
 
-    latest = max(checkpoints, key=lambda folder: store.verify(folder, only=store.STATE).step)  # for its trained length
+    progress = {folder: store.verify(folder, only=store.STATE) for folder in checkpoints}
+    latest = max(checkpoints, key=lambda folder: progress[folder].step)  # for its trained length
     names = [name for name in files.names_below(latest) if name not in (*store.TENSOR_FILES, store.STATE)]
     with files.atomic(output) as partial:
         store.copy_files(latest, names, partial)
         store.write_tensors(partial / WEIGHTS, shapes, map(mean, shapes))
+        finish_model_folder(partial, list(progress.values()))

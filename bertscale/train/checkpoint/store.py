@@ -24,6 +24,7 @@ from bertscale import files
 from bertscale.errors import Diverged, UserError, check_format_version
 from bertscale.model.weight_files import WEIGHTS
 from bertscale.train.checkpoint import room
+from bertscale.train.checkpoint.finishing import finish_model_folder
 from bertscale.train.progress import Progress
 
 FORMAT_VERSION = 1
@@ -196,6 +197,7 @@ def copy_model(checkpoint: Path, output: Path) -> None:
     size = sum((checkpoint / name).stat().st_size for name in names)
     with room.explaining_failed_write(output, size), files.atomic(output) as partial:
         copy_files(checkpoint, names, partial)
+        finish_model_folder(partial, [verify(checkpoint, only=STATE)])
 
 
 def copy_files(checkpoint: Path, names: list[str], output: Path) -> None:

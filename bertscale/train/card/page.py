@@ -1,0 +1,199 @@
+"""A model card: the Hub's metadata, then the model's usage, origin, data, settings and scores.
+
+It has no date, host or timing, so runs that end in the same weights get the same card.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import yaml
+
+from bertscale.model.folder import ModelFolder
+from bertscale.model.heads import stored_head
+from bertscale.model.weight_files import WEIGHTS
+from bertscale.train.card.allowed import allowed_scores, allowed_settings
+from bertscale.train.card.markdown import code, table
+from bertscale.train.card.usage import usage
+from bertscale.train.progress import Progress
+
+_MOST_LABELS = 200
+_COUNTS = ("examples", "minimal_pairs/pairs")  # among the scores
+
+
+class Card:
+    """The card of the model in `folder`, whose weights are those of one checkpoint, or the mean of several."""
+
+    def __init__(self, folder: ModelFolder, checkpoints: Sequence[Progress]) -> None:
+        self._folder = folder
+        self._steps = sorted(progress.step for progress in checkpoints)
+        self._latest = max(checkpoints, key=lambda progress: progress.step)
+        self._identity = self._latest.identity
+        self._origin = self._latest.provenance.get("origin", {})
+        self._head = stored_head(folder)
+        self._settings = allowed_settings(self._identity)
+        self._scores = allowed_scores(self._latest.evaluation, is_fine_tuned=self._head is not None)
+        self._usage = usage(self._head, folder.fields, self._settings | folder.task)
+
+    def text(self) -> str:
+        sections = {
+            "Usage": [f"```python\n{self._usage.example}```"],
+            "Labels": self._labels(),
+            "Length": self._length(),
+            "Origin": self._ancestry(),
+            "Data": self._data(),
+            "Scores": self._scoring(),
+            "Settings": self._training_settings(),
+        }
+        metadata = yaml.safe_dump(self._metadata(), sort_keys=False)
+        blocks = [f"---\n{metadata}---", f"# {self._title}", self._summary()]
+        for heading, paragraphs in sections.items():
+            if paragraphs:
+                blocks += [f"## {heading}", *paragraphs]
+        return "\n\n".join(blocks) + "\n"
+
+    @property
+    def _title(self) -> str:
+        return f"{self._folder.config.class_prefix} for {self._usage.pipeline_tag}"
+
+    @property
+    def _is_average(self) -> bool:
+        return len(self._steps) > 1
+
+    def _metadata(self) -> dict[str, Any]:
+        metadata: dict[str, Any] = {
+            "library_name": "transformers",
+            "pipeline_tag": self._usage.pipeline_tag,
+            "tags": ["bertscale", self._folder.config.model_type],
+        }
+        if init := self._origin.get("init"):
+            metadata["base_model"] = init["id"]
+        metrics = [
+            {"type": name, "value": score}
+            for name, score in self._scores.items()
+            if math.isfinite(score) and not name.endswith(_COUNTS)
+        ]
+        if metrics and self._steps == [self._latest.evaluation_step]:
+            dataset = {"type": "held-out", "name": "The run's held-out data"}
+            result = {"task": {"type": self._usage.pipeline_tag}, "dataset": dataset, "metrics": metrics}
+            metadata["model-index"] = [{"name": self._title, "results": [result]}]
+        return metadata
+
+    def _summary(self) -> str:
+        config = self._folder.config
+        with safetensors.safe_open(Path(self._folder.source, WEIGHTS), "pt") as stored:
+            parameters = sum(math.prod(stored.get_slice(name).get_shape()) for name in stored.offset_keys())
+        [architecture] = self._folder.fields["architectures"]
+        return (
+            f"A {code(architecture)} with {parameters:,} parameters, a depth of {config.num_hidden_layers}, a width of "
+            f"{config.hidden_size:,} and a vocabulary of {config.vocab_size:,} tokens. It was "
+            f"{'fine-tuned' if self._head else 'pretrained'} with bertscale, and loads with no custom code."
+        )
+
+    def _labels(self) -> list[str]:
+        if self._head is None or self._head.is_regression or not self._head.labels:
+            return []
+        labels = self._head.labels
+        listed = ", ".join(map(code, labels[:_MOST_LABELS]))
+        rest = f" The other {len(labels) - _MOST_LABELS:,} are in `config.json`." if labels[_MOST_LABELS:] else ""
+        return [f"In the order of the outputs: {listed}.{rest}"]
+
+    def _length(self) -> list[str]:
+        sentences = [f"The encoder takes up to {self._folder.config.max_length:,} tokens."]
+        if trained := self._folder.trained_length:
+            sentences.append(f"Its trained length is {trained:,}: it has seen no longer example.")
+        else:
+            sentences.append("Its trained length over all of its training is not recorded.")
+            if longest := max((one.get("max_length", 0) for one in self._sets().values()), default=0):
+                sentences.append(f"This run's examples had up to {longest:,} tokens.")
+        if self._head:
+            handling = "cut to that" if self._head.kind == "sequence" else "read through overlapping windows"
+            limit = self._folder.task["max_length"]
+            sentences.append(f"It was fine-tuned on up to {limit:,} tokens, and a longer text is {handling}.")
+        return [" ".join(sentences)]
+
+    def _ancestry(self) -> list[str]:
+        start = _model(self._origin.get("init")) if self._identity.get("init") else "random weights"
+        sentences = [f"Training started from {start}."]
+        if layers := self._identity.get("init_layers"):
+            sentences.append(f"It took that model's layers {', '.join(map(str, layers))}.")
+        if self._origin.get("new_vocabulary"):
+            sentences.append("That model was moved to a new vocabulary.")
+        if self._identity.get("teacher"):
+            sentences.append(f"The teacher from which it was distilled is {_model(self._origin.get('teacher'))}.")
+        steps = "; ".join(f"{step:,}" for step in self._steps)
+        weights = f"the mean of steps {steps}" if self._is_average else f"those of step {steps}"
+        sentences.append(f"These weights are {weights}.")
+        return [" ".join(sentences)]
+
+    def _sets(self) -> dict[str, dict[str, float]]:
+        """Return the counts of each split, or of each set of shards in the phases so far."""
+        recorded = self._latest.provenance.get("data", {})
+        if self._head:
+            return recorded
+        sets = {}
+        for key, value in self._identity.items():
+            if match := re.fullmatch(r"shards \w+ of ([\d,]+) examples", str(value)):
+                examples = int(match[1].replace(",", ""))  # a checkpoint of release 1 records no more
+                sets[key] = recorded.get(key, {"examples": examples})
+        return sets
+
+    def _data(self) -> list[str]:
+        latest = self._latest
+        seen = f"By step {latest.step:,} it had trained on {latest.examples:,} examples, of {latest.tokens:,} tokens."
+        sets = self._sets()
+        if not sets:
+            return [seen]
+        columns = list(dict.fromkeys(name for counts in sets.values() for name in counts))
+        rows = [
+            [code(key), *(_number(counts[name]) if name in counts else "" for name in columns)]
+            for key, counts in sets.items()
+        ]
+        return [f"{seen} Repeats count, and they came from this data:", table(["set", *columns], rows)]
+
+    def _scoring(self) -> list[str]:
+        if self._is_average:
+            return ["This average has not been scored."]
+        if not self._scores:
+            return ["These weights have not been scored."]
+        step = self._latest.evaluation_step
+        if step == self._latest.step:
+            sentences = ["These weights were scored on held-out data."]
+        elif step is None:
+            sentences = ["These are the run's latest held-out scores. They may be of an earlier step than the weights."]
+        else:
+            sentences = [f"These held-out scores are of step {step:,}, which is earlier than the weights."]
+        sentences.append(f"But for losses and counts, they are out of {100 if self._head else 1}.")
+        if self._latest.best_step == self._latest.step:
+            sentences.append("They are optimistic, since this step was chosen as the best on the same data.")
+        if "threshold" in self._folder.task:
+            sentences.append("The threshold was chosen on the same data, which makes them optimistic.")
+        rows = [[code(name), _number(score)] for name, score in self._scores.items()]
+        return [" ".join(sentences), table(["score", "value"], rows)]
+
+    def _training_settings(self) -> list[str]:
+        rows = [[code(key), code(_setting(value))] for key, value in sorted(self._settings.items())]
+        paragraphs = [table(["setting", "value"], rows)]
+        if self._latest.rewinds:
+            paragraphs.append("The run was rewound, and may have had another learning rate before that.")
+        return paragraphs
+
+
+def _model(on_hub: dict[str, str] | None) -> str:
+    if on_hub is None:
+        return "another model, of which no Hub id is recorded"
+    return f"{code(on_hub['id'])}, at commit {code(on_hub['commit'])}"
+
+
+def _number(value: float) -> str:
+    if not math.isfinite(value):
+        return "undefined"
+    return f"{int(value):,}" if value == int(value) else f"{value:.5g}"
+
+
+def _setting(value: object) -> str:
+    """Spell a value as the command line takes it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
