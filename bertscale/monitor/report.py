@@ -16,11 +16,12 @@ from bertscale import storage
 from bertscale.config.monitor import ReportConfig
 from bertscale.errors import UserError
 from bertscale.files import write_text
-from bertscale.monitor import breakdown, charts, journal
+from bertscale.monitor import breakdown, charts, confusion, journal
 from bertscale.monitor.curves import Curve, thin
 from bertscale.monitor.formatting import abbreviate, format_metric
 from bertscale.monitor.journal import Row
 from bertscale.monitor.panels import SECTIONS, STEP, Panel
+from bertscale.monitor.review import REVIEW, Review, read_reviews
 from bertscale.storage.local_copies import local_copy, publishing
 from bertscale.terminal import printable
 
@@ -45,6 +46,7 @@ class RunRecord:
     alerts: list[Row]
     rewinds: list[Row]
     fills: Row | None  # those of the latest evaluation
+    reviews: dict[str, Review]  # of each dev set, in fine-tuning
     finished: bool
 
     @property
@@ -61,7 +63,8 @@ def report(config: ReportConfig) -> Path | str:
         page = stack.enter_context(publishing(output))
         if page.is_dir() or page.suffix not in (".html", ".htm"):
             raise UserError(f"output={page} is not the name of a page. Name a file that ends in .html.")
-        folders = [stack.enter_context(local_copy(run, [journal.METRICS, journal.EVENTS])) for run in config.run]
+        record = [journal.METRICS, journal.EVENTS, REVIEW]
+        folders = [stack.enter_context(local_copy(run, record)) for run in config.run]
         write_report(folders, page, config.run)
     return output if storage.is_remote(output) else page
 
@@ -101,6 +104,7 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     templates.filters |= {"utc": _utc, "thousands": "{:,}".format, "short": abbreviate}
+    templates.filters |= {"metric": format_metric, "confusion_matrix": confusion.matrix}
     return templates.get_template(name)
 
 
@@ -121,6 +125,7 @@ def _load(folder: Path, name: str) -> RunRecord:
         alerts=journal.of_kind("alert", events),
         rewinds=journal.of_kind("rewind", events),
         fills=fills[-1] if fills else None,
+        reviews=read_reviews(folder),
         finished=bool(events) and events[-1].get("event") == "finish",
     )
 

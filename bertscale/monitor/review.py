@@ -1,0 +1,63 @@
+"""`review.json`: where a fine-tuned model is right and wrong on each dev set. The report is made from it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from bertscale import files
+from bertscale.errors import UserError, check_format_version
+from bertscale.terminal import printable
+
+REVIEW = "review.json"
+FORMAT_VERSION = 1
+
+Excerpt = tuple[str, str, str]  # the text before what is marked, what is marked, and the text after it
+Confusion = tuple[str | None, str | None, int]  # gold, predicted, and how often; None where there is no label
+
+
+class ClassScores(TypedDict):
+    precision: float  # out of 100, and 0 where it is undefined, as are the next two
+    recall: float
+    f1: float
+    support: int  # how often it is the gold label
+    predicted: int
+
+
+class Mistake(TypedDict):
+    file: str
+    row: int
+    texts: list[Excerpt]
+    gold: list[str]
+    predicted: list[str]
+    score: float | None  # the probability of what is wrong, or a regression's error; None for an entity that was missed
+
+
+@dataclass(frozen=True)
+class Review:
+    """It covers one set. A task that has no classes has only mistakes."""
+
+    predicts: Literal["class", "labels", "entities", "number", "answer"]
+    mistakes: list[Mistake]
+    per_class: dict[str, ClassScores] = field(default_factory=dict)
+    confusion: list[Confusion] = field(default_factory=list)
+
+
+def write_reviews(run: Path, reviews: Mapping[str, Review]) -> None:
+    stored = {"format_version": FORMAT_VERSION, "sets": {name: asdict(review) for name, review in reviews.items()}}
+    text = json.dumps(stored, ensure_ascii=False) + "\n"
+    files.write_text(run / REVIEW, printable(text))  # a file's name may not be Unicode
+
+
+def read_reviews(run: Path) -> dict[str, Review]:
+    """Return each dev set's review by its name. A run that has scored no such set has none."""
+    path = run / REVIEW
+    if not path.exists():
+        return {}
+    try:
+        stored = json.loads(path.read_bytes())
+        check_format_version(stored["format_version"], FORMAT_VERSION, str(path))
+        return {name: Review(**fields) for name, fields in stored["sets"].items()}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error}). Remove it, to go on without it.") from error
