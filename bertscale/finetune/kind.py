@@ -12,6 +12,7 @@ from bertscale.finetune.examples import Example
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
+from bertscale.monitor.review import Review
 from bertscale.readers.formats import Sample
 from bertscale.readers.records import Origin
 from bertscale.text.tokenizer import Tokenizer
@@ -70,6 +71,9 @@ class TaskKind(Protocol):
 
     def score(self, items: Sequence[Any], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
         """Return the metrics, on a scale of 100."""
+
+    def review(self, items: Sequence[Any], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
+        """Say where the predictions are right and wrong, for `results.json` and the report."""
 
 
 def warn_of_shortfalls(counts: Counter[str], total: int, what: str) -> None:

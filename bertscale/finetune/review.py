@@ -1,12 +1,15 @@
 """What the kinds of task share in reviewing a dev set: each class's scores, and the mistakes to show."""
 
 import heapq
+import statistics
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 from bertscale.finetune.kind import Item
 from bertscale.finetune.sequences import TextItem
-from bertscale.monitor.review import ClassScores, Confusion, Excerpt, Mistake
+from bertscale.monitor.review import ClassScores, Confusion, Excerpt, Mistake, read_reviews
 
 MAX_MISTAKES = 25
 _CHARS_AROUND = 150  # of a text, on each side of what is marked
@@ -34,6 +37,28 @@ def class_scores(labels: Iterable[str], outcomes: Outcomes) -> dict[str, ClassSc
         )
 
     return {label: scores(label) for label in labels}
+
+
+def per_class_results(runs: Sequence[Path]) -> dict[str, Any]:
+    """Return the keys of `results.json` that have each class's scores, as the means over `runs`.
+
+    As with the other scores, the first set's go by the plain name, and with several sets each has its set's name.
+    """
+    by_run = [read_reviews(run) for run in runs]
+    if not all(by_run):
+        return {}
+    by_set = {name: _means([reviews[name].per_class for reviews in by_run]) for name in by_run[0]}
+    results = {"per_class": next(iter(by_set.values()))}
+    if len(by_set) > 1:
+        results |= {f"per_class_{name}": scores for name, scores in by_set.items()}
+    return results if results["per_class"] else {}
+
+
+def _means(runs: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    return {
+        label: {name: statistics.mean(run[label][name] for run in runs) for name in scores}
+        for label, scores in runs[0].items()
+    }
 
 
 def confusion(outcomes: Outcomes) -> list[Confusion]:

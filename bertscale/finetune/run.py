@@ -19,12 +19,14 @@ from bertscale.finetune.glue import GLUE, submission
 from bertscale.finetune.kind import Prediction, with_ids
 from bertscale.finetune.predict import inference
 from bertscale.finetune.prepare import EncodedSet, Prepared, prepare, set_name
+from bertscale.finetune.review import per_class_results
 from bertscale.finetune.settings import STORED_KEY
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.finetune.thresholds import USUAL_THRESHOLD, decided, store_threshold, stored_threshold
 from bertscale.model.folder import open_model
 from bertscale.model.heads import TaskModel, load_task_model, save_task_config_and_tokenizer
 from bertscale.model.trained_length import after_training
+from bertscale.monitor.review import write_reviews
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.feed import Evaluator
 from bertscale.runtime.hub_commits import build_from_same_commits
@@ -94,15 +96,19 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
 
     def evaluate(run: Evaluator) -> Evaluation:
         """The first set's scores go by their plain names. With several sets, each score also has its set's name."""
+        kind = kind_of_task(task.name)
         metrics: dict[str, float] = {}
+        reviews = {}
         for name, split in data.evals.items():
             threshold = metrics.get("threshold", task.threshold)  # the first set chooses it for all
             predictions, loss = _predict(run, split, Path(config.output), set_name("dev", name), cluster, threshold)
-            scores = kind_of_task(task.name).score(split.items, predictions, task)
+            reviews[name] = kind.review(split.items, predictions, task, data.head)
+            scores = kind.score(split.items, predictions, task)
             scores |= {"loss": loss, "examples": len(split.items)}
             metrics = metrics or dict(scores)
             if len(data.evals) > 1:
                 metrics |= {f"{key}_{name}": value for key, value in scores.items()}
+        cluster.on_rank_zero(lambda: write_reviews(Path(config.output), reviews))
         return Evaluation(metrics)
 
     steps_per_epoch = len(examples) / train.batch_size
@@ -194,7 +200,10 @@ def _mean_and_std(runs: Sequence[Scores]) -> dict[str, Any]:
 
 
 def _write_results(config: FinetuneConfig, data: Prepared, cluster: Cluster, scores: dict[str, Any]) -> dict[str, Any]:
-    results = {"format_version": FORMAT_VERSION, "task": config.task, **scores, "data": data.summary()}
+    """The classes come before the overall scores, which they would otherwise push off a terminal."""
+    runs = [Path(_config_for_seed(config, seed).output) for seed in config.seeds] or [Path(config.output)]
+    per_class = cluster.on_rank_zero(lambda: per_class_results(runs))
+    results = {"format_version": FORMAT_VERSION, "task": config.task, **per_class, **scores, "data": data.summary()}
     text = json.dumps(results, indent=2, ensure_ascii=False) + "\n"
     cluster.on_rank_zero(lambda: files.write_text(Path(config.output) / RESULTS, text))
     return results

@@ -15,10 +15,12 @@ from bertscale.finetune.glue import GLUE
 from bertscale.finetune.glue_labels import glue_label, warn_of_other_names
 from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.label_names import Skipped, check_for_unlabelled, declared_labels, label_name
+from bertscale.finetune.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
 from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
+from bertscale.monitor.review import Review
 from bertscale.readers.formats import Sample
 from bertscale.readers.records import Record, fault
 from bertscale.text.tokenizer import Tokenizer
@@ -119,3 +121,14 @@ def score(items: Sequence[TextItem], predictions: Sequence[Prediction], task: Ta
         }
     reported = glue.metrics if glue else scores
     return {name: 100 * float(scores[name]) for name in reported}
+
+
+def review(items: Sequence[TextItem], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
+    judged = list(zip(items, predictions, strict=True))
+    outcomes = Outcomes((item.label, prediction["label"]) for item, prediction in judged)
+    mistakes = (
+        mistake(item, texts_of(item), [item.label], [prediction["label"]], prediction["score"])
+        for item, prediction in judged
+        if prediction["label"] != item.label
+    )
+    return Review("class", worst(mistakes), class_scores(head.labels, outcomes), confusion(outcomes))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -10,12 +11,14 @@ import torch
 from bertscale.errors import UserError
 from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.label_sets import labels_in_cell, refuse_other_delimiter
+from bertscale.finetune.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
 from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tasks.classification import check_spelling, in_order, label_id
 from bertscale.finetune.thresholds import USUAL_THRESHOLD, decision
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
+from bertscale.monitor.review import Review
 from bertscale.readers.formats import Sample
 from bertscale.readers.records import Record
 from bertscale.text.tokenizer import Tokenizer
@@ -84,3 +87,23 @@ def score(items: Sequence[TextItem], predictions: Sequence[Prediction], task: Ta
         "exact_match": 100 * float((gold == given).all(1).mean()),
         "threshold": predictions[0]["threshold"],
     }
+
+
+def review(items: Sequence[TextItem], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
+    """Nothing says which wrong label took a missed one's place, so the matrix counts every such pair."""
+    outcomes = Outcomes()
+    pairs = Outcomes()
+    mistakes = []
+    for item, prediction in zip(items, predictions, strict=True):
+        given = prediction["labels"]
+        right = [(label, label) for label in item.label if label in given]
+        missed = [label for label in item.label if label not in given]
+        added = [label for label in given if label not in item.label]
+        outcomes.update([*right, *product(missed, [None]), *product([None], added)])
+        pairs.update(right)
+        if missed or added:
+            pairs.update(product(missed or [None], added or [None]))
+            scores = prediction["scores"]
+            confidence = max([scores[label] for label in added] + [1 - scores[label] for label in missed])
+            mistakes.append(mistake(item, texts_of(item), list(item.label), given, confidence))
+    return Review("labels", worst(mistakes), class_scores(head.labels, outcomes), confusion(pairs))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from bertscale.errors import UserError
 from bertscale.finetune.examples import framed, softmax, tokenize, windows
 from bertscale.finetune.kind import Encoded, Prediction
+from bertscale.finetune.review import MAX_MISTAKES, excerpt, marked_excerpt, mistake
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.squad import Question, read_questions
 from bertscale.finetune.squad_metrics import score_answers
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
+from bertscale.monitor.review import Mistake, Review
 from bertscale.readers.formats import Sample
 from bertscale.text.tokenizer import Tokenizer
 
@@ -152,3 +155,18 @@ def _prediction(item: Question, seen: list[_Window], logits: list[np.ndarray], t
 
 def score(items: Sequence[Question], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
     return score_answers(items, predictions, task)
+
+
+def review(items: Sequence[Question], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
+    surest_first = sorted(zip(items, predictions, strict=True), key=lambda judged: -judged[1]["score"])
+    mistakes = (_mistake(item, row) for item, row in surest_first if score([item], [row], task)["f1"] == 0)
+    return Review("answer", list(islice(mistakes, MAX_MISTAKES)))
+
+
+def _mistake(item: Question, prediction: Prediction) -> Mistake:
+    """Show the passage around the answer that was given or, if none was, around the one that was missed."""
+    answer = prediction["answer"]
+    start, marked = (prediction["start"], answer) if answer else item.answers[0]
+    texts = [excerpt(item.question), marked_excerpt(item.text, start, start + len(marked))]
+    gold = list(dict.fromkeys(text for _, text in item.answers))
+    return mistake(item, texts, gold, [answer] if answer else [], prediction["score"])

@@ -11,10 +11,12 @@ import numpy as np
 
 from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.label_names import Skipped, label_text
+from bertscale.finetune.review import mistake, texts_of, worst
 from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
+from bertscale.monitor.review import Review
 from bertscale.readers.formats import Sample
 from bertscale.readers.records import Record, fault
 from bertscale.text.tokenizer import Tokenizer
@@ -82,3 +84,12 @@ def score(items: Sequence[TextItem], predictions: Sequence[Prediction], task: Ta
             "pearson": 100 * float(stats.pearsonr(gold, predicted).statistic),
             "spearman": 100 * float(stats.spearmanr(gold, predicted).statistic),
         }
+
+
+def review(items: Sequence[TextItem], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
+    numbers = (prediction["score"] for prediction in predictions)
+    mistakes = (
+        mistake(item, texts_of(item), [f"{item.label:g}"], [f"{number:.4g}"], abs(number - item.label))
+        for item, number in zip(items, numbers, strict=True)
+    )
+    return Review("number", worst(mistakes))

@@ -11,10 +11,12 @@ import tokenizers
 from bertscale.errors import UserError
 from bertscale.finetune.examples import Example, framed, softmax, tokenize, windows
 from bertscale.finetune.kind import Encoded, Item, Prediction
+from bertscale.finetune.review import Outcomes, class_scores, confusion, marked_excerpt, mistake, worst
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tags import Entity, entities_of, tags_of
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
+from bertscale.monitor.review import Excerpt, Mistake, Review
 from bertscale.readers.conll import TAG, Word, is_conll, read_conll
 from bertscale.readers.formats import Sample
 from bertscale.readers.records import Origin, Record, checked, fault, read_records
@@ -198,3 +200,41 @@ def score(items: Sequence[Sentence], predictions: Sequence[Prediction], task: Ta
         "precision": 100 * correct / max(len(predicted), 1),
         "recall": 100 * correct / max(len(gold), 1),
     }
+
+
+def review(items: Sequence[Sentence], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
+    outcomes = Outcomes()
+    mistakes: list[Mistake] = []
+    for item, prediction in zip(items, predictions, strict=True):
+        scores = {Entity(row["label"], row["start"], row["end"]): row["score"] for row in prediction["entities"]}
+        gold = {(start, end): label for label, start, end in item.entities}
+        found = {(start, end): label for label, start, end in scores}
+        outcomes.update((gold.get(span), found.get(span)) for span in gold | found)
+        mistakes += _mistakes(item, scores)
+    types = (entity.label for tag in head.labels for entity in entities_of([tag]))
+    return Review("entities", worst(mistakes), class_scores(types, outcomes), confusion(outcomes))
+
+
+def _mistakes(item: Sentence, scores: Mapping[Entity, float]) -> Iterator[Mistake]:
+    """Yield one for each entity that was wrongly found, and for each gold one of which no part was found."""
+
+    def overlap(one: Entity, other: Entity) -> bool:
+        return one.start < other.end and other.start < one.end
+
+    def described(entity: Entity) -> str:
+        return f"{entity.label}: {_excerpt(item, entity)[1]}"
+
+    for found, confidence in scores.items():
+        if found not in item.entities:
+            gold = [described(entity) for entity in item.entities if overlap(entity, found)]
+            yield mistake(item, [_excerpt(item, found)], gold, [described(found)], confidence)
+    for entity in item.entities:
+        if not any(overlap(entity, found) for found in scores):
+            yield mistake(item, [_excerpt(item, entity)], [described(entity)], [], None)
+
+
+def _excerpt(item: Sentence, entity: Entity) -> Excerpt:
+    if item.words is None:
+        return marked_excerpt(item.text, entity.start, entity.end)
+    start = sum(len(word) + 1 for word in item.words[: entity.start])
+    return marked_excerpt(item.text, start, len(" ".join(item.words[: entity.end])))

@@ -12,6 +12,7 @@ from bertscale.config.train import RewindConfig
 from bertscale.errors import UserError
 from bertscale.monitor import journal
 from bertscale.monitor.report import REPORT
+from bertscale.monitor.review import REVIEW
 from bertscale.train.checkpoint import history, run_folder, store
 from bertscale.train.checkpoint.history import Rewind
 from bertscale.train.checkpoint.mirror import Mirror, is_mirror
@@ -20,7 +21,7 @@ from bertscale.train.checkpoint.mirror_link import fork, linked_mirror, original
 from bertscale.train.checkpoint.mirror_updates import send_record, withdraw_after
 from bertscale.train.progress import Progress
 
-_RESULTS = ("model", REPORT, "results.json", "predictions", "submission")
+_RESULTS = ("model", REPORT, REVIEW, "results.json", "predictions", "submission")
 logger = logging.getLogger(__name__)
 
 
