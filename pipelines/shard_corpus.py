@@ -19,11 +19,11 @@ from bertscale.data.build.held_out import warn_of_files_not_held_out
 from bertscale.data.build.job import ShardingJob, TokenizeTask, plan_job, scratch_folder
 from bertscale.data.build.output_folder import claim, clean_up
 from bertscale.data.inspection import log_warnings, summarize
-from bertscale.data.manifest import read_manifest, save_shard_tokenizer
+from bertscale.data.manifest import MANIFEST, read_manifest, save_shard_tokenizer
 from bertscale.pipelines import dataflow
 from bertscale.pipelines.options import parse_options, runner_name
 from bertscale.pipelines.progress import show_progress
-from bertscale.pipelines.tokenizer_checks import job_fingerprint, warn_if_model_cannot_be_continued
+from bertscale.pipelines.tokenizer_checks import fingerprint_in_shards, warn_if_model_cannot_be_continued
 from bertscale.pipelines.workers import start_workers
 from bertscale.readers.corpus import text_bytes
 from bertscale.readers.detect import detect
@@ -45,13 +45,16 @@ def shard_corpus(config: ShardConfig) -> str:
     if config.trial_mb:
         return run_trial(config, files, task_ngrams, config.trial_mb)
 
-    sources = detect(files, config)
-    tokenizer = load_tokenizer(config.tokenizer)
+    # Finished shards are only compared with the command. Their input or tokenizer may be one that is refused by now.
+    has_shards = storage.exists(f"{storage.absolute(config.output)}/{MANIFEST}")
+    sources = [] if has_shards else detect(files, config)
+    tokenizer = load_tokenizer(config.tokenizer, used_in=config.output if has_shards else None)
     warn_if_model_cannot_be_continued(config.tokenizer)
     cleaning = config.cleaning()
     if task_ngrams:
         cleaning["decontaminate"] = task_ngrams.fingerprint
-    job, tasks = plan_job(config, sources, job_fingerprint(config, tokenizer), cleaning)
+    fingerprint = fingerprint_in_shards(config.output, tokenizer) if has_shards else tokenizer.fingerprint
+    job, tasks = plan_job(config, sources, fingerprint, cleaning)
     with claim(job, files) as is_finished:
         if is_finished:
             logger.info(f"{config.output} already holds these shards.")

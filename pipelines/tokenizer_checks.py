@@ -2,9 +2,7 @@
 
 import logging
 
-from bertscale import storage
-from bertscale.config.corpus import ShardConfig
-from bertscale.data.manifest import MANIFEST, read_manifest
+from bertscale.data.manifest import read_manifest
 from bertscale.data.shard_tokenizers import check_shards
 from bertscale.model.model_types import model_types
 from bertscale.text.tokenizer import Tokenizer
@@ -23,11 +21,11 @@ def warn_if_model_cannot_be_continued(source: str) -> None:
         )
 
 
-def job_fingerprint(config: ShardConfig, tokenizer: Tokenizer) -> str:
+def fingerprint_in_shards(output: str, tokenizer: Tokenizer) -> str:
     """Return the tokenizer's fingerprint, or the one by which shards that release 1 finished in `output` know it."""
     earlier = tokenizer.fingerprints.release_1
-    if earlier != tokenizer.fingerprint and storage.exists(f"{storage.absolute(config.output)}/{MANIFEST}"):
-        manifest = read_manifest(config.output)
-        if manifest.tokenizer_fingerprint == earlier and check_shards(config.output, manifest, tokenizer):
+    if earlier != tokenizer.fingerprint:
+        manifest = read_manifest(output)
+        if manifest.tokenizer_fingerprint == earlier and check_shards(output, manifest, tokenizer):
             return earlier
     return tokenizer.fingerprint

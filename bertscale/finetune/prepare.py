@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from bertscale.finetune.glue import GLUE, check_ids
 from bertscale.finetune.head_choice import choose_head
 from bertscale.finetune.kind import Encoded, warn_of_shortfalls
 from bertscale.finetune.label_sets import refuse_lists_as_classes
+from bertscale.finetune.run_tokenizer import run_tokenizer
 from bertscale.finetune.set_reader import SetReader
 from bertscale.finetune.settings import TaskSettings, task_settings
 from bertscale.finetune.splits import Splits, find_splits, fingerprint, hold_out, take_sample
@@ -22,8 +22,7 @@ from bertscale.finetune.thresholds import USUAL_THRESHOLD, stored_threshold
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head
 from bertscale.model.trained_length import LengthWatch
-from bertscale.text.tokenizer import Tokenizer, load_tokenizer
-from bertscale.train.checkpoint.store import list_checkpoints
+from bertscale.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +67,7 @@ def prepare(config: FinetuneConfig) -> Prepared:
     kind = kind_of_task(config.task)
     files = find_splits(config)
     init = open_model(config.init)
-    tokenizer = _with_frame_of_run(load_tokenizer(config.init), Path(config.output))
+    tokenizer = run_tokenizer(config.init, config.output)
     if tokenizer.size > init.config.vocab_size:
         raise UserError(
             f"init={config.init} has {tokenizer.size:,} tokens, and only {init.config.vocab_size:,} embeddings."
@@ -118,21 +117,6 @@ def prepare(config: FinetuneConfig) -> Prepared:
     )
     _log_sizes(prepared)
     return prepared
-
-
-def _with_frame_of_run(tokenizer: Tokenizer, output: Path) -> Tokenizer:
-    """A run goes on in the frame that it began with, and release 1 began every run in BERT's."""
-    if tokenizer.frame.separators == 1:
-        return tokenizer
-    for checkpoint in (folder for run in (output, *output.glob("seed-*")) for folder in list_checkpoints(run)):
-        with suppress(UserError):  # the step loop reports a damaged checkpoint
-            saved = load_tokenizer(str(checkpoint))
-            if saved.frame.separators == 1 and saved.has_same_ids(tokenizer):
-                effect = f"The run in {output} began with pairs framed as {saved.pair_form}, and goes on so."
-                logger.warning(f"{effect} A new output= would have the model's own frame, {tokenizer.pair_form}.")
-                return saved
-            break
-    return tokenizer
 
 
 def _identity(

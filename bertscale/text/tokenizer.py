@@ -170,22 +170,31 @@ def wordpiece(tokens: Sequence[str], config: Mapping[str, Any]) -> Tokenizer:
     return tokenizer
 
 
-def load_tokenizer(source: str) -> Tokenizer:
-    """Load the tokenizer of a Hub id, a folder, a vocab.txt or a tokenizer.json. The last three may be in a bucket."""
+def load_tokenizer(source: str, used_in: str | None = None) -> Tokenizer:
+    """Load the tokenizer of a Hub id, a folder, a vocab.txt or a tokenizer.json. The last three may be in a bucket.
+
+    `used_in` is a folder of shards or a run that may have been made with it. Release 1 refused no class, so a class
+    that is not reproduced then gets only a warning.
+    """
     files = find_tokenizer_files(source)
     try:
-        return _load(files)
+        return _load(files, used_in)
     except UserError as error:
         raise UserError(f"{files.main}: {error}") from error
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise UserError(f"{files.main} cannot be read as a tokenizer: {error}") from error
 
 
-def _load(files: TokenizerFiles) -> Tokenizer:
+def _load(files: TokenizerFiles, used_in: str | None) -> Tokenizer:
     config = files.read_config()
+    if name := tokenizer_classes.unreproduced_class(config):
+        fault = f"its class is {name}, which bertscale does not reproduce, so text gets other ids than the model knows."
+        if used_in is None:
+            remedy = f"name {tokenizer_classes.GENERIC_CLASS} as the tokenizer_class in a copy"
+            raise UserError(f"{fault} If that class only runs a tokenizer.json, {remedy}.")
+        log.warning(f"{files.main}: {fault} It is accepted only for what {used_in} already holds.")
     if files.main.suffix == ".json":
         return from_backend(tokenizers.Tokenizer.from_str(files.main.read_text(encoding="utf-8-sig")), config)
-    tokenizer_classes.design_of(config)  # a class that is refused may have a vocab.txt of another form
     tokens = files.read_vocab()
     if "do_lower_case" not in config and sum(token.istitle() for token in tokens) > len(tokens) / 20:
         remedy = 'To keep case, put a tokenizer_config.json with {"do_lower_case": false} beside it.'

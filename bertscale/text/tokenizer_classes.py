@@ -6,13 +6,12 @@ from typing import Any, Literal
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from bertscale.errors import UserError
 from bertscale.text.frames import Frame
 
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 
 # "generic" runs tokenizer.json as it is. The others take settings from tokenizer_config.json too.
-Design = Literal["generic", "bert", "mpnet", "roberta", "xlm-roberta"]
+Design = Literal["generic", "byte-level", "bert", "mpnet", "roberta", "xlm-roberta"]
 
 # Each name is a class without its "Tokenizer" or "TokenizerFast", and mostly a `model_type` too.
 _CLASSES: dict[Design, str] = {
@@ -20,9 +19,22 @@ _CLASSES: dict[Design, str] = {
     "mpnet": "MPNet",
     "roberta": "Roberta Bart LED Longformer",
     "xlm-roberta": "XLMRoberta Camembert Barthez",
-    "generic": "PreTrained Albert BigBird Deberta DebertaV2 FNet GPT2 GPTNeoX Herbert RemBert",
+    "byte-level": "Deberta GPT2 GPTNeoX",
+    "generic": "PreTrained Albert BigBird DebertaV2 FNet Herbert RemBert",
 }
 _DESIGNS = {name.lower(): design for design, names in _CLASSES.items() for name in names.split()}
+_DESIGNS["tokenizersbackend"] = "generic"
+
+# An encoder of one of these types gets a class that is refused, even if its files name none.
+_CLASS_OF_MODEL_TYPE = {
+    "bert-japanese": "BertJapaneseTokenizer",
+    "bertweet": "BertweetTokenizer",
+    "flaubert": "FlaubertTokenizer",
+    "phobert": "PhobertTokenizer",
+    "roc_bert": "RoCBertTokenizer",
+    "roformer": "RoFormerTokenizer",
+    "xlm": "XLMTokenizer",
+}
 
 # tokenizer_config.json's names for the fields of a BertNormalizer.
 _NORMALIZER_FIELDS = {
@@ -33,19 +45,21 @@ _NORMALIZER_FIELDS = {
 
 
 def design_of(config: Mapping[str, Any]) -> Design:
-    """Say how the class that `config` names works, and refuse one that may run code of its own."""
-    name = config.get("tokenizer_class")
-    if not name:  # `transformers` then goes by the model
-        return _DESIGNS.get(str(config.get("model_type")).replace("-", "").replace("_", ""), "bert")
-    design = _DESIGNS.get(name.removesuffix("Fast").removesuffix("Tokenizer").lower())
-    if name == "TokenizersBackend":
-        design = "generic"
-    if design is None or config.get("auto_map"):
-        raise UserError(
-            f"its class is {name}, which bertscale does not reproduce, so text would get other ids than the model "
-            f"knows. If that class only runs a tokenizer.json, name {GENERIC_CLASS} as the tokenizer_class in a copy."
-        )
-    return design
+    """Say how the class that `config` names works. One that is not reproduced is taken for BERT's."""
+    name = config.get("tokenizer_class") or config.get("model_type")  # as `transformers` goes by the model next
+    return _DESIGNS.get(_bare(str(name)), "bert")
+
+
+def unreproduced_class(config: Mapping[str, Any]) -> str | None:
+    """Return the name of the class that `config` asks for, if that may run code of its own."""
+    name = config.get("tokenizer_class") or _CLASS_OF_MODEL_TYPE.get(str(config.get("model_type")))
+    if name and (_bare(name) not in _DESIGNS or config.get("auto_map")):
+        return str(name)
+    return None
+
+
+def _bare(name: str) -> str:
+    return name.removesuffix("Fast").removesuffix("Tokenizer").replace("-", "").replace("_", "").lower()
 
 
 def usual_frame(design: Design, cls_id: int, sep_id: int) -> Frame:
@@ -60,7 +74,7 @@ def apply_settings(backend: tokenizers.Tokenizer, design: Design, config: Mappin
     if isinstance(backend.normalizer, normalizers.BertNormalizer) and design != "generic":
         for key in _NORMALIZER_FIELDS.keys() & config.keys():
             setattr(backend.normalizer, _NORMALIZER_FIELDS[key], config[key])
-    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and design == "roberta":
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and design in ("roberta", "byte-level"):
         backend.pre_tokenizer.add_prefix_space = bool(config.get("add_prefix_space"))
 
 

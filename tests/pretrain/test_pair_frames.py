@@ -14,12 +14,14 @@ from bertscale.config.compose import compose
 from bertscale.config.train import TrainConfig
 from bertscale.data.manifest import read_manifest
 from bertscale.data.shards import ShardReader
+from bertscale.finetune.run_tokenizer import run_tokenizer
 from bertscale.pretrain.run import pretraining_job
 from tests import tiny
 from tests.finetune import made_up
 from tests.pretrain.reframed import calls
 from tests.release_1.calls import Program
 from tests.text import stock_tokenizers
+from tests.text.stock_tokenizers import change_json
 
 OTHER_FRAME = "frame a pair as <s> A </s> B </s>, and the model's own tokenizer as <s> A </s></s> B </s>"
 
@@ -79,16 +81,20 @@ def test_a_roberta_is_continued_and_fine_tuned_in_its_own_frame(ranks, folder):
     assert api.predict(init="tuned/model", text="we saw", pair="it")["scores"] == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", calls.SHARDS)
-def test_release_1_shards_open_and_are_left_alone_when_asked_for_again(folder, caplog, name):
-    report = api.inspect(data=name, format="json")
-    assert report["masking"]["rate"] == pytest.approx(0.15, abs=0.05)
-
+def ask_again(folder, name, *overrides):
+    """Run the command that made these shards, as if they and their input had never been moved."""
     record = folder / name / "job.json"
     record.write_text(record.read_text().replace(calls.ELSEWHERE, str(folder)))
     modified = json.loads(record.read_text())["input"][0]["modified_ns"]
     os.utime("corpus.jsonl", ns=(modified, modified))
-    shard(name, output=name)
+    shard(name, *overrides, output=name)
+
+
+@pytest.mark.parametrize("name", calls.SHARDS)
+def test_release_1_shards_open_and_are_left_alone_when_asked_for_again(folder, caplog, name):
+    report = api.inspect(data=name, format="json")
+    assert report["masking"]["rate"] == pytest.approx(0.15, abs=0.05)
+    ask_again(folder, name)
     assert api.inspect(data=name, format="json") == report
     assert (OTHER_FRAME in caplog.text) == name.endswith("pairs")
 
@@ -100,6 +106,41 @@ def test_a_release_1_run_resumes_in_the_frame_that_it_began_with(ranks, folder, 
     assert calls.losses(folder / command) == pytest.approx(expected, abs=1e-4)
     saved = transformers.AutoTokenizer.from_pretrained(folder / command / "model")
     assert saved.convert_ids_to_tokens(saved("we", "it").input_ids) == ["<s>", "▁we", "</s>", "▁it", "</s>"]
+
+
+def test_what_release_1_began_with_a_class_that_is_now_refused_goes_on(ranks, folder, caplog):
+    change_json(folder / "xlm-roberta/tokenizer_config.json", tokenizer_class="PhobertTokenizer")
+    ask_again(folder, "xlm-roberta-pairs")
+    assert "PhobertTokenizer, which bertscale does not reproduce" in caplog.text
+    with pytest.raises(api.UserError, match="tokenizer has changed"):
+        ask_again(folder, "roberta-pairs", "tokenizer=xlm-roberta")
+    with pytest.raises(api.UserError, match="does not reproduce"):
+        shard("xlm-roberta-pairs")
+    with pytest.raises(api.UserError, match="does not reproduce"):
+        run_tokenizer("xlm-roberta", "new")
+
+    Program(ranks(1), folder).call(f"finetune {calls.RUNS['finetune']}")
+    expected = json.loads((folder / "losses.json").read_text())["finetune"]
+    assert calls.losses(folder / "finetune") == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_run_that_began_with_segment_ids_keeps_them(folder):
+    """Release 1 did not read `model_input_names`."""
+    init = shutil.copytree("finetune/checkpoints/step-2", folder / "init")
+    change_json(init / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
+    assert run_tokenizer("init", "finetune").frame.has_segments
+    assert not run_tokenizer("init", "new").frame.has_segments
+
+
+def test_finished_shards_are_left_alone_though_their_input_is_now_asked_about(folder, caplog):
+    size = (folder / "corpus.jsonl").stat().st_size
+    table = "".join(f"{row}\twe saw it in one day of rain.\n" for row in range(100))
+    (folder / "corpus.jsonl").write_text(table[:size])  # as if release 1 had read this, numbers and all
+    with pytest.raises(api.UserError):
+        shard("roberta-texts")
+    with caplog.at_level(logging.INFO, "bertscale"):
+        ask_again(folder, "roberta-texts")
+    assert "already holds these shards" in caplog.text
 
 
 def test_release_1_pairs_never_reach_a_published_model_unannounced(folder, caplog):

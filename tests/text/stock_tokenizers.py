@@ -68,3 +68,7 @@ DESIGNS = {
 def save(design, folder):
     DESIGNS[design]().save_pretrained(folder)
     return str(folder)
+
+
+def change_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))

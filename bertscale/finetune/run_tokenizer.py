@@ -1,0 +1,35 @@
+"""The tokenizer of a fine-tuning run: that of `init`, as it was read when the run began."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from bertscale.errors import UserError
+from bertscale.text.tokenizer import Tokenizer, load_tokenizer
+from bertscale.train.checkpoint.store import list_checkpoints
+
+logger = logging.getLogger(__name__)
+
+
+def run_tokenizer(init: str, output: str) -> Tokenizer:
+    """Release 1 refused no class, put every pair in BERT's frame, and gave segment ids wherever that marked them."""
+    saved = _saved_tokenizer(Path(output))
+    own = load_tokenizer(init, used_in=output if saved else None)
+    if saved is None or not saved.has_same_ids(own):  # the step loop refuses to resume with other ids
+        return own
+    if saved.frame.separators != own.frame.separators:
+        effect = f"The run in {output} began with pairs framed as {saved.pair_form}, and goes on so."
+        logger.warning(f"{effect} A new output= would have the model's own frame, {own.pair_form}.")
+        return saved
+    if saved.frame.has_segments and not own.frame.has_segments:
+        logger.warning(f"The run in {output} began with segment ids, and goes on so. A new output= would have none.")
+        return saved
+    return own
+
+
+def _saved_tokenizer(output: Path) -> Tokenizer | None:
+    for run in (output, *output.glob("seed-*")):
+        for checkpoint in list_checkpoints(run):
+            with suppress(UserError):  # the step loop reports a damaged checkpoint
+                return load_tokenizer(str(checkpoint))
+    return None
