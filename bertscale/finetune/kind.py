@@ -25,6 +25,7 @@ Prediction = dict[str, Any]
 _SHORTFALLS = {
     "truncated": "were cut short to fit. Raise max_length= to keep more of them",
     "empty": "have an empty text",
+    "entity_inside_word": "have an entity that starts or ends inside a word, and only whole words are tagged",
     "truncated_question": "have a question that was cut short",
     "answer_in_no_window": "have an answer that no window holds whole. Raise max_length= or lower stride=",
 }

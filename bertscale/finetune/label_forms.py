@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bertscale.finetune.kind import Item
 from bertscale.finetune.sequences import TextItem
-from bertscale.finetune.tasks.tagging import Sentence
+from bertscale.finetune.tagged import Sentence
 
 
 class LabelForms:
@@ -21,7 +21,8 @@ class LabelForms:
             return replace(item, label=tuple(dict.fromkeys(map(self._first_form, item.label))))
         if isinstance(item, Sentence):
             entities = [entity._replace(label=self._first_form(entity.label)) for entity in item.entities]
-            return replace(item, entities=entities)
+            plain_tags = item.plain_tags and list(map(self._first_form, item.plain_tags))
+            return replace(item, entities=entities, plain_tags=plain_tags)
         return item
 
     def _first_form(self, label: str) -> str:

@@ -69,26 +69,29 @@ def _names_in_file(record: Record, task: TaskSettings) -> tuple[str, ...]:
     return record.class_names if task.reads_class_names else ()
 
 
-def label_name(value: Any, record: Record, task: TaskSettings) -> str:
-    """Return the name of one of a record's labels, or raise `SkippedLabel`. Where there are no names, it is its own."""
-    label = label_text(value, record.place, task)
+def label_name(value: Any, record: Record, task: TaskSettings, place: str | None = None) -> str:
+    """Return the name of one of a record's labels, or raise `SkippedLabel`. Where there are no names, it is its own.
+
+    `place` is that of the label, where a record has several lines.
+    """
+    place = place or record.place
+    label = label_text(value, place, task)
     names = names_for(record, task)
     if not names:
         return label
-    name = _name(label, names, record, task)
+    name = _name(label, names, _names_in_file(record, task), place, task)
     check_skipped(name, task)
     return name
 
 
-def _name(label: str, names: tuple[str, ...], record: Record, task: TaskSettings) -> str:
+def _name(label: str, names: tuple[str, ...], names_in_file: tuple[str, ...], place: str, task: TaskSettings) -> str:
     """A name may itself be a number, as in a rating. Only a column that has its own names surely holds positions."""
-    names_in_file = _names_in_file(record, task)
     is_position = is_number(label) and (names_in_file or not any(map(is_number, names)))
     if is_position and 0 <= int(label) < len(names):
         name = names[int(label)]
         if name in names_in_file and names_in_file[int(label) : int(label) + 1] != (name,):
             clash = f"label_names= gives {name!r} the number {label}, and the file {names_in_file.index(name)}"
-            raise fault(record.place, f"{clash}. Leave label_names= out, or list them in the file's order")
+            raise fault(place, f"{clash}. Leave label_names= out, or list them in the file's order")
         return name
     if label in names:
         return label
@@ -97,7 +100,7 @@ def _name(label: str, names: tuple[str, ...], record: Record, task: TaskSettings
         reason = f"its label is {label}, and {source} has names for 0 to {len(names) - 1}"
     else:
         reason = f"its label {label[:60]!r} is not among those of {source}, which are {', '.join(names[:30])}"
-    raise fault(record.place, f"{reason}.{did_you_mean(label, names)} {how_to_skip(label[:60])}")
+    raise fault(place, f"{reason}.{did_you_mean(label, names)} {how_to_skip(label[:60])}")
 
 
 def declared_labels(items: Sequence[Item], task: TaskSettings) -> tuple[str, ...]:

@@ -79,12 +79,20 @@ class LoadedModel:
     def predict_files(self, inputs: list[InputFile], output: Path) -> int:
         """Write a line for each record, and return how many there are."""
 
-        def read() -> Iterator[Item]:
+        def read(logs_columns: bool = False) -> Iterator[Item]:
             config = self._config
-            return read_items(self._kind, inputs, self._task, config.format, config.encoding, labelled=False)
+            return read_items(
+                self._kind,
+                inputs,
+                self._task,
+                config.format,
+                config.encoding,
+                labelled=False,
+                logs_columns=logs_columns,
+            )
 
         total = 0
-        for item in read():  # a bad last row must not cost the whole job
+        for item in read(logs_columns=True):  # a bad last row must not cost the whole job
             with _naming(item.place):
                 self._predictor.check(item)
             total += 1
@@ -162,6 +170,7 @@ def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> 
         has_pairs=stored.get("has_pairs") if head else False,
         trained_text_field=stored.get("text_field"),
         trained_pair_field=stored.get("pair_field"),
+        known_tags=head.labels if head else (),
     )
 
 

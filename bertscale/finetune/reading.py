@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from bertscale.errors import UserError
@@ -22,6 +23,7 @@ def read_items(
     encoding: str,
     labelled: bool,
     skipped: Counter[str] | None = None,
+    logs_columns: bool = False,
 ) -> Iterator[Any]:
     """Yield the items of all the files. No file may be empty, and either all items are pairs or none is.
 
@@ -31,7 +33,8 @@ def read_items(
     for file in files:
         item = None
         with refusing_bad_file(file):
-            for item in kind.read(read_sample(file, format, encoding), task, labelled):
+            sample = replace(read_sample(file, format, encoding), logs_columns=logs_columns)
+            for item in kind.read(sample, task, labelled):
                 if isinstance(item, Skipped):
                     if skipped is not None:
                         skipped[item.text] += 1

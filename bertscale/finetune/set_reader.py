@@ -1,6 +1,7 @@
 """Reading the sets of one run, each in the form that the first has."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,16 +9,22 @@ from typing import Any
 
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
+from bertscale.finetune.glue import GLUE
 from bertscale.finetune.kind import Item
 from bertscale.finetune.label_forms import LabelForms
 from bertscale.finetune.label_names import is_number
 from bertscale.finetune.reading import read_items
 from bertscale.finetune.sequences import TextItem, has_pair
 from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.tagged import Sentence
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.readers.inputs import InputFile
 
 logger = logging.getLogger(__name__)
+
+_ROWS_TRIED = 200
+# Three words, or six letters of Thai, Chinese or Japanese, which have no spaces.
+_PROSE = re.compile(r"[^\W\d]\S{0,20}\s+\S{1,40}\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{6}")
 
 
 class SetReader:
@@ -32,7 +39,7 @@ class SetReader:
         config = self._config
         skipped = self.skipped[name] = Counter()
         kind = kind_of_task(config.task)
-        found = read_items(kind, files, self.task, config.format, config.encoding, labelled, skipped)
+        found = read_items(kind, files, self.task, config.format, config.encoding, labelled, skipped, logs_columns=True)
         items = list(map(self._label_forms.unify, found))
         if skipped and not items:
             raise UserError(f"skip_labels= leaves no row of {name}. A set with no labels goes in test_file=.")
@@ -40,6 +47,7 @@ class SetReader:
             by_label = ", ".join(f"{count:,} with {label!r}" for label, count in skipped.most_common())
             logger.info(f"Of the {len(items) + skipped.total():,} records of {name}, these are left out: {by_label}.")
         if items and self._is_first:
+            _warn_of_unread_text(items, config.task)
             self.task = _with_form_of(items, self.task)
             self._is_first = False
         return items
@@ -65,6 +73,21 @@ def _with_label_settings(task: TaskSettings, config: FinetuneConfig, began_in_re
     )
 
 
+def _warn_of_unread_text(items: Sequence[Item], task_name: str) -> None:
+    """Where one text is read, name each other column that mostly holds prose, since it may be the second."""
+    if not isinstance(items[0], TextItem) or has_pair(items[0]) or task_name in GLUE:
+        return
+    origins = [item.origin for item in items[:_ROWS_TRIED] if item.origin]
+    cells = (cell for origin in origins for cell in origin.other_columns.items())
+    counts = Counter(name for name, value in cells if isinstance(value, str) and _PROSE.search(value))
+    for name, count in counts.items():
+        if count >= len(origins) / 2:
+            logger.warning(
+                f"The column {name[:40]!r} of {origins[0].file} holds text too, and is not used. "
+                "To train on pairs, name the two columns with text_field= and pair_field=."
+            )
+
+
 def _with_form_of(items: Sequence[Item], task: TaskSettings) -> TaskSettings:
     """Later sets must have pairs if these items have, and their numbers must stand for the same labels."""
     names = items[0].label_names
@@ -73,5 +96,6 @@ def _with_form_of(items: Sequence[Item], task: TaskSettings) -> TaskSettings:
         task,
         has_pairs=has_pair(items[0]),
         training_label_names=names,
+        known_tags=tuple({tag for item in items if isinstance(item, Sentence) for tag in item.plain_tags or ()}),
         reads_class_names=task.reads_class_names and not keeps_numbers,
     )

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from bertscale.readers.conll import TAG
 
+UNTYPED = "entity"  # the type of what a bare B and I mark
+
 
 class Entity(NamedTuple):
     label: str
-    start: int  # in words
+    start: int  # in words, or in the characters of running text
     end: int  # one past the last
 
 
@@ -16,8 +18,11 @@ def entities_of(tags: Sequence[str]) -> list[Entity]:
     """Read tags as `conlleval` does, in any scheme: an I- that continues nothing starts an entity."""
     entities: list[Entity] = []
     open_label = None
+    are_only_prefixes = set(tags) <= {"O", "B", "I", "E", "S"}
     for index, tag in enumerate(tags):
-        full_tag = tag if TAG.fullmatch(tag) else f"I-{tag}"  # a published head's tags may be bare
+        full_tag = tag
+        if not TAG.fullmatch(tag):
+            full_tag = f"{tag}-{UNTYPED}" if are_only_prefixes else f"I-{tag}"
         prefix, _, label = full_tag.partition("-")
         if prefix in "IEL" and label == open_label:
             entities[-1] = entities[-1]._replace(end=index + 1)

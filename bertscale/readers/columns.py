@@ -47,6 +47,8 @@ def choose_columns(found: Sequence[str], wanted: Mapping[str, Column], place: st
             raise UserError(f"{place}: more than one column is called {matches[0]!r}.")
         if matches:
             chosen[role] = matches[0]
+        elif column.is_required and {"data", "annotations"} <= set(found):
+            raise UserError(f"{place}: this is Label Studio's full JSON. Export the project as JSON-MIN instead.")
         elif column.is_required:
             raise UserError(
                 f"{place}: there is no column {column.names[0]!r}.{did_you_mean(column.names[0], free)} "

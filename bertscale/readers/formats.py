@@ -22,6 +22,7 @@ class Sample:
     source: Source
     text: str = ""  # whole lines, unless the first is longer than the sample
     is_whole: bool = False  # the file holds nothing more
+    logs_columns: bool = False  # whoever reads it says which columns were chosen
 
 
 def read_sample(file: InputFile, format: str, encoding: str) -> Sample:

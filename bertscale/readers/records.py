@@ -111,7 +111,7 @@ def read_records(
             if names not in chosen_by_names:
                 chosen_by_names[names] = choose_columns(names, columns, place)
                 columns = with_names_for_numbers(columns, chosen_by_names[names])
-                if len(chosen_by_names) == 1 and "label" in columns:
+                if sample.logs_columns and len(chosen_by_names) == 1 and len(names) > 1:
                     roles = ", ".join(f"{role} {name!r}" for role, name in chosen_by_names[names].items())
                     logger.info(f"Columns of {sample.source.file.location}: {roles}.")
             cells = {role: row[name] for role, name in chosen_by_names[names].items()}

@@ -50,9 +50,11 @@ CASES = [
     ("stsb", "a.tsv", "sentence1\tsentence2\tscore\na\tb\t7\n", "line 2: its score is 7"),
     ("sst2", "a.tsv", "sentence\tlabel\na\t1\nb\t2\n", "line 3: '2' is not a label of sst2"),
     ("ner", "a.conll", "a X O\nb O\n", "line 2: it has 2 columns, and the lines before it have 3"),
-    ("ner", "a.conll", "a O\n\nb PER\n", "line 3: the tag of 'b' is 'PER'"),
+    ("ner", "a.conll", "a B-PER\nb PER\n", "line 2: the tag of 'b' is 'PER'"),
+    ("ner", "a.conll", "a B-PER\n\nb PER\n", "line 3: this sentence has the tag 'PER'"),
+    ("ner", "a.conll", "a O\nb B_PER\n", "line 2: the tag of 'b' is 'B_PER'"),
     ("ner", "a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: it has 2 words and 1 tags"),
-    ("ner", "a.jsonl", '{"tokens": ["a"], "ner_tags": [0]}', "line 1: its tags should be a list of names"),
+    ("ner", "a.jsonl", '{"tokens": ["a"], "ner_tags": [0]}', "line 1: the tag of 'a' is the number 0"),
     (
         "squad",
         "a.json",

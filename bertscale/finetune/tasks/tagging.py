@@ -9,28 +9,25 @@ import numpy as np
 import tokenizers
 
 from bertscale.errors import UserError
+from bertscale.finetune.character_spans import in_words
 from bertscale.finetune.examples import Example, framed, softmax, tokenize, windows
-from bertscale.finetune.kind import Encoded, Item, Prediction
+from bertscale.finetune.kind import Encoded, Prediction
+from bertscale.finetune.label_names import Skipped, declared_labels
 from bertscale.finetune.review import Outcomes, class_scores, confusion, marked_excerpt, mistake, worst
 from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.tagged import PREFIXED, Sentence, read_sentences
 from bertscale.finetune.tags import Entity, entities_of, tags_of
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
 from bertscale.monitor.review import Excerpt, Mistake, Review
-from bertscale.readers.conll import TAG, Word, is_conll, read_conll
+from bertscale.readers.conll import TAG
 from bertscale.readers.formats import Sample
-from bertscale.readers.records import Origin, Record, checked, fault, read_records
+from bertscale.readers.records import fault
 from bertscale.text.frames import Frame
 from bertscale.text.ragged import offsets_of
 from bertscale.text.tokenizer import Tokenizer
 
 HEAD: HeadKind = "token"
-
-
-@dataclass(frozen=True)
-class Sentence(Item):
-    words: list[str] | None  # None for running text, which the tokenizer splits into words
-    entities: list[Entity]
 
 
 @dataclass(frozen=True)
@@ -40,55 +37,8 @@ class _Tokens:
     word_spans: list[tuple[int, int]]  # the characters of each word, in running text
 
 
-def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence]:
-    has_lines = sample.source.format in ("auto", "text", "csv", "tsv")
-    if has_lines and (labelled or is_conll(sample.source)):
-        return _read_conll(sample, task, labelled)
-    return _read_records(sample, task, labelled)
-
-
-def _read_conll(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence]:
-    word_column = task.text_field
-    if not word_column and task.trained_text_field and task.trained_text_field.isdecimal():
-        word_column = task.trained_text_field
-    for row, words in enumerate(read_conll(sample.source, word_column, task.label_field, labelled)):
-        yield _sentence(words[0].place, None, words, labelled, Origin(sample.source.file.location, row, {}))
-
-
-def _read_records(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence]:
-    columns = {"text": task.text_column(("tokens", "words", "text", "sentence"))}
-    if labelled:
-        columns["label"] = task.label_column(("ner_tags", "tags", "labels", "ner", "label"))
-    for record in read_records(sample, columns):
-        if labelled or isinstance(record.cells["text"], list):
-            yield _sentence(record.place, record.id, _words(record, labelled), labelled, record.origin)
-        else:
-            yield Sentence(record.place, record.id, record.text("text"), words=None, entities=[], origin=record.origin)
-
-
-def _words(record: Record, labelled: bool) -> list[Word]:
-    place = record.place
-    words = record.cells["text"]
-    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
-        raise fault(place, "its words should be a list of strings")
-    tags = record.cells["label"] if labelled else [""] * len(words)
-    if not isinstance(tags, list) or not all(isinstance(tag, str) for tag in tags):
-        raise fault(place, 'its tags should be a list of names such as "B-PER", not of numbers')
-    if len(tags) != len(words):
-        raise fault(place, f"it has {len(words)} words and {len(tags)} tags")
-    return [Word(place, checked(word, place), checked(tag, place)) for word, tag in zip(words, tags, strict=True)]
-
-
-def _sentence(place: str, identifier: str | int | None, words: list[Word], labelled: bool, origin: Origin) -> Sentence:
-    entities = []
-    if labelled:
-        for word in words:
-            if not TAG.fullmatch(word.tag):
-                expected = "It should be O, or B-, I-, E- or S- and a type"
-                raise fault(word.place, f"the tag of {word.text!r} is {word.tag!r}. {expected}")
-        entities = entities_of([word.tag for word in words])
-    texts = [word.text for word in words]
-    return Sentence(place, identifier, " ".join(texts), texts, entities, origin=origin)
+def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence | Skipped]:
+    return read_sentences(sample, task, labelled)
 
 
 def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> Sentence:
@@ -98,16 +48,41 @@ def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> Se
 
 
 def labels(items: Sequence[Sentence], task: TaskSettings) -> tuple[str, ...]:
-    types = sorted({entity.label for item in items for entity in item.entities})
-    return "O", *(f"{prefix}-{label}" for label in types for prefix in "BI")
+    """Return plain tags as they are, and others in IOB2. Tags that were given names keep their order, if they can."""
+    declared = declared_labels(items, task)
+    if any(item.plain_tags for item in items):
+        _refuse_mixed_tags(items)
+        tags = {tag for item in items for tag in _gold_tags(item)}
+        return declared or tuple(sorted(tags, key=lambda tag: (tag != "O", tag)))
+    types = {entity.label for item in items for entity in item.entities}
+    types |= {entity.label for entity in entities_of([tag for tag in declared if TAG.fullmatch(tag)])}
+    in_iob2 = ("O", *(f"{prefix}-{label}" for label in sorted(types) for prefix in "BI"))
+    return declared if set(declared) == set(in_iob2) else in_iob2
+
+
+def _refuse_mixed_tags(items: Sequence[Sentence]) -> None:
+    prefixed = next((item for item in items if item.entities and not item.plain_tags), None)
+    if prefixed:
+        plain = next(item for item in items if item.plain_tags)
+        tag = next(tag for tag in _gold_tags(plain) if tag != "O")
+        raise fault(plain.place, f"this sentence has the tag {tag[:40]!r}. {PREFIXED}, as in {prefixed.place}")
+
+
+def _gold_tags(item: Sentence) -> list[str]:
+    return item.plain_tags or tags_of(item.entities, len(item.words or ()))
 
 
 def encode(items: Sequence[Sentence], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
     label_ids = {name: number for number, name in enumerate(head.labels)}
     tokenized = [_tokenize(item, tokenizer) for item in items]
     examples: list[Example] = []
+    counts = Counter(empty=sum(not tokens.ids for tokens in tokenized))
     for item, tokens in zip(items, tokenized, strict=True):
-        targets = _targets(item, len(tokens.word_starts), label_ids)
+        entities = item.entities
+        if item.words is None and entities:
+            entities, are_whole = in_words(entities, tokens.word_spans)
+            counts["entity_inside_word"] += not are_whole
+        targets = _targets(item, entities, len(tokens.word_starts), label_ids)
         examples += _windowed_examples(tokens, targets, task, tokenizer.frame)
 
     def decode(logits: np.ndarray) -> list[Prediction]:
@@ -115,7 +90,7 @@ def encode(items: Sequence[Sentence], task: TaskSettings, head: Head, tokenizer:
         by_item = zip(items, tokenized, np.split(softmax(logits), ends[:-1]), strict=True)
         return [_prediction(item, tokens, probabilities, head) for item, tokens, probabilities in by_item]
 
-    return Encoded(examples, decode, Counter(empty=sum(not tokens.ids for tokens in tokenized)))
+    return Encoded(examples, decode, counts)
 
 
 def _tokenize(item: Sentence, tokenizer: Tokenizer) -> _Tokens:
@@ -154,8 +129,8 @@ def _first_tokens(encoding: tokenizers.Encoding, tokenizer: Tokenizer) -> np.nda
     return np.union1d(first_tokens, np.flatnonzero(starts))
 
 
-def _targets(item: Sentence, num_words: int, label_ids: Mapping[str, int]) -> list[int]:
-    tags = tags_of(item.entities, num_words, label_ids)
+def _targets(item: Sentence, entities: Sequence[Entity], num_words: int, label_ids: Mapping[str, int]) -> list[int]:
+    tags = item.plain_tags or tags_of(entities, num_words, label_ids)
     for tag in tags:
         if tag != "O" and tag not in label_ids:
             known = ", ".join(list(label_ids)[:30])
@@ -193,13 +168,24 @@ def _prediction(item: Sentence, tokens: _Tokens, probabilities: np.ndarray, head
 
 def score(items: Sequence[Sentence], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
     gold = {(number, entity) for number, item in enumerate(items) for entity in item.entities}
-    predicted = {(number, entity) for number, row in enumerate(predictions) for entity in entities_of(row["tags"])}
+    predicted = {(number, entity) for number, row in enumerate(predictions) for entity in _entities(row)}
     correct = len(gold & predicted)
-    return {
+    scores = {
         "f1": 100 * 2 * correct / max(len(gold) + len(predicted), 1),
         "precision": 100 * correct / max(len(predicted), 1),
         "recall": 100 * correct / max(len(gold), 1),
     }
+    if any(item.plain_tags for item in items):
+        gold_tags = [tag for item in items for tag in _gold_tags(item)]
+        predicted_tags = [tag for row in predictions for tag in row.get("tags", ())]
+        scores["accuracy"] = 100 * float(np.mean(np.array(gold_tags) == np.array(predicted_tags)))
+    return scores
+
+
+def _entities(prediction: Prediction) -> list[Entity]:
+    if "tags" in prediction:
+        return entities_of(prediction["tags"])
+    return [Entity(found["label"], found["start"], found["end"]) for found in prediction["entities"]]
 
 
 def review(items: Sequence[Sentence], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:

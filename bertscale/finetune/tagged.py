@@ -1,0 +1,190 @@
+"""Sentences to tag, from CoNLL, lists of words, a table with a word in each row, or running text with spans."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from bertscale.finetune.character_spans import read_spans
+from bertscale.finetune.kind import Item
+from bertscale.finetune.label_names import Skipped, SkippedLabel, is_number, label_name, names_for
+from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.tags import Entity, entities_of
+from bertscale.readers.columns import Column
+from bertscale.readers.conll import TAG, Word, is_conll, read_conll, usual_word_column
+from bertscale.readers.conll_columns import ConllColumns
+from bertscale.readers.formats import Sample
+from bertscale.readers.header import find_header
+from bertscale.readers.records import Origin, Record, checked, fault, read_records
+
+logger = logging.getLogger(__name__)
+
+_WORD_NAMES = ("tokens", "words", "text", "sentence", "word", "token")
+_TAG_NAMES = ("ner_tags", "tags", "labels", "ner", "label", "tag", "entities")
+_SENTENCE_ID = Column(("sentence_id", "sentence #", "sentence_idx", "sent_id", "sentence"), setting="")
+_MISSPELT_TAG = re.compile(r"[BI][-_].*|.+[-_][BI]|.*\s.*", re.IGNORECASE | re.DOTALL)
+PREFIXED = "It should be O, or B-, I-, E- or S- and a type"
+
+
+@dataclass(frozen=True)
+class Sentence(Item):
+    words: list[str] | None  # None for running text, which the tokenizer splits into words
+    entities: list[Entity]  # in words, or in the characters of running text
+    plain_tags: list[str] | None = None  # tags such as NOUN or a bare B, which are learnt as they are
+
+
+def read_sentences(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence | Skipped]:
+    has_lines = sample.source.format in ("auto", "text", "csv", "tsv")
+    numbers = map(str, range(len(task.label_names)))
+    may_be_conll = has_lines and (labelled or is_conll(sample.source, {*task.known_tags, *numbers}))
+    if may_be_conll and not _has_header(sample, task):
+        return _read_conll(sample, task, labelled)
+    return _read_records(sample, task, labelled)
+
+
+def _has_header(sample: Sample, task: TaskSettings) -> bool:
+    """Say whether a row names the column of the words, and that of the tags or of the sentence."""
+    words = Column([*filter(None, [task.text_field, task.trained_text_field]), *_WORD_NAMES], setting="")
+    others = Column([*filter(None, [task.label_field]), *_TAG_NAMES, *_SENTENCE_ID.names], setting="")
+
+    def wanted_among(names: Sequence[str]) -> list[str]:
+        names = [name for name in names if not name.isdecimal()]
+        found = {*words.matches(names), *others.matches(names)}
+        return list(found) if words.matches(names) and others.matches(names) and len(found) > 1 else []
+
+    header = find_header(sample, wanted_among) if sample.source.format != "text" else None
+    return bool(header and header.wanted(wanted_among))
+
+
+def _read_conll(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence | Skipped]:
+    source = sample.source
+    word_column = _word_column(sample, task, labelled)
+    for row, words in enumerate(read_conll(source, word_column, task.label_field, labelled)):
+        if row == 0 and sample.logs_columns:
+            tags = f", tags {task.label_field or 'the last'} ({words[0].tag[:40]!r})" if labelled else ""
+            logger.info(f"Columns of {source.file.location}: words {word_column} ({words[0].text[:40]!r}){tags}.")
+        origin = Origin(source.file.location, row, {})
+        record = Record(words[0].place, id=None, cells={}, origin=origin, columns={}, class_names=())
+        yield _sentence(record, words, task, labelled)
+
+
+def _word_column(sample: Sample, task: TaskSettings, labelled: bool) -> str:
+    """Return the number of the words' column, but first ask about any column that is in doubt."""
+    named = task.text_field
+    if not named and task.trained_text_field and task.trained_text_field.isdecimal():
+        named = task.trained_text_field
+    number = named or usual_word_column(sample.source, labelled)
+    if not task.began_in_release_1:
+        columns = ConllColumns(sample.source, labelled)
+        if not named:
+            columns.refuse_ids_as_words()
+        if labelled and not task.label_field and number.isdecimal():
+            columns.refuse_doubtful_tags(int(number))
+    return number
+
+
+def _read_records(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence | Skipped]:
+    columns = {"text": task.text_column(_WORD_NAMES)}
+    if labelled:
+        columns["label"] = task.label_column(_TAG_NAMES)
+    records = read_records(sample, columns)
+    for record in records:
+        if isinstance(record.cells["text"], list):
+            yield _sentence(record, _listed_words(record, labelled), task, labelled)
+        elif _is_one_word(record, labelled):
+            for rows in _rows_by_sentence(chain([record], records)):
+                words = [Word(row.place, row.text("text"), row.cells.get("label", "")) for row in rows]
+                yield _sentence(rows[0], words, task, labelled)
+        else:
+            yield _running_text(record, task, labelled)
+
+
+def _listed_words(record: Record, labelled: bool) -> list[Word]:
+    place = record.place
+    words = record.cells["text"]
+    if not all(isinstance(word, str) for word in words):
+        raise fault(place, "its words should be a list of strings")
+    tags: Any = record.cells["label"] if labelled else [""] * len(words)
+    if not isinstance(tags, list):
+        raise fault(place, "its tags should be a list, with one for each word")
+    if len(tags) != len(words):
+        raise fault(place, f"it has {len(words)} words and {len(tags)} tags")
+    return [Word(place, checked(word, place), tag) for word, tag in zip(words, tags, strict=True)]
+
+
+def _is_one_word(record: Record, labelled: bool) -> bool:
+    if labelled:
+        return not isinstance(record.cells["label"], list)
+    name = record.columns["text"].strip().lower()
+    return name in ("word", "token") or (name in ("words", "tokens") and _sentence_column(record) is not None)
+
+
+def _sentence_column(record: Record) -> str | None:
+    return next(iter(_SENTENCE_ID.matches(list(record.origin.other_columns))), None)
+
+
+def _rows_by_sentence(records: Iterator[Record]) -> Iterator[list[Record]]:
+    """A sentence starts where its id changes, and an empty id continues it. With no ids, blank rows part sentences."""
+    rows = [next(records)]
+    column = _sentence_column(rows[0])
+    current_id = rows[0].origin.other_columns.get(column or "")
+    is_first = True
+    for record in records:
+        its_id = record.origin.other_columns.get(column or "")
+        follows_blank_row = record.origin.row > rows[-1].origin.row + 1
+        has_new_id = its_id not in (None, "", current_id)
+        if has_new_id or (follows_blank_row and not column):
+            yield rows
+            rows = []
+            current_id = its_id
+            is_first = False
+        rows.append(record)
+    if is_first and not column:
+        raise fault(
+            rows[0].place,
+            f"its {rows[0].columns['text']!r} is read as one word, and nothing says where a sentence ends. Add a "
+            "column sentence_id, name another column with text_field=, or save lists of words and of tags as JSONL",
+        )
+    yield rows
+
+
+def _running_text(record: Record, task: TaskSettings, labelled: bool) -> Sentence | Skipped:
+    try:
+        entities = read_spans(record, task) if labelled else []
+    except SkippedLabel as skipped:
+        return Skipped(record.place, record.id, str(skipped))
+    return Sentence(record.place, record.id, record.text("text"), None, entities, origin=record.origin)
+
+
+def _sentence(record: Record, words: list[Word], task: TaskSettings, labelled: bool) -> Sentence | Skipped:
+    """`record` is the one with which the sentence starts."""
+    try:
+        tags = [_tag(word, record, task) for word in words] if labelled else []
+    except SkippedLabel as skipped:
+        return Skipped(record.place, record.id, str(skipped))
+    plain = [(word, tag) for word, tag in zip(words, tags, strict=False) if not TAG.fullmatch(tag)]
+    has_prefixes = len(plain) + tags.count("O") < len(tags)
+    for word, tag in plain:
+        if has_prefixes or _MISSPELT_TAG.fullmatch(tag):
+            raise fault(word.place, f"the tag of {word.text[:40]!r} is {tag[:40]!r}. {PREFIXED}")
+    texts = [word.text for word in words]
+    return Sentence(
+        place=record.place,
+        id=record.id,
+        text=" ".join(texts),
+        words=texts,
+        entities=entities_of(tags),
+        plain_tags=tags if plain else None,
+        origin=record.origin,
+        label_names=names_for(record, task),
+    )
+
+
+def _tag(word: Word, record: Record, task: TaskSettings) -> str:
+    tag = label_name(word.tag, record, task, word.place)
+    if is_number(tag) and not names_for(record, task):
+        reason = f"the tag of {word.text[:40]!r} is the number {tag}"
+        raise fault(word.place, f"{reason}. If all are numbers, name them in order, as in label_names=[O,B-PER,I-PER]")
+    return tag
