@@ -18,7 +18,8 @@ checkpoint:
   minutes: 30  # or this long after the last one, if that is sooner; null for never
   keep: 3  # how many of the latest checkpoints to keep, besides the last good one and the end of each phase
   keep_every: null  # also save at each multiple of this many steps, and never prune those
-  keep_best: false  # pretraining: also save and keep the step with the lowest held-out loss of the latest phase
+  keep_best: false  # also save and keep the best step. In pretraining it has the latest phase's lowest held-out loss;
+                    # in fine-tuning it is the best epoch by best_by=, and the model and the results are that epoch's
   mirror: null  # pretraining: also copy the checkpoints and the run's record to s3://, gs:// or a folder, in the
                 # background. A job on empty disks resumes from there, and the nodes need not share output=
 faults:

@@ -21,12 +21,15 @@ label_delimiter: null  # what parts the labels in a cell, for task=multilabel: a
 label_names: null  # such as [bad,good]: the names of the labels 0, 1 and so on; null takes those in a Parquet or Arrow file
 skip_labels: null  # such as [-1]: rows with these labels are left out, and counted; "" stands for an empty label
 max_length: 128  # in tokens; 384 for squad and squad2
+class_weights: null  # balanced weights the training loss, so that a rare label counts as much as a common one
+best_by: null  # the dev score by which checkpoint.keep_best=true chooses, or loss; the task's main score, unless set
 seeds: []  # such as [0,1,2]: a run for each, in OUTPUT/seed-N, and their mean and standard deviation
 model:
   dropout: 0.1  # in the encoder and the head; null keeps the rates of init=
 train:
   epochs: 3  # 0 only scores; 2 for squad2
   batch_size: 32  # the global batch size: examples per step, over all ranks; 48 for squad2
+  patience: null  # early stopping, with checkpoint.keep_best=true: end after this many epochs with no better score
   warmup: 0.1  # the fraction of the steps over which the learning rate rises
 optimizer:
   lr: 2.0e-5  # the peak learning rate, with any optimizer; 5e-5 for squad, squad2 and ner; small models want far more

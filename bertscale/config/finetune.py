@@ -1,7 +1,7 @@
 """Settings of fine-tuning and of prediction."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Lt
 
@@ -34,6 +34,7 @@ class TextConfig:
 @dataclass(frozen=True)
 class FinetuningStepConfig(StepConfig):
     epochs: NonNegative
+    patience: Count | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class FinetuneConfig(LoopConfig, TextConfig):
     label_names: list[Name] | None
     skip_labels: list[Annotated[str, TextKind.NAME]] | None
     label_delimiter: Name | None
+    class_weights: Literal["balanced"] | None
+    best_by: Name | None
     seeds: list[NonNegativeInt]
     model: DropoutConfig
     train: FinetuningStepConfig
@@ -63,8 +66,12 @@ class FinetuneConfig(LoopConfig, TextConfig):
         TextConfig.__post_init__(self)
         if not (self.data or self.train_file or self.eval_file):
             raise UserError("`bertscale finetune` needs data=FOLDER, or train_file=. See `bertscale finetune --help`.")
-        if self.checkpoint.keep_best:
-            raise UserError("checkpoint.keep_best is a setting of pretraining. Fine-tuning scores its last step.")
+        for name, value in {"best_by": self.best_by, "train.patience": self.train.patience}.items():
+            if value and not self.checkpoint.keep_best:
+                raise UserError(f"{name}= needs checkpoint.keep_best=true.")
+        if (self.checkpoint.keep_best or self.class_weights) and not self.train.epochs:
+            name = "class_weights" if self.class_weights else "checkpoint.keep_best"
+            raise UserError(f"{name}= is a setting of training, and train.epochs=0 only scores.")
         if self.checkpoint.mirror:
             raise UserError("checkpoint.mirror is a setting of pretraining. Fine-tuning needs output= alone.")
         if len(set(self.seeds)) < len(self.seeds):

@@ -1,45 +1,73 @@
 """The ways in which a file gives a text several labels: a list, a delimited cell, or a flag for each label."""
 
 import ast
-import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bertscale.finetune.label_names import as_written, check_skipped, how_to_skip, label_name
 from bertscale.finetune.sequences import TextItem
-from bertscale.readers.records import Record, checked, fault
+from bertscale.finetune.settings import TaskSettings
+from bertscale.readers.columns import Column
+from bertscale.readers.records import Record, fault
 
 NO_DELIMITER = "none"  # as `label_delimiter=`, it says that a cell is one label, whatever it holds
 _USUAL_DELIMITERS = (",", ";", "|", " ")
-_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_FLAGS = {"0": False, "false": False, "1": True, "true": True}
 _MAX_LIST_CHARS = 100_000
 
 
-def labels_in_cell(record: Record, delimiter: str | None, label_names: Sequence[str] | None) -> list[str]:
-    """Return the labels of a list, of a list that is written out as text, or of a delimited cell."""
-    cell = record.cells["label"]
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
-        raise fault(record.place, "its labels are missing. For a text with no label, write an empty list or text")
-    values = cell if isinstance(cell, list) else _split(record.text("label").strip(), delimiter or ",", record.place)
-    labels = [_label(value, record.place) for value in values]
-    repeats = len(set(labels)) < len(labels)
-    if not (repeats and all(label.lower() in _FLAGS for label in labels)):
-        return labels
-    if len(label_names or ()) != len(labels):
-        remedy = f"Name those {len(labels):,}, in order, with label_names="
+def flag_columns(task: TaskSettings) -> dict[str, Column]:
+    """Return a column for each of `label_names`, by its role. A table that has them all needs no column of labels."""
+    names = () if task.label_field else task.label_names
+    return {f"label {number}": Column([name], "label_names", is_required=False) for number, name in enumerate(names, 1)}
+
+
+def labels_of(record: Record, task: TaskSettings) -> list[str]:
+    """Return the names of a record's labels, or raise `SkippedLabel`."""
+    roles = [f"label {number}" for number in range(1, len(task.label_names) + 1)]
+    if roles and all(role in record.cells for role in roles):
+        labels = _flagged([record.cells[role] for role in roles], record.place, task)
+    elif "label" in record.cells:
+        labels = _in_cell(record, task)
+    else:
+        missing = next(name for name, role in zip(task.label_names, roles, strict=True) if role not in record.cells)
+        remedy = "Name a column of labels with label_field=, or one column for each label with label_names="
+        raise fault(record.place, f"there is no column 'labels', and none for the label {missing!r}. {remedy}")
+    for label in labels:
+        check_skipped(label, task)
+    return labels
+
+
+def _in_cell(record: Record, task: TaskSettings) -> list[str]:
+    values = record.cells["label"]
+    if not isinstance(values, list):
+        text = as_written(values, record.place)
+        if not text:
+            check_skipped("", task)
+        if not text and not isinstance(values, str | bytes):
+            remedy = f"For a text to which no label applies, write []. {how_to_skip('')}"
+            raise fault(record.place, f"its labels are missing. {remedy}")
+        values = _split(text, task.label_delimiter or ",", record.place)
+    written = [as_written(value, record.place).lower() for value in values]
+    if len(set(written)) == len(written) or not set(written) <= _FLAGS.keys():
+        return [label_name(value, record, task) for value in values]
+    if len(task.label_names) != len(values):
+        remedy = f"Name those {len(values):,}, in order, with label_names="
         raise fault(record.place, f"it has a 0 or a 1 for each label, in place of the labels that apply. {remedy}")
-    return labels_in_flags(dict(zip(label_names or (), labels, strict=True)), record.place)
+    return _flagged(values, record.place, task)
 
 
-def labels_in_flags(flags: Mapping[str, Any], place: str) -> list[str]:
-    """Return the labels whose flag is 1 or true."""
+def _flagged(flags: Sequence[Any], place: str, task: TaskSettings) -> list[str]:
+    """Return those of `label_names` whose flag is 1 or true."""
     labels = []
-    for label, flag in flags.items():
-        is_set = _FLAGS.get(str(flag).strip().lower())
-        if is_set is None:
-            raise fault(place, f"it has {str(flag)[:40]!r} for the label {label!r}, where 0 or 1 should be")
-        if is_set:
+    for label, cell in zip(task.label_names, flags, strict=True):
+        flag = as_written(cell, place)
+        check_skipped(flag, task)
+        if flag.lower() not in _FLAGS:
+            raise fault(place, f"it has {flag[:40]!r} for {label!r}, where 0 or 1 should be. {how_to_skip(flag[:40])}")
+        if _FLAGS[flag.lower()]:
             labels.append(label)
     return labels
 
@@ -65,12 +93,6 @@ def _written_list(cell: str) -> list[Any] | None:
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
     return list(values) if isinstance(values, list | tuple | set) else None
-
-
-def _label(value: Any, place: str) -> str:
-    if not isinstance(value, str | int | float) or not str(value).strip():
-        raise fault(place, f"one of its labels is {str(value)[:40]!r}, where a name or a number should be")
-    return re.sub(r"^(-?\d+)\.0$", r"\1", checked(str(value), place).strip())  # as pandas writes whole numbers
 
 
 def refuse_lists_as_classes(items: Sequence[TextItem]) -> None:

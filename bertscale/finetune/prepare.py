@@ -26,6 +26,8 @@ from bertscale.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_STRATIFIED = "stratified hold-out"  # a stored run whose identity lacks this keeps the hold-out that it began with
+
 
 @dataclass(frozen=True)
 class EncodedSet:
@@ -84,14 +86,19 @@ def prepare(config: FinetuneConfig) -> Prepared:
     if config.task in GLUE:
         check_ids([item for items in tests.values() for item in items])
     labelled_items = train or [item for items in evals.values() for item in items]
-    if config.task == "classify" and config.label_delimiter is None and stored is None:
+    if config.task == "classify" and not (stored or config.label_delimiter or config.label_names):
         refuse_lists_as_classes(labelled_items)
     labels = kind.labels(labelled_items, task)
     head, keeps_head = choose_head(init, task, labels, trains=config.train.epochs > 0)
     if head.is_multilabel and keeps_head and not config.train.epochs:  # the model is scored as it would predict
         task = dataclasses.replace(task, threshold=config.threshold or stored_threshold(init) or USUAL_THRESHOLD)
+    if config.class_weights and not head.classifies_texts:
+        raise UserError(f"class_weights= is a setting of text classification, not of task={config.task}.")
+    if config.checkpoint.keep_best and not (evals or config.holdout):
+        raise UserError("checkpoint.keep_best=true needs a dev set to choose by. Give eval_file=, or set holdout=.")
+    stratify = head.classifies_texts and not evals and (stored is None or _STRATIFIED in stored)
     if not evals and config.holdout:
-        train, evals["dev"] = hold_out(train, config.holdout)
+        train, evals["dev"] = hold_out(train, config.holdout, stratify)
         logger.info(f"There is no eval_file=, so {len(evals['dev']):,} records are held out to score.")
     if config.train_limit:
         train = take_sample(train, config.train_limit)
@@ -113,7 +120,7 @@ def prepare(config: FinetuneConfig) -> Prepared:
         train=encode(train if config.train.epochs else [], "train"),
         evals={name: encode(items, set_name("dev", name)) for name, items in evals.items()},
         tests={name: encode(items, set_name("test", name)) for name, items in tests.items()},
-        identity=_identity(config, task, files, init, tokenizer, head),
+        identity=_identity(config, task, files, init, tokenizer, head) | ({_STRATIFIED: True} if stratify else {}),
     )
     _log_sizes(prepared)
     return prepared

@@ -14,8 +14,10 @@ from typing import Any
 from bertscale import files
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
+from bertscale.finetune.best_epoch import deciding_score, optimism, report_best
 from bertscale.finetune.examples import run_model, shuffled
 from bertscale.finetune.glue import GLUE, submission
+from bertscale.finetune.imbalance import balanced_weights, warn_if_no_better_than_constant, with_class_weights
 from bertscale.finetune.kind import Prediction, with_ids
 from bertscale.finetune.predict import inference
 from bertscale.finetune.prepare import EncodedSet, Prepared, prepare, set_name
@@ -78,10 +80,16 @@ def _check_folder_of_seeds(output: str) -> None:
 
 
 def _run(launch: Launch, config: FinetuneConfig, data: Prepared) -> Scores:
-    outcome = launch.run(finetuning_job(config, data, launch.cluster), config)
+    job = finetuning_job(config, data, launch.cluster)
+    outcome = launch.run(job, config)
     if data.tests:
         _predict_tests(config, data, outcome.model, launch.cluster)
-    return {name: value if math.isfinite(value) else None for name, value in outcome.evaluation.items()}
+    if data.evals and data.head.classifies_texts:
+        warn_if_no_better_than_constant(outcome.evaluation, data, config)
+    scores: Scores = {name: value if math.isfinite(value) else None for name, value in outcome.evaluation.items()}
+    if config.checkpoint.keep_best:
+        scores |= report_best(outcome, job)
+    return scores
 
 
 def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> Job:
@@ -94,13 +102,13 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     if data.head.is_multilabel:
         fields[STORED_KEY]["threshold"] = task.threshold or USUAL_THRESHOLD  # until an evaluation chooses one
 
-    def evaluate(run: Evaluator) -> Evaluation:
+    def evaluate(run: Evaluator, threshold: float | None = task.threshold) -> Evaluation:
         """The first set's scores go by their plain names. With several sets, each score also has its set's name."""
         kind = kind_of_task(task.name)
         metrics: dict[str, float] = {}
         reviews = {}
         for name, split in data.evals.items():
-            threshold = metrics.get("threshold", task.threshold)  # the first set chooses it for all
+            threshold = metrics.get("threshold", threshold)  # the first set chooses it for all
             predictions, loss = _predict(run, split, Path(config.output), set_name("dev", name), cluster, threshold)
             reviews[name] = kind.review(split.items, predictions, task, data.head)
             scores = kind.score(split.items, predictions, task)
@@ -111,6 +119,13 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         cluster.on_rank_zero(lambda: write_reviews(Path(config.output), reviews))
         return Evaluation(metrics)
 
+    def evaluate_best(model: Path) -> Evaluation:
+        """This also writes the dev set's files again, since they are those of the last epoch."""
+        return evaluate(*_open_exported(model, config, data, cluster))
+
+    load = shuffled(examples, config.seed)
+    if config.class_weights:
+        load = with_class_weights(load, balanced_weights(examples, data.head))
     steps_per_epoch = len(examples) / train.batch_size
     phase = Phase(
         steps=math.ceil(train.epochs * steps_per_epoch),
@@ -119,7 +134,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         lr=config.optimizer.lr,
         warmup=train.warmup,
         max_length=task.max_length,
-        load=shuffled(examples, config.seed),
+        load=load,
         evaluate=evaluate if data.evals else None,
         identity=data.identity | {f"train.{key}": getattr(train, key) for key in ("epochs", "batch_size", "warmup")},
         length_setting="train.epochs",
@@ -140,12 +155,17 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         init=config.init,
         facts={"data": data.summary()},
         is_regression=data.head.is_regression,
+        best_by=deciding_score(config),
+        evaluate_best=evaluate_best if config.checkpoint.keep_best else None,
+        patience=train.patience,
         save_evaluation=store_threshold,
     )
 
 
 def _optional_identity(config: FinetuneConfig) -> dict[str, Any]:
-    settings = {"label_delimiter": config.label_delimiter, "threshold": config.threshold}
+    settings = {name: getattr(config, name) for name in ("label_delimiter", "threshold", "class_weights")}
+    if config.checkpoint.keep_best:  # a run that began without it has lost its earlier epochs
+        settings |= {"checkpoint.keep_best": True, "best_by": deciding_score(config)}
     return {name: value for name, value in settings.items() if value is not None}
 
 
@@ -170,14 +190,21 @@ def _predict(
     return predictions, loss
 
 
-def _predict_tests(config: FinetuneConfig, data: Prepared, model: Path, cluster: Cluster) -> None:
+def _open_exported(
+    model: Path, config: FinetuneConfig, data: Prepared, cluster: Cluster
+) -> tuple[Evaluator, float | None]:
+    """Return what runs the model in this folder, and its threshold if it has one."""
     size = config.train.micro_batch_size
     if size == "auto":
         size = math.ceil(config.train.batch_size / cluster.size)
     run = cluster.on_every_rank(
         lambda: inference(open_model(str(model)), data.head, config.train.precision, cluster, size)
     )
-    threshold = cluster.on_rank_zero(lambda: stored_threshold(open_model(str(model))))
+    return run, cluster.on_rank_zero(lambda: stored_threshold(open_model(str(model))))
+
+
+def _predict_tests(config: FinetuneConfig, data: Prepared, model: Path, cluster: Cluster) -> None:
+    run, threshold = _open_exported(model, config, data, cluster)
     for name, split in data.tests.items():
         predictions, _ = _predict(run, split, model.parent, set_name("test", name), cluster, threshold)
         if config.task in GLUE:
@@ -204,6 +231,8 @@ def _write_results(config: FinetuneConfig, data: Prepared, cluster: Cluster, sco
     runs = [Path(_config_for_seed(config, seed).output) for seed in config.seeds] or [Path(config.output)]
     per_class = cluster.on_rank_zero(lambda: per_class_results(runs))
     results = {"format_version": FORMAT_VERSION, "task": config.task, **per_class, **scores, "data": data.summary()}
+    if data.evals and (caution := optimism(config, data.task)):
+        results["optimistic"] = caution
     text = json.dumps(results, indent=2, ensure_ascii=False) + "\n"
     cluster.on_rank_zero(lambda: files.write_text(Path(config.output) / RESULTS, text))
     return results

@@ -1,8 +1,8 @@
 """Reading and tokenizing a text or a pair, for the tasks that give one result for the whole of it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bertscale.errors import UserError
@@ -41,12 +41,18 @@ def read_texts(
     labelled: bool,
     label_names: Sequence[str],
     read_label: Callable[[Record, TaskSettings], Any],
+    flag_columns: Mapping[str, Column] | None = None,
 ) -> Iterator[TextItem | Skipped]:
-    """Yield a file's items. `label_names` are the usual names of the label's column, for a task outside GLUE."""
+    """Yield a file's items. `label_names` are the usual names of the label's column, for a task outside GLUE.
+
+    `flag_columns` are those that a table may have in place of that column, one for each label.
+    """
     glue = GLUE.get(task.name)
     columns = _text_columns(task)
     if labelled:
         columns["label"] = task.label_column(glue.label_columns if glue else label_names)
+    if labelled and flag_columns:
+        columns = columns | {"label": replace(columns["label"], is_required=False)} | dict(flag_columns)
     for record in read_records(sample, columns, glue.implied_header if glue else ()):
         pair = record.text("pair") if "pair" in record.cells else None
         text = record.text("text")

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,6 +13,7 @@ from bertscale import storage
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
 from bertscale.finetune.kind import Item
+from bertscale.finetune.sequences import TextItem
 from bertscale.readers.inputs import InputFile, find_inputs
 
 T = TypeVar("T", bound=Item)
@@ -93,16 +95,46 @@ def _sets(patterns: Sequence[str], usual_name: str) -> Sets:
     return {name: sets[name] for name in matched_first}
 
 
-def hold_out(items: Sequence[T], share: float) -> tuple[list[T], list[T]]:
+def hold_out(items: Sequence[T], share: float, stratify: bool = False) -> tuple[list[T], list[T]]:
     """Return the rest, and the held-out items. No text is on both sides, and neither seed nor row order matters."""
     texts = sorted({item.text for item in items}, key=lambda text: hashlib.sha256(text.encode()).digest())
     if len(texts) < 2:
         raise UserError("There are too few texts to hold any out. Give eval_file=, or set holdout=0.")
+    if stratify:
+        texts = _in_proportion(texts, items)
     num_held = min(max(round(share * len(texts)), 1), len(texts) - 1)
     held_texts = set(texts[:num_held])
     rest = [item for item in items if item.text not in held_texts]
     held = [item for item in items if item.text in held_texts]
     return rest, held
+
+
+def classes_of(item: Item) -> tuple[str, ...]:
+    """Return the labels of an item that is classified. Any other has none."""
+    label = item.label if isinstance(item, TextItem) else None
+    if isinstance(label, str):
+        return (label,)
+    return label if isinstance(label, tuple) else ()
+
+
+def _in_proportion(texts: Sequence[str], items: Sequence[Item]) -> list[str]:
+    """Order the texts so that any number of the first has the classes in proportion, and as many of them as it can.
+
+    A text counts for the rarest of its labels. Each class's last text comes at the end, and so stays to be trained on.
+    """
+    counts = Counter(label for item in items for label in classes_of(item))
+    labels: dict[str, list[str]] = {text: [] for text in texts}
+    for item in items:
+        labels[item.text] += classes_of(item)
+    strata: dict[str, list[str]] = {}
+    for text in texts:
+        rarest = min(labels[text], key=lambda label: (counts[label], label), default="")
+        strata.setdefault(rarest, []).append(text)
+    turns = {}
+    for members in strata.values():
+        for number, text in enumerate(members):
+            turns[text] = (text == members[-1], number / len(members), -len(members))
+    return sorted(texts, key=turns.__getitem__)
 
 
 def take_sample(items: Sequence[T], limit: int) -> list[T]:

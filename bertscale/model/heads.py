@@ -42,6 +42,10 @@ class Head:
         return self.kind == "sequence" and len(self.labels) == 1 and not self.is_multilabel
 
     @property
+    def classifies_texts(self) -> bool:
+        return self.kind == "sequence" and not self.is_regression
+
+    @property
     def problem_type(self) -> str:
         """This is how `transformers` tells the heads of a sequence apart."""
         if self.is_multilabel:

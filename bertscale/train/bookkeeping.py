@@ -42,16 +42,28 @@ def after_step(progress: Progress, result: StepResult, job: Job, config: LoopCon
 def noting_best(progress: Progress, job: Job, keep_best: bool) -> Progress:
     """Compare the latest evaluation with the best. Another phase, or another number of examples, starts afresh."""
     if not keep_best:
-        return replace(progress, best_step=None, best_loss=None, best_examples=None)
+        return replace(progress, best_step=None, best_loss=None, best_examples=None, best_score=None)
     examples = progress.evaluation.get("examples")
     is_same_phase = job.locate(progress.best_step or 0).phase == job.locate(progress.step).phase
+    loss = progress.evaluation.get("loss", math.inf)
+    score = None if job.best_by == "loss" else progress.evaluation[job.best_by]
     to_beat = math.inf
     if progress.best_loss is not None and is_same_phase and examples == progress.best_examples:
-        to_beat = progress.best_loss
-    loss = progress.evaluation.get("loss", math.inf)
-    if loss < to_beat:
-        return replace(progress, best_step=progress.step, best_loss=loss, best_examples=examples)
+        to_beat = _cost(progress.best_loss, progress.best_score)
+    if _cost(loss, score) < to_beat:  # a score that is undefined beats none
+        return replace(progress, best_step=progress.step, best_loss=loss, best_examples=examples, best_score=score)
     return progress
+
+
+def _cost(loss: float, score: float | None) -> float:
+    return loss if score is None else -score
+
+
+def is_out_of_patience(progress: Progress, job: Job) -> bool:
+    """Say whether the run ends early, with the evaluation of this step."""
+    if job.patience is None or progress.step % job.eval_every:
+        return False
+    return progress.step - (progress.best_step or 0) >= job.patience * job.eval_every
 
 
 def _counting(progress: Progress, result: StepResult, batch_size: int) -> Progress:

@@ -115,6 +115,10 @@ class Job:
     eval_at_start: bool = False
     is_regression: bool = False  # then the loss has any scale, and must rise further to count as high
     hours: float | None = None  # if set, it decides the steps of the one phase
+    best_by: str = "loss"  # the metric that checkpoint.keep_best goes by; of any but the loss, more is better
+    # If this is set, the run's model is that of the best step. Where that is not the last, this scores its folder.
+    evaluate_best: Callable[[Path], Evaluation] | None = None
+    patience: int | None = None  # the run ends after this many evaluations in a row with no new best
     # It adds to a model folder, once its config is written, what the model keeps of its latest evaluation.
     save_evaluation: Callable[[dict[str, float], Path], None] | None = None
 

@@ -38,7 +38,8 @@ logger = logging.getLogger(__name__)
 class Outcome:
     model: Path
     steps: int
-    evaluation: dict[str, float]  # at the last step
+    evaluation: dict[str, float]  # of the model
+    best_step: int | None
 
     def __str__(self) -> str:
         """Give the overall scores, and the main one of each set and of the minimal pairs."""
@@ -73,8 +74,7 @@ class Launch:
         ):
             start = self._find_start(job, config, run, mirror)
             self._describe(start.job)
-            end = self._train(start, config, run, mirror)
-        return Outcome(run / "model", end.step, end.evaluation)
+            return self._train(start, config, run, mirror)
 
     def _find_start(self, job: Job, config: LoopConfig, run: Path, mirror: Mirror | None) -> _Start:
         """Turn any budget in hours into steps, and read the checkpoint to go on from. Refuse a run that cannot."""
@@ -109,7 +109,7 @@ class Launch:
 
     # DeepSpeed takes seconds to import, so these methods load it only after all that can be refused has been.
 
-    def _train(self, start: _Start, config: LoopConfig, run: Path, mirror: Mirror | None) -> Progress:
+    def _train(self, start: _Start, config: LoopConfig, run: Path, mirror: Mirror | None) -> Outcome:
         from bertscale.train.checkpoint.keeping import Keeper
         from bertscale.train.loop import Loop
         from bertscale.train.setup import prepared
@@ -126,11 +126,21 @@ class Launch:
                 keeper.begin(progress, has_checkpoint=checkpoint is not None, mirror=mirror)
                 with keeper.flushing():
                     end = Loop(setup, config, keeper, progress, monitor, self.stop, heartbeat).train()
-            cluster.on_rank_zero(lambda: store.copy_model(store.checkpoint_folder(run, end.step), run / "model"))
+            evaluation = self._export(run, end, job)
             # The others wait for this, or a launcher might take rank 0 for a straggler.
             cluster.on_rank_zero(lambda: _finish(monitor, run / "model"))
             keeper.finish()
-        return end
+        return Outcome(run / "model", end.step, evaluation, end.best_step)
+
+    def _export(self, run: Path, end: Progress, job: Job) -> dict[str, float]:
+        """Write the run's model, and return its scores."""
+        model = run / "model"
+        best_step = end.best_step or end.step
+        if job.evaluate_best is None or best_step == end.step:
+            self.cluster.on_rank_zero(lambda: store.copy_model(store.checkpoint_folder(run, end.step), model))
+            return end.evaluation
+        self.cluster.on_rank_zero(lambda: store.copy_model(_intact_best(run, best_step), model))
+        return job.evaluate_best(model).metrics
 
     def _trial(self, job: Job, config: LoopConfig, start: Progress) -> Generator[float, None, None]:
         """Yield the seconds of one step after another, on a model that is then thrown away."""
@@ -166,6 +176,17 @@ def launched(config: LoopConfig) -> Iterator[Launch]:
             except BaseException:
                 cluster.abandon()
                 raise
+
+
+def _intact_best(run: Path, step: int) -> Path:
+    """An earlier job may have written this checkpoint, and no job has read it since."""
+    checkpoint = store.checkpoint_folder(run, step)
+    try:
+        store.verify(checkpoint)
+    except UserError as error:
+        remedy = f"For the last step's model, run `bertscale export run={run} output=FOLDER`."
+        raise UserError(f"The best step, {step:,}, cannot be exported. {error} {remedy}") from error
+    return checkpoint
 
 
 def _finish(monitor: Monitor | None, model: Path) -> None:

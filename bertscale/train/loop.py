@@ -59,11 +59,13 @@ class Loop:
         self._skipped = SkippedSteps(limit=min(config.faults.max_skipped, self._job.steps))
 
     def train(self) -> Progress:
-        """Go on to the job's last step, which is evaluated and saved."""
+        """Go on to the job's last step, or to where its patience ends. That step is evaluated and saved."""
         if self._job.eval_at_start and self._progress.step == 0 < self._job.steps:
             self._log({}, self._evaluate())
         if self._progress.row_before_evaluation:
             self._make_up_evaluation(self._progress.row_before_evaluation)
+        if bookkeeping.is_out_of_patience(self._progress, self._job):
+            return self._progress
         steps = range(self._progress.step + 1, self._job.steps + 1)
         with closing(self._setup.feed(map(self._job.locate, steps))) as feed:
             self._take(steps, feed)
@@ -87,6 +89,8 @@ class Loop:
 
             if self._saves.should_save(self._progress, result.requests, self._skipped.in_a_row):
                 self._save()
+            if bookkeeping.is_out_of_patience(self._progress, self._job):
+                return
             if "stop" in result.requests and step < self._job.steps:
                 raise interruptions.stopped_at(step, self._job)
 

@@ -27,9 +27,10 @@ class Progress:
     micro_batch_sizes: dict[str, int] = field(default_factory=dict)  # what `auto` chose, by what it was chosen for
     loss_watch: LossWatch = field(default_factory=LossWatch)
     milestones: list[int] = field(default_factory=list)  # steps that are kept whatever a later start's settings are
-    best_step: int | None = None  # under checkpoint.keep_best, the step with the lowest held-out loss of its phase
+    best_step: int | None = None  # under checkpoint.keep_best, the step with the best evaluation of its phase
     best_loss: float | None = None
     best_examples: float | None = None  # how many that loss is the mean of
+    best_score: float | None = None  # where a job goes by a score, and not by the loss
     rewinds: int = 0  # how often the run had been rewound when it took this step
 
     @classmethod

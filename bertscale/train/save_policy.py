@@ -4,6 +4,7 @@ import math
 import time
 
 from bertscale.config.loop import CheckpointConfig
+from bertscale.train.bookkeeping import is_out_of_patience
 from bertscale.train.job import Job
 from bertscale.train.progress import Progress
 
@@ -28,7 +29,8 @@ class SavePolicy:
     def should_save(self, progress: Progress, requests: set[str], skipped_in_a_row: int) -> bool:
         step = progress.step
         is_kept = step in (progress.before_decay, progress.best_step, *progress.milestones[-1:])
-        if is_kept or self._job.ends_phase(step) or "stop" in requests:
+        is_end = self._job.ends_phase(step) or is_out_of_patience(progress, self._job)
+        if is_kept or is_end or "stop" in requests:
             return True
         if skipped_in_a_row:  # a routine checkpoint would only push a good one out
             return False

@@ -103,8 +103,8 @@ def test_checkpoints_with_different_rotary_bases_are_not_averaged_and_have_no_be
 def test_keep_best_is_refused_where_it_would_do_nothing(train, tmp_path):
     with pytest.raises(UserError, match=r"checkpoint\.keep_best=true needs validation examples"):
         train(tmp_path, "train.eval_examples=0")
-    with pytest.raises(UserError, match=r"checkpoint\.keep_best is a setting of pretraining"):
-        api.finetune("checkpoint.keep_best=true", "task=classify", init="model", data="data", output=tmp_path)
+    with pytest.raises(UserError, match=r"checkpoint\.keep_best= is a setting of training"):
+        api.finetune("checkpoint.keep_best=true", "train.epochs=0", init="model", data="data", output=tmp_path)
 
 
 def test_a_best_step_that_is_no_longer_kept_is_explained(run, tmp_path):

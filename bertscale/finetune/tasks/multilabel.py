@@ -10,7 +10,8 @@ import torch
 
 from bertscale.errors import UserError
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.label_sets import labels_in_cell, refuse_other_delimiter
+from bertscale.finetune.label_names import Skipped, declared_labels
+from bertscale.finetune.label_sets import flag_columns, labels_of, refuse_other_delimiter
 from bertscale.finetune.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
 from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
@@ -26,12 +27,13 @@ from bertscale.text.tokenizer import Tokenizer
 HEAD: HeadKind = "sequence"
 
 
-def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem]:
-    return read_texts(sample, task, labelled, ("labels", "label", "target", "class"), _read_labels)
+def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem | Skipped]:
+    usual_names = [name for name in ("labels", "label", "target", "class") if name not in task.label_names]
+    return read_texts(sample, task, labelled, usual_names, _read_labels, flag_columns(task))
 
 
 def _read_labels(record: Record, task: TaskSettings) -> tuple[str, ...]:
-    return in_order(labels_in_cell(record, task.label_delimiter, None))
+    return in_order(labels_of(record, task))
 
 
 def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> TextItem:
@@ -39,6 +41,10 @@ def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> Te
 
 
 def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
+    if len(items) > 1 and len({item.label for item in items}) == 1:
+        raise UserError(f"Every text has the labels {list(items[0].label)}, so there is nothing to tell apart.")
+    if declared := declared_labels(items, task):
+        return declared
     first_uses: dict[str, TextItem] = {}
     for item in items:
         for label in item.label:
@@ -47,8 +53,6 @@ def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
     check_spelling(list(first_uses.values()))
     if task.label_delimiter is None:
         refuse_other_delimiter({label: item.place for label, item in first_uses.items()})
-    if len(items) > 1 and len({item.label for item in items}) == 1:
-        raise UserError(f"Every text has the labels {list(items[0].label)}, so there is nothing to tell apart.")
     return in_order(first_uses)
 
 

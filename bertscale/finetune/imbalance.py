@@ -1,0 +1,90 @@
+"""Labels of which some are rare: weighting the loss, and telling a model that has only learned which is commonest."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from bertscale.config.finetune import FinetuneConfig
+from bertscale.finetune.examples import Example
+from bertscale.finetune.prepare import Prepared
+from bertscale.finetune.splits import classes_of
+from bertscale.model.heads import Head, TaskBatch
+
+logger = logging.getLogger(__name__)
+
+Load = Callable[[int, int], TaskBatch]
+_LEAST_GAIN = 0.05  # a model that is better than a constant closes at least this share of the gap to 100
+_FEW_STEPS = 100
+_SMALL_HIDDEN_SIZE = 512
+_SKEW = 4  # the commonest label has this many times the records of the rarest
+
+
+def balanced_weights(examples: Sequence[Example], head: Head) -> torch.Tensor:
+    """Return a weight for each label, with which all count alike in the loss over the examples.
+
+    Classes have a mean weight of 1. A label among several weighs its examples against those that lack it.
+    """
+    targets = np.array([example.labels[0] for example in examples])
+    if head.is_multilabel:
+        counts = targets.sum(0)
+        weights = np.maximum(len(targets) - counts, 1) / np.maximum(counts, 1)
+    else:
+        counts = np.bincount(targets, minlength=len(head.labels))
+        weights = len(targets) / np.count_nonzero(counts) / np.maximum(counts, 1)
+    return torch.from_numpy(weights).float()
+
+
+def with_class_weights(load: Load, weights: torch.Tensor) -> Load:
+    """The step still divides by its number of examples, so no rank or micro-batch has a say in the gradient."""
+    return lambda start, stop: load(start, stop)._replace(class_weights=weights)
+
+
+def warn_if_no_better_than_constant(scores: Mapping[str, float], data: Prepared, config: FinetuneConfig) -> None:
+    """Compare a classifier's scores on the first dev set with those of giving every text the commonest labels."""
+    items = next(iter(data.evals.values())).items
+    commonest = Counter(label for item in items for label in classes_of(item)).most_common()
+    if len(commonest) < 2:
+        return
+    counts = np.array([count for _, count in commonest])
+    num_given = 1
+    if data.head.is_multilabel:
+        name = "micro_f1"
+        by_num_given = 2 * counts.cumsum() / (counts.sum() + len(items) * np.arange(1, len(counts) + 1))
+        num_given = int(by_num_given.argmax()) + 1
+        constant = 100 * by_num_given.max()
+    elif config.class_weights and config.task == "classify":  # these weights give up accuracy on purpose
+        name = "f1"
+        constant = 100 * 2 * counts[0] / (counts[0] + len(items)) / len(data.head.labels)
+    else:
+        name = "accuracy"
+        constant = 100 * counts[0] / len(items)
+    if scores[name] - constant >= _LEAST_GAIN * (100 - constant):
+        return
+    given = ", ".join(repr(label) for label, _ in commonest[:num_given])
+    logger.warning(
+        f"The model does little or no better than giving every text the commonest label{'s' if num_given > 1 else ''}, "
+        f"{given}: its {name} is {scores[name]:.1f}, and that would score {constant:.1f}. "
+        + " ".join(_likely_causes(data, config))
+    )
+
+
+def _likely_causes(data: Prepared, config: FinetuneConfig) -> list[str]:
+    if not config.train.epochs:
+        return ["It may have been trained on other texts, or mean other things by its labels, or have a new head."]
+    causes = []
+    lr = config.optimizer.lr
+    is_small = data.init.config.hidden_size <= _SMALL_HIDDEN_SIZE
+    usual_lr = 3e-4 if is_small else 2e-5
+    if not usual_lr / 5 <= lr <= usual_lr * 5:
+        fault = "low" if lr < usual_lr else "high"
+        causes.append(f"optimizer.lr={lr:g} is {fault} for a model of this size: try {usual_lr:g}.")
+    steps = int(np.ceil(config.train.epochs * len(data.train.items) / config.train.batch_size))
+    if steps < _FEW_STEPS:
+        causes.append(f"The run has only {steps} steps: raise train.epochs.")
+    counts = Counter(label for item in data.train.items for label in classes_of(item)).values()
+    if not config.class_weights and counts and max(counts) >= _SKEW * min(counts):
+        causes.append(f"The labels have from {min(counts):,} to {max(counts):,} records: try class_weights=balanced.")
+    return causes or ["The labels may not follow from the text: check the columns that were read, and max_length."]
