@@ -36,6 +36,7 @@ def check(config: CheckConfig) -> None:
         return
     _require_data(config)
     _require_model(config.init)
+    _require_model(config.teacher)
 
 
 def plan(config: PlanConfig) -> None:
@@ -47,12 +48,14 @@ def plan(config: PlanConfig) -> None:
         )
     _require_data(config)
     _require_model(config.init)
+    _require_model(config.teacher)
 
 
 def train(config: TrainConfig) -> None:
     if _may_have_other_ranks():
         return
     _require_data(config)
+    _require_model(config.teacher)
     may_resume = config.checkpoint.mirror or Path(config.output, "checkpoints").exists()
     if not may_resume:  # a run that has a checkpoint no longer needs init=
         _require_model(config.init)

@@ -16,7 +16,13 @@ mixture_exponent: null  # sets with no weights count by their tokens of text to 
 output: ???  # the run folder; the same command again resumes the run in it
 init: null  # a Hub id (NAME or NAME@REVISION), or a model folder, here or in a bucket, to continue from.
             # It keeps its architecture and size, and its dropout unless you or a recipe set model.dropout
+init_layers: null  # start from these layers of init=, counted from 0: fewer, as in [0,2,4], or repeated, as in [0,1,0,1]
 new_vocabulary: false  # move init= to the vocabulary of the shards. Otherwise they must have been made with its own
+teacher: null  # knowledge distillation: also learn this model's predictions at the masked positions.
+               # It is named as init= is, may be of any family and size, and must have the shards' tokenizer
+distillation:
+  weight: null  # the teacher's share of the masked-token loss, 0.5 unless set; the true tokens have the rest
+  temperature: null  # both models' logits are divided by this; 1 unless set
 train:
   steps: 1000000
   tokens: null  # in place of steps: as many steps as hold about this many tokens, without padding

@@ -22,7 +22,8 @@ def assert_follows_a_cpu(run, cpu, words, tolerance=0.04):
     reference = run.with_name(f"{run.name}-on-a-cpu")
     cpu.each(api.train, *words, "train.precision=fp32", "train.compile=false", output=reference)
     found, wanted = (load_file(folder / "checkpoints/step-1/optimizer.safetensors") for folder in (run, reference))
-    gradients = [name for name in wanted if name.startswith(("exp_avg/", "momentum/")) and "key.bias" not in name]
+    gradients = [name for name in wanted if name.startswith(("exp_avg/", "momentum/"))]
+    gradients = [name for name in gradients if not name.endswith(("key.bias", "k_lin.bias"))]  # these are truly zero
     errors = torch.stack([(found[name] - wanted[name]).norm() for name in gradients])
     sizes = torch.stack([wanted[name].norm() for name in gradients])
     assert errors.norm() < tolerance * sizes.norm()

@@ -36,14 +36,33 @@ def load(source, unused=()):
     return model.eval()
 
 
-def train(model, batches, rates, optimizer="adamw", clip=1.0):
+def load_masked(source):
+    """The model with no pair head. It fails as `load` does."""
+    model, report = transformers.AutoModelForMaskedLM.from_pretrained(source, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def distillation_losses(student, teacher, examples, temperature, num_tokens=61):
+    """Hinton's loss and the cross-entropy, as means over the masked positions. A teacher's spare rows do not count."""
+    batch = padded(examples, student)
+    is_masked = batch["labels"] >= 0
+    output = student(**batch)
+    with torch.no_grad():
+        teacher_logits = teacher(**padded(examples, teacher)).logits[is_masked][:, :num_tokens]
+    log_q = (output.logits[is_masked] / temperature).log_softmax(-1)[:, :num_tokens]
+    divergence = torch.nn.functional.kl_div(log_q, (teacher_logits / temperature).softmax(-1), reduction="batchmean")
+    return {"mlm": output.loss, "distillation": temperature**2 * divergence}
+
+
+def train(model, batches, rates, optimizer="adamw", clip=1.0, loss_of=None):
     """The papers' algorithms, a tensor at a time. Returns each step's loss and gradient norm."""
     moments = {name: (torch.zeros_like(p), torch.zeros_like(p)) for name, p in model.named_parameters()}
     losses, norms = [], []
     beta2 = 0.98 if optimizer == "muon" else 0.999
     for step, (examples, rate) in enumerate(zip(batches, rates, strict=True), start=1):
         model.zero_grad()
-        loss = model(**padded(examples, model)).loss
+        loss = loss_of(examples) if loss_of else model(**padded(examples, model)).loss
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip).item())

@@ -22,8 +22,8 @@ class DraftConfig(TrainConfig):
         if has_shards and self.max_length:
             raise UserError("Shards have their own length. Set data= (or mixture) or max_length=, not both.")
         keeps_vocabulary = self.init and not self.new_vocabulary
-        if self.vocab_size and (has_shards or keeps_vocabulary):
-            raise UserError("data=, mixture and init= bring their own vocabulary. Leave out vocab_size=.")
+        if self.vocab_size and (has_shards or keeps_vocabulary or self.teacher):
+            raise UserError("data=, mixture, teacher= and init= bring their own vocabulary. Leave out vocab_size=.")
 
     def _on_missing_data(self, prefix: str) -> None:
         """Made-up shards stand in."""

@@ -13,6 +13,7 @@ from bertscale.config.types import BatchSize, BelowOne, Count, Fraction, NonNega
 from bertscale.errors import UserError
 
 MaskRate = Annotated[float, Gt(0), Le(1)]
+MAX_LAYERS = 2**10
 
 # The first phase's settings are spread over the top level.
 _FIRST_PHASE_KEYS = {
@@ -34,7 +35,7 @@ def phase_key(section: str, name: str) -> str:
 @dataclass(frozen=True)
 class ModelConfig:
     architecture: Literal["bert", "modernbert", "roberta", "xlm-roberta", "camembert", "distilbert"]
-    num_hidden_layers: Annotated[Count, Le(2**10)]
+    num_hidden_layers: Annotated[Count, Le(MAX_LAYERS)]
     hidden_size: Annotated[Count, Le(2**16)]
     num_attention_heads: Count
     intermediate_size: Annotated[Count, Le(2**18)]
@@ -96,6 +97,22 @@ class ObjectiveConfig:
             )
 
 
+@dataclass(frozen=True)
+class DistillationConfig:
+    """Both are null unless they are set, so that a run with no teacher can refuse them."""
+
+    weight: Annotated[float, Gt(0), Le(1)] | None
+    temperature: Annotated[float, Ge(0.1), Le(100)] | None
+
+    @property
+    def effective_weight(self) -> float:
+        return self.weight or 0.5
+
+    @property
+    def effective_temperature(self) -> float:
+        return self.temperature or 1.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class PhaseConfig:
     data: Text | None = None
@@ -121,7 +138,10 @@ class TrainConfig(LoopConfig):
     mixture: dict[str, SetConfig]
     mixture_exponent: Fraction | None
     init: Text | None
+    init_layers: list[NonNegativeInt] | None
     new_vocabulary: bool
+    teacher: Text | None
+    distillation: DistillationConfig
     recipe: str
     model: ModelConfig
     train: PretrainingStepConfig
@@ -133,6 +153,10 @@ class TrainConfig(LoopConfig):
     def __post_init__(self) -> None:
         if self.new_vocabulary and not self.init:
             raise UserError("new_vocabulary=true needs init=, the model that is to move to the shards' vocabulary.")
+        if self.init_layers is not None:
+            self._check_init_layers(self.init_layers)
+        if not self.teacher and (self.distillation.weight or self.distillation.temperature):
+            raise UserError("distillation.weight and distillation.temperature need teacher=, the model to distil.")
         if self.train.hours is not None and self.train.tokens is not None:
             raise UserError("Set train.hours or train.tokens, not both.")
         if self.train.hours is not None and self.phases:
@@ -142,6 +166,12 @@ class TrainConfig(LoopConfig):
             check_scored_names(self.validation, phase.mixture)
         if self.validation and not self.train.eval_examples:
             raise UserError("With train.eval_examples=0, no set under validation would be scored. Leave out either.")
+
+    def _check_init_layers(self, layers: list[int]) -> None:
+        if not self.init:
+            raise UserError("init_layers needs init=, the model whose layers it names.")
+        if not 1 <= len(layers) <= MAX_LAYERS:
+            raise UserError(f"init_layers must name from 1 to {MAX_LAYERS:,} layers, as in init_layers=[0,2,4].")
 
     def _check_phase(self, section: str, phase: PhaseConfig) -> None:
         prefix = phase_key(section, "data").removesuffix("data")

@@ -1,7 +1,9 @@
 """What every encoder family provides. The rest of bertscale knows a family only through this class."""
 
 import dataclasses
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -11,11 +13,14 @@ from bertscale.config.train import ModelConfig
 from bertscale.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from bertscale.model.layers import Transform
     from bertscale.model.stack import LayerStack
 
 HeadKind = Literal["sequence", "token", "span"]
 PoolerActivation = Literal["tanh", "relu"]
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # in a weight's stored name
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,22 @@ class EncoderConfig(ABC):
     def with_any_dropout(self, rate: float | None) -> Self:
         """Apply the setting `model.dropout`, whose null keeps the model's own rates."""
         return self if rate is None else self.with_dropout(rate)
+
+    def with_layers(self, layers: Sequence[int]) -> Self:
+        """Return the config of a model that is made of these of this model's layers, in this order."""
+        return dataclasses.replace(self, num_hidden_layers=len(layers))
+
+    def weights_of_layers(self, weights: Mapping[str, "Tensor"], layers: Sequence[int]) -> dict[str, "Tensor"]:
+        """Turn this model's weights, under their stored names, into those of the model of `with_layers`."""
+        chosen = {}
+        for name, weight in weights.items():
+            number = _LAYER_NUMBER.search(name)
+            if number is None:
+                chosen[name] = weight
+                continue
+            places = [place for place, layer in enumerate(layers) if layer == int(number[0])]
+            chosen |= {_LAYER_NUMBER.sub(str(place), name, count=1): weight for place in places}
+        return chosen
 
     @property
     def head_size(self) -> int:

@@ -18,6 +18,12 @@ class LossOutput(NamedTuple):
     outputs: Tensor  # what evaluation needs: predicted ids, logits or log-probabilities
 
 
+def fix_width(logits: Tensor) -> None:
+    """Keep the classes out of the symbolic sizes, or a compiled kernel would load two bytes at a time."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.mark_static(logits, 1)
+
+
 def sums_of(results: Mapping[str, LossOutput]) -> dict[str, Tensor]:
     """Return what adds up over micro-batches and ranks, as NAME/loss and NAME/correct."""
     sums = {}

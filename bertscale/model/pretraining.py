@@ -1,4 +1,4 @@
-"""An encoder with the two pretraining heads: masked tokens and next sentence."""
+"""An encoder with the two pretraining heads: masked tokens, which a teacher may also predict, and next sentence."""
 
 from typing import NamedTuple
 
@@ -7,15 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bertscale.model import cpu_kernels
-from bertscale.model.chunked_loss import ChunkedLoss, is_chunked
+from bertscale.model.chunked_loss import ChunkedLoss, DistillationLoss, is_chunked
 from bertscale.model.config import EncoderConfig
 from bertscale.model.cpu_kernels import cross_entropy
 from bertscale.model.layers import Pooler
-from bertscale.model.loss import LossOutput
+from bertscale.model.loss import LossOutput, fix_width
 from bertscale.model.names import WORD_EMBEDDINGS
 from bertscale.model.packing import Packed
+from bertscale.model.soft_targets import SoftTargets
 
-_NEVER = -1e4  # a logit whose probability is zero, and which every precision can hold
+NEVER = -1e4  # a logit whose probability is zero, and which every precision can hold
 
 
 class PretrainingBatch(NamedTuple):
@@ -25,11 +26,15 @@ class PretrainingBatch(NamedTuple):
     next_sentence_label: Tensor | None  # [examples]; None where there is no such objective
     tokens_by_set: dict[str, int] | None = None
     wants_log_probabilities: bool = False  # of each masked label, in place of the predictions and any other objective
+    is_distilled: bool = False  # then a teacher adds `soft_targets`, once the batch is on the device
+    soft_targets: SoftTargets | None = None
 
     def labels(self) -> dict[str, Tensor]:
         labels = {"mlm": self.masked_labels}
         if self.next_sentence_label is not None:
             labels["nsp"] = self.next_sentence_label
+        if self.is_distilled:
+            labels["distillation"] = self.masked_labels
         return labels
 
     def num_targets(self) -> dict[str, int]:
@@ -50,7 +55,7 @@ class Decoder(nn.Module):
             return F.linear(x, self.weight, self.bias)
         padding = -len(self.bias) % 64
         weight = F.pad(self.weight, (0, 0, 0, padding))  # [padded vocabulary, hidden]
-        bias = F.pad(self.bias, (0, padding), value=_NEVER)
+        bias = F.pad(self.bias, (0, padding), value=NEVER)
         return F.linear(x, weight, bias)
 
 
@@ -60,8 +65,7 @@ class VocabularyLoss(nn.Module):
     is_compilable = True
 
     def forward(self, logits: Tensor, labels: Tensor) -> LossOutput:
-        if torch.compiler.is_compiling():  # with a symbolic width, the kernel would load two bytes at a time
-            torch._dynamo.mark_static(logits, 1)
+        fix_width(logits)
         return _classification_loss(logits, labels)
 
 
@@ -76,6 +80,7 @@ class PretrainingModel(nn.Module):
         self.chunked_loss = (
             ChunkedLoss(self.decoder.weight, self.decoder.bias) if is_chunked(config.vocab_size) else None
         )
+        self.distillation_loss = DistillationLoss(self.decoder.weight, self.decoder.bias)
         if next_sentence:
             self.pooler = Pooler(config.hidden_size)
             self.nsp = nn.Linear(config.hidden_size, 2)
@@ -95,7 +100,10 @@ class PretrainingModel(nn.Module):
         if batch.wants_log_probabilities:
             each = self._loss_of_each_target(masked, batch.masked_labels)  # [targets]
             return {"mlm": LossOutput(each.sum(), None, -each)}
-        losses = {"mlm": self._masked_token_loss(masked, batch.masked_labels)}
+        if batch.soft_targets:
+            losses = self._distilled_losses(masked, batch.masked_labels, batch.soft_targets)
+        else:
+            losses = {"mlm": self._masked_token_loss(masked, batch.masked_labels)}
         if self.next_sentence:
             losses["nsp"] = _classification_loss(self._next_sentence_logits(hidden, batch), batch.labels()["nsp"])
         return losses
@@ -105,6 +113,13 @@ class PretrainingModel(nn.Module):
             return self.mlm_loss(self.decoder(masked), labels)
         each, predicted = self.chunked_loss(masked, labels)
         return LossOutput(each.sum(), (predicted == labels).sum(), predicted)
+
+    def _distilled_losses(self, masked: Tensor, labels: Tensor, soft_targets: SoftTargets) -> dict[str, LossOutput]:
+        each, predicted, against_teacher = self.distillation_loss(masked, labels, soft_targets)
+        return {
+            "mlm": LossOutput(each.sum(), (predicted == labels).sum(), predicted),
+            "distillation": LossOutput(against_teacher.sum(), None, predicted),
+        }
 
     def _loss_of_each_target(self, masked: Tensor, labels: Tensor) -> Tensor:
         if self.chunked_loss is None:

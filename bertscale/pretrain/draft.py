@@ -78,4 +78,6 @@ def _tokenizer(config: DraftConfig) -> Tokenizer:
         return load_shard_tokenizer(locations[0])
     if config.init and not config.new_vocabulary:
         return load_tokenizer(config.init)
+    if config.teacher:
+        return load_tokenizer(config.teacher)
     return synthetic_tokenizer(config.vocab_size or VOCAB_SIZE)

@@ -44,11 +44,16 @@ def set_frequency_bias(model: PretrainingModel, stream: MixtureStream) -> None:
     model.decoder.bias.detach().copy_(torch.from_numpy(np.log(counts / counts.sum())))
 
 
-def load_pretrained(model: PretrainingModel, init: ModelFolder, tokenizer: Tokenizer, new_vocabulary: bool) -> None:
+def load_pretrained(
+    model: PretrainingModel, init: ModelFolder, tokenizer: Tokenizer, new_vocabulary: bool, layers: list[int] | None
+) -> None:
     """Copy the weights of `init` into `model`. Unless it is a new vocabulary, `tokenizer` at most adds to its own."""
-    logger.info(f"Starting from {init.source}, in its own shape: {describe_shape(init.config)}.")
+    part = f"the layers {layers} of {init.source}" if layers else f"{init.source}, in its own shape"
+    logger.info(f"Starting from {part}: {describe_shape(init.config)}.")
     known = load_tokenizer(init.source)
     weights = moved_weights(init, known, tokenizer) if new_vocabulary else _extended_weights(init, known, tokenizer)
+    if layers:
+        weights = init.config.weights_of_layers(weights, layers)
 
     if has_stock_weight(weights, "pooler.dense.weight", init.config) and not model.next_sentence:
         logger.warning(

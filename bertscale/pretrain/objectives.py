@@ -1,5 +1,7 @@
 """The losses of pretraining, as the step loop knows them."""
 
+from dataclasses import replace
+
 from bertscale.model.config import EncoderConfig
 from bertscale.train.job import Objective
 
@@ -14,3 +16,8 @@ def pretraining_objectives(config: EncoderConfig, next_sentence: bool) -> dict[s
     if next_sentence:
         objectives["nsp"] = with_classes(2)
     return objectives
+
+
+def with_distillation(objectives: dict[str, Objective], weight: float) -> dict[str, Objective]:
+    """The teacher's predictions take this share of the weight of the true tokens. They need no head of their own."""
+    return objectives | {"mlm": replace(objectives["mlm"], weight=1 - weight), "distillation": Objective(weight)}

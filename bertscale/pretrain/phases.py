@@ -51,6 +51,7 @@ def pretraining_phases(
         optional_identity = _optional_identity(config, section, settings, sets)
         if number == 0:
             identity |= _run_identity(config, next_sentence)
+            optional_identity |= {"init_layers": config.init_layers} if config.init_layers else {}
         load = training_loader(
             stream, [config.seed, number], config.objective.masks, mask_rate, next_sentence, tokenizer
         )

@@ -55,6 +55,7 @@ class Plan:
     config: PlanConfig
     device: Device
     parameters: int
+    teacher_parameters: int | None
     execution: Execution
     phases: list[PhasePlan]
     hours: float | None
@@ -69,6 +70,8 @@ class Plan:
         device = self.device
         ranks = self.config.num_gpus
         yield f"model     {self.parameters:,} parameters, {self.execution}"
+        if self.teacher_parameters:
+            yield f"teacher   {self.teacher_parameters:,} parameters on each device; all figures below include it"
         yield f"cluster   {ranks} x {device.name}, {device.memory / 1e9:.0f} GB each, in {device.precision}"
         for number, phase in enumerate(self.phases, start=1):
             yield f"\nphase {number}   {phase.steps:,} steps of {phase.batch_size:,} at length {phase.max_length}"
@@ -140,7 +143,8 @@ def plan(config: PlanConfig, given: Sequence[str], chosen: Collection[str] = ())
         warnings += epoch_warnings(phase, planned.steps)
     step_seconds = phases[0].step_seconds
     hours = None if step_seconds is None else sum(phase.hours or 0 for phase in phases)
-    result = Plan(config, device, job.num_parameters, execution, phases, hours, step_seconds, warnings, command)
+    parameters = job.num_parameters, job.teacher.num_parameters if job.teacher else None
+    result = Plan(config, device, *parameters, execution, phases, hours, step_seconds, warnings, command)
     if config.format == "json":
         return {key: value for key, value in dataclasses.asdict(result).items() if key != "config"}
     return result

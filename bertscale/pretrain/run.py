@@ -10,12 +10,14 @@ from bertscale.config.train import TrainConfig
 from bertscale.data.manifest import load_shard_tokenizer
 from bertscale.data.mixture import ShardSet
 from bertscale.data.shard_tokenizers import warn_of_other_frame
+from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
 from bertscale.model.families import new_encoder_config
 from bertscale.model.folder import ModelFolder, open_model, save_config_and_tokenizer
 from bertscale.model.inheritance import Inheritance, Origin
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain import initial_weights
+from bertscale.pretrain.distillation import open_distillation
 from bertscale.pretrain.evaluate import other_tokenizer
 from bertscale.pretrain.new_vocabulary import moved_config
 from bertscale.pretrain.objectives import pretraining_objectives
@@ -62,7 +64,9 @@ def pretraining_job(config: TrainConfig, saved: Origin | None = None) -> Job:
     encoder_config = encoder_config.with_any_dropout(config.model.dropout)
     if config.model.global_rope_theta:
         encoder_config = with_rope_theta(encoder_config, "train", config.model.global_rope_theta)
-    if encoder_config.has_segments and tokenizer.frame.separators == 1:  # in RoBERTa's frame, `</s></s>` does their job
+    distillation = open_distillation(config, tokenizer, first_data)
+    has_segments = encoder_config.has_segments or (distillation and distillation.folder.config.has_segments)
+    if has_segments and tokenizer.frame.separators == 1:  # in RoBERTa's frame, `</s></s>` does their job
         tokenizer = tokenizer.with_segments()
     next_sentence = config.objective.pairs and all(one.manifest.has_pairs for phase in sets.values() for one in phase)
     objectives = pretraining_objectives(encoder_config, next_sentence)
@@ -71,7 +75,7 @@ def pretraining_job(config: TrainConfig, saved: Origin | None = None) -> Job:
     def build_model() -> PretrainingModel:
         model = initial_weights.init_weights(encoder_config, next_sentence)
         if init:
-            initial_weights.load_pretrained(model, init, tokenizer, config.new_vocabulary)
+            initial_weights.load_pretrained(model, init, tokenizer, config.new_vocabulary, config.init_layers)
             return model
         if config.model.scaled_init:
             initial_weights.fan_in_init(model, encoder_config)
@@ -86,7 +90,7 @@ def pretraining_job(config: TrainConfig, saved: Origin | None = None) -> Job:
         save_config_and_tokenizer(folder, encoder, tokenizer, architecture, trained_length, limit, **fields)
         inheritance.save_sentence_modules(folder)
 
-    return Job(
+    job = Job(
         kind="pretrain",
         encoder_config=encoder_config,
         objectives=objectives,
@@ -100,6 +104,7 @@ def pretraining_job(config: TrainConfig, saved: Origin | None = None) -> Job:
         facts=_facts(sets),
         hours=config.train.hours,
     )
+    return distillation.add_to(job) if distillation else job
 
 
 def _origin(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer, data: str) -> Origin:
@@ -111,12 +116,21 @@ def _origin(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer,
     else:
         _require_own_tokenizer(init, tokenizer, data)
         encoder_config = dataclasses.replace(init.config, vocab_size=max(init.config.vocab_size, tokenizer.size))
+    if config.init_layers:
+        _check_layers(config.init_layers, init)
+        encoder_config = encoder_config.with_layers(config.init_layers)
     if config.recipe == "fast" and init.config.hidden_size != config.model.hidden_size:
         logger.warning(
             f"recipe=fast picks its learning rate by model=, and init={init.source} has another width. "
             f"It is {config.optimizer.lr:g}: if you did not choose that, set optimizer.lr."
         )
     return Origin(encoder_config, Inheritance.of(init))
+
+
+def _check_layers(layers: list[int], init: ModelFolder) -> None:
+    last = init.config.num_hidden_layers - 1
+    if max(layers) > last:
+        raise UserError(f"init_layers names layer {max(layers)}, and init={init.source} has the layers 0 to {last}.")
 
 
 def _require_own_tokenizer(init: ModelFolder, tokenizer: Tokenizer, data: str) -> None:

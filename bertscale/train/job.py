@@ -29,6 +29,18 @@ def loss_weights(objectives: dict[str, Objective]) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
+class Teacher:
+    """A frozen model that sees each training micro-batch first. It is in neither the optimizer nor the checkpoints."""
+
+    encoder_config: EncoderConfig
+    num_parameters: int
+    build_model: Callable[[], nn.Module]  # in fp32; it maps a batch to the batch that the job's model takes
+    # The cost of its head, for estimates.
+    objective: str  # the one whose targets it predicts
+    head_weights: int
+
+
+@dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]  # logged under eval/
     fills: list[dict[str, Any]] | None = None  # example predictions, for the report
@@ -121,6 +133,7 @@ class Job:
     patience: int | None = None  # the run ends after this many evaluations in a row with no new best
     # It adds to a model folder, once its config is written, what the model keeps of its latest evaluation.
     save_evaluation: Callable[[dict[str, float], Path], None] | None = None
+    teacher: Teacher | None = None
 
     @property
     def steps(self) -> int:

@@ -97,13 +97,14 @@ def prepared(
     sizes = micro_batches.sizes
     execution = cluster.on_rank_zero(lambda: planned_execution(job, config, cluster, precision, sizes))
     probes = cluster.on_every_rank(lambda: _probes(job, execution, sizes))
+    teacher = cluster.on_every_rank(lambda: build_teacher(job, cluster.device, precision))
     model = cluster.on_every_rank(lambda: _build(job, config))
     if checkpoint:
         restoring.restore_weights(checkpoint, model, cluster)
     counts = [
         count_micro_batches(phase.batch_size, cluster.size, size) for phase, size in zip(job.phases, sizes, strict=True)
     ]
-    with closing(Engine(model, config, cluster, precision, max(sizes), max(counts))) as engine:
+    with closing(Engine(model, config, cluster, precision, max(sizes), max(counts), teacher)) as engine:
         if checkpoint:
             restoring.restore_optimizer(checkpoint, engine)
         with compiled(engine, execution, probes, precision) as used:
@@ -118,6 +119,10 @@ def planned_execution(job: Job, config: LoopConfig, cluster: Cluster, precision:
         gpu = find_gpu(hardware.device_name(cluster.device))
         step_model = gpu_step_model(job, config, gpu, precision, cluster.size)
     return choose_execution(job, config, sizes, step_model)
+
+
+def build_teacher(job: Job, device: torch.device, precision: str) -> nn.Module | None:
+    return job.teacher.build_model().to(device, hardware.DTYPES[precision]) if job.teacher else None
 
 
 def _probes(job: Job, execution: Execution, sizes: list[int]) -> list[Batch]:

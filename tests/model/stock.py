@@ -23,9 +23,11 @@ _FIELDS = {
 
 def save_stock(folder, model_type, auto_class=transformers.AutoModelForMaskedLM, with_tokenizer=True, **fields):
     """No weight is zero or one, so that a bias or a norm that is left out shows."""
-    fields = {"vocab_size": len(tiny.TOKENS), "max_position_embeddings": MAX_LENGTH} | _FIELDS[model_type] | fields
+    fields = (
+        _SHAPE | {"vocab_size": len(tiny.TOKENS), "max_position_embeddings": MAX_LENGTH} | _FIELDS[model_type] | fields
+    )
     torch.manual_seed(0)
-    model = auto_class.from_config(transformers.AutoConfig.for_model(model_type, **_SHAPE, **fields))
+    model = auto_class.from_config(transformers.AutoConfig.for_model(model_type, **fields))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.2 * torch.randn_like(parameter)

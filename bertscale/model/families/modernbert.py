@@ -1,6 +1,8 @@
 """ModernBERT (Warner et al., 2024): rotary positions, pre-norm, GeGLU, and local and global attention."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -20,6 +22,8 @@ from bertscale.model.names import TRAINING_ONLY_PAIR_HEAD
 from bertscale.model.packing import Packed, Spans
 from bertscale.model.stack import LayerStack
 from bertscale.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,44 @@ class ModernBertConfig(EncoderConfig):
         """Return how many tokens to either side a token sees in a layer, or None if the layer is global."""
         is_global = layer % self.global_attn_every_n_layers == 0
         return None if is_global else self.local_attention // 2
+
+    def with_layers(self, layers: Sequence[int]) -> Self:
+        """Keep each layer global or local, if `config.json` can say so: there, global layers recur evenly from 0."""
+        config = super().with_layers(layers)
+        was_global = [self.window(layer) is None for layer in layers]
+
+        def changed_places(period: int) -> list[int]:
+            return [place for place, was in enumerate(was_global) if was != (place % period == 0)]
+
+        own_period = self.global_attn_every_n_layers
+        for period in (own_period, *range(1, len(layers) + 1)):
+            if not changed_places(period):
+                return replace(config, global_attn_every_n_layers=period)
+        logger.warning(
+            f"In init_layers={list(layers)}, the places {changed_places(own_period)} hold a local layer that becomes "
+            "global, or the reverse, so these have more to learn anew. To avoid that, begin with a global layer (a "
+            f"multiple of {own_period}), and have global layers recur evenly."
+        )
+        return config
+
+    def weights_of_layers(self, weights: Mapping[str, Tensor], layers: Sequence[int]) -> dict[str, Tensor]:
+        """The first layer has no norm before its attention, since it reads the output of the embeddings' norm.
+
+        So a layer that comes first takes its norm's gain into its projection, and the first layer gets a norm in any
+        later place. Both allow for the scale of the embeddings.
+        """
+        chosen = super().weights_of_layers(weights, layers)
+        with suppress(KeyError):  # loading names the weight that is missing
+            gain = weights["model.embeddings.norm.weight"].float()
+            scale = gain.square().mean().sqrt()
+            for place, layer in enumerate(layers):
+                norm = f"model.layers.{place}.attn_norm.weight"
+                if layer == 0 and place > 0:
+                    chosen[norm] = scale.expand_as(gain)
+                elif layer > 0 and place == 0:
+                    projection = "model.layers.0.attn.Wqkv.weight"
+                    chosen[projection] = chosen.pop(projection).float() * chosen.pop(norm).float() / scale
+        return chosen
 
     def build_encoder(self) -> "Encoder":
         return Encoder(self)

@@ -81,7 +81,7 @@ def _check_results(job: Job, config: CheckConfig, cluster: Cluster, precision: s
     yield _on_this_rank("attention", kernels.attention)
     yield _on_this_rank("dropout", kernels.dropout)
     with tempfile.TemporaryDirectory(prefix="bertscale-") as shards:
-        training = TrainingChecks.like(config, job.encoder_config, cluster, precision, Path(shards))
+        training = TrainingChecks.like(config, job, cluster, precision, Path(shards))
         expected = cluster.on_rank_zero(training.cpu_gradients)
         yield _on_this_rank("gradients", lambda: training.gradients(expected))
         yield training.step()

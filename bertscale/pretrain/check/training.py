@@ -1,4 +1,4 @@
-"""A small model of the job's family, trained with the job's ZeRO stage, precision and optimizer."""
+"""A small model of the job's family, trained with the job's ZeRO stage, precision, optimizer and losses."""
 
 import dataclasses
 import math
@@ -8,19 +8,26 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from bertscale.config.train import ModelConfig, TrainConfig
 from bertscale.model import chunked_loss
 from bertscale.model.config import EncoderConfig
+from bertscale.model.families import new_encoder_config
+from bertscale.model.folder import save_config_and_tokenizer
+from bertscale.model.names import stored_parameters
+from bertscale.model.weight_files import WEIGHTS
 from bertscale.pretrain.check import kernels
 from bertscale.pretrain.check.report import Finding
 from bertscale.pretrain.draft import as_train_config, without_scoring
+from bertscale.pretrain.initial_weights import fan_in_init, init_weights
 from bertscale.pretrain.run import pretraining_job
 from bertscale.pretrain.synthetic import synthetic_tokenizer, write_synthetic_shards
 from bertscale.runtime import hardware
 from bertscale.runtime.cluster import Cluster
+from bertscale.text.tokenizer import Tokenizer
 from bertscale.train.checkpoint import restoring, store
 from bertscale.train.checkpoint.saving import Saver
 from bertscale.train.compile.gradients import (
@@ -34,7 +41,7 @@ from bertscale.train.compile.gradients import (
 from bertscale.train.job import Job, Position
 from bertscale.train.metrics import StepResult, means
 from bertscale.train.progress import Progress
-from bertscale.train.setup import Setup, prepared
+from bertscale.train.setup import Setup, build_teacher, prepared
 from bertscale.train.zero.engine import Engine
 from bertscale.train.zero.state import is_moment
 
@@ -54,19 +61,24 @@ class TrainingChecks:
     precision: str
 
     @staticmethod
-    def like(
-        config: TrainConfig, encoder: EncoderConfig, cluster: Cluster, precision: str, folder: Path
-    ) -> "TrainingChecks":
-        """Write made-up shards to `folder`, and shrink the job."""
+    def like(config: TrainConfig, job: Job, cluster: Cluster, precision: str, folder: Path) -> "TrainingChecks":
+        """Write made-up shards and any teacher to `folder`, and shrink the job. All its losses count alike."""
+        encoder = job.encoder_config
+        tokenizer = synthetic_tokenizer(_small_vocab_size(encoder))
+        teacher = None
+        if job.teacher:  # it has a seed of its own, or the student would equal it
+            teacher = _write_small_teacher(folder / "teacher", job.teacher.encoder_config, tokenizer, config.seed + 1)
         lengths = np.random.default_rng(0).integers(8, _LENGTH + 1, 256)
         fp16 = {"fp16": config.deepspeed.get("fp16", {}) | {"initial_scale_power": 8}} if precision == "fp16" else {}
         small = as_train_config(
             config,
-            data=write_synthetic_shards(folder, synthetic_tokenizer(_small_vocab_size(encoder)), lengths),
+            data=write_synthetic_shards(folder / "shards", tokenizer, lengths),
             mixture={},
             mixture_exponent=None,
             init=None,
+            init_layers=None,
             new_vocabulary=False,
+            teacher=teacher,
             phases={},
             model=_small_model(encoder),
             train=dataclasses.replace(
@@ -81,19 +93,19 @@ class TrainingChecks:
             ),
             deepspeed=config.deepspeed | fp16,
         )
-        return TrainingChecks(pretraining_job(without_scoring(small)), small, cluster, precision)
+        small_job = pretraining_job(without_scoring(small))
+        objectives = {name: dataclasses.replace(one, weight=1.0) for name, one in small_job.objectives.items()}
+        return TrainingChecks(dataclasses.replace(small_job, objectives=objectives), small, cluster, precision)
 
     def gradients(self, expected: Gradients) -> Finding:
         """Compare this rank's device with `expected`, which rank 0's CPU computed."""
-        device = self.cluster.device
-        model = self._new_model().to(device, hardware.DTYPES[self.precision])
-        found = compute_gradients(model, self.job.phases[0].load(0, _EXAMPLES), device)
+        found = self._gradients(_EXAMPLES, self.cluster.device, self.precision)
         difference = describe_difference(found, expected, self.precision)
         detail = difference or f"the model's gradient is off by {relative_errors(found, expected)[0]:.1e}"
         return Finding("gradients", not difference, f"against a CPU in fp32, {detail}", kernels.ADVICE)
 
     def cpu_gradients(self, examples: int = _EXAMPLES) -> Gradients:
-        return compute_gradients(self._new_model(), self.job.phases[0].load(0, examples), _CPU)
+        return self._gradients(examples, _CPU, "fp32")
 
     def step(self) -> Finding:
         """Compare a step that is cut up among ranks and micro-batches with one batch on a CPU."""
@@ -134,9 +146,11 @@ class TrainingChecks:
         )
         return Finding("save, resume", error <= _RESUME_TOLERANCE, detail, _ADVICE)
 
-    def _new_model(self) -> nn.Module:
+    def _gradients(self, examples: int, device: torch.device, precision: str) -> Gradients:
+        teacher = build_teacher(self.job, device, precision)
         torch.manual_seed(self.config.seed)
-        return self.job.build_model()
+        model = self.job.build_model().to(device, hardware.DTYPES[precision])
+        return compute_gradients(model, self.job.phases[0].load(0, examples), device, teacher)
 
     def _loss_and_norm_on_cpu(self) -> tuple[float, float]:
         gradients = self.cpu_gradients(self.config.train.batch_size)
@@ -170,6 +184,18 @@ def _small_model(encoder: EncoderConfig) -> ModelConfig:
         frequency_bias=False,
         scaled_init=True,
     )
+
+
+def _write_small_teacher(folder: Path, encoder: EncoderConfig, tokenizer: Tokenizer, seed: int) -> str:
+    """Every rank writes the same random model of the teacher's family."""
+    config = new_encoder_config(_small_model(encoder), tokenizer)
+    torch.manual_seed(seed)
+    model = init_weights(config, next_sentence=False)
+    fan_in_init(model, config)
+    save_config_and_tokenizer(folder, config, tokenizer, config.pretraining_class(next_sentence=False))
+    weights = {name: parameter.detach() for name, parameter in stored_parameters(model).items()}
+    safetensors.torch.save_file(weights, folder / WEIGHTS)
+    return str(folder)
 
 
 def _train(setup: Setup, indices: range) -> list[StepResult]:

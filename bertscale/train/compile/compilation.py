@@ -82,7 +82,7 @@ def _compile_on_all_ranks(engine: Engine, probes: list[Batch], precision: str) -
     if not any(faults):
         return True
     logger.warning(f"The run goes on uncompiled, since {next(filter(None, faults))}")
-    for module in _compilable(engine.model):
+    for module in _compilable(_models(engine)):
         vars(module).pop("forward", None)
     return False
 
@@ -93,7 +93,7 @@ def _compile(engine: Engine, probes: list[Batch], expected: list[Gradients], pre
         # The layers share their kernels, which would crash on weights that are aligned in one layer and not another.
         raise _Mismatch("the model's widths are not multiples of 8.")
     with tracing_settings():
-        compile_modules(engine.model, options=_INDUCTOR_OPTIONS)
+        compile_modules(_models(engine), options=_INDUCTOR_OPTIONS)
         for batch, uncompiled in zip(probes, expected, strict=True):
             if difference := describe_difference(_seeded_gradients(engine, batch), uncompiled, precision):
                 raise _Mismatch(f"the compiled model gives another result: {difference}.")
@@ -101,7 +101,11 @@ def _compile(engine: Engine, probes: list[Batch], expected: list[Gradients], pre
 
 def _seeded_gradients(engine: Engine, batch: Batch) -> Gradients:
     hardware.seed_generators(0, engine.cluster.device)
-    return compute_gradients(engine.model.train(), batch, engine.cluster.device)
+    return compute_gradients(engine.model.train(), batch, engine.cluster.device, engine.teacher)
+
+
+def _models(engine: Engine) -> nn.Module:
+    return nn.ModuleList([engine.model, engine.teacher]) if engine.teacher else engine.model
 
 
 def _compilable(model: nn.Module) -> list[nn.Module]:

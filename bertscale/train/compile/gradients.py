@@ -30,10 +30,13 @@ def _mean_weights(batch: Batch, device: torch.device) -> Tensor:
     return torch.tensor([LOSS_SCALE / max(1, targets[name]) for name in sorted(targets)], device=device)
 
 
-def compute_gradients(model: nn.Module, batch: Batch, device: torch.device) -> Gradients:
+def compute_gradients(
+    model: nn.Module, batch: Batch, device: torch.device, teacher: nn.Module | None = None
+) -> Gradients:
     """No `.grad` is set, so no hook of ZeRO's runs."""
     parameters = stored_parameters(model)
-    loss = weighted_loss(model(to_device(batch, device)), _mean_weights(batch, device))
+    batch = to_device(batch, device)
+    loss = weighted_loss(model(teacher(batch) if teacher else batch), _mean_weights(batch, device))
     gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
     return Gradients(loss.item(), dict(zip(parameters, gradients, strict=True)))
 

@@ -10,6 +10,8 @@ from torch import nn
 from bertscale.runtime.feed import Batch
 from bertscale.train.job import Job
 
+FORWARD_SHARE = 1 / 3  # of the work of both passes. A teacher makes only the forward one
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -41,7 +43,21 @@ def count_parameters(build_model: Callable[[], nn.Module]) -> int:
 
 
 def training_flops(job: Job, work: Workload) -> float:
-    """Count the matmuls that both passes need. Padding, unused outputs and what a window hides are left out."""
+    """Count the matmuls of both passes and of any teacher, without padding, unused outputs and what a window hides."""
     in_heads = sum(work.targets[name] * objective.head_weights for name, objective in job.objectives.items())
     # Each weight takes a multiply and an add, once forward and twice back.
-    return job.encoder_config.encoder_flops(work.lengths, work.outputs) + 6 * in_heads
+    return job.encoder_config.encoder_flops(work.lengths, work.outputs) + 6 * in_heads + _teacher_flops(job, work)
+
+
+def attention_flops(job: Job, work: Workload) -> float:
+    """Count the part of `training_flops` that goes into attention."""
+    in_teacher = job.teacher.encoder_config.attention_flops(work.lengths, work.outputs) if job.teacher else 0.0
+    return job.encoder_config.attention_flops(work.lengths, work.outputs) + FORWARD_SHARE * in_teacher
+
+
+def _teacher_flops(job: Job, work: Workload) -> float:
+    teacher = job.teacher
+    if teacher is None:
+        return 0.0
+    in_head = work.targets[teacher.objective] * teacher.head_weights
+    return FORWARD_SHARE * (teacher.encoder_config.encoder_flops(work.lengths, work.outputs) + 6 * in_head)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from bertscale.config.loop import ZeroConfig
 from bertscale.model import chunked_loss
+from bertscale.model.config import EncoderConfig
 from bertscale.train.job import Job, Phase
 from bertscale.train.zero.config import bucket_elements
 
@@ -27,7 +28,7 @@ class Footprint:
     has_flash: bool  # without it, attention may hold a number for each pair of tokens
 
     def total(self, micro_batch_size: int) -> float:
-        fixed = RUNTIME_BYTES[self.device_type] + self.model_states() + self.checkpoint_copy()
+        fixed = RUNTIME_BYTES[self.device_type] + self.model_states() + self.teacher() + self.checkpoint_copy()
         fixed += self._large_embedding_gradients()
         return fixed + micro_batch_size * self.activations()
 
@@ -59,6 +60,10 @@ class Footprint:
         copies = 4 * (self.zero.stage - 1) * config.vocab_size * config.hidden_size
         return parameters * (weights + gradients + optimizer) + 4 * (2 * bucket_elements(parameters) + copies)
 
+    def teacher(self) -> float:
+        """Count a teacher's weights, which every rank holds whole at every stage."""
+        return self._element_size * self.job.teacher.num_parameters if self.job.teacher else 0
+
     def checkpoint_copy(self) -> float:
         """Count this rank's share of the host memory that rank 0 saves from. On a CPU, the ranks draw on one memory."""
         return 0 if self.device_type == "cuda" else 12 * self.job.num_parameters / self.ranks
@@ -66,9 +71,7 @@ class Footprint:
     def activations(self) -> float:
         """Count the bytes of one example."""
         config = self.job.encoder_config
-        per_layer = config.saved_activations
-        if not self.has_flash:
-            per_layer += config.num_attention_heads * self.phase.max_length
+        per_layer = self._layer_elements(config)
         if self.zero.stage == 0 and self.precision != "fp32":  # under autocast, norms work in fp32 and are cast after
             per_layer += 3 * config.hidden_size
 
@@ -78,7 +81,14 @@ class Footprint:
             last_layer = min(1, 2 * self.phase.output_share)
             encoder = (config.num_hidden_layers - 1 + last_layer) * per_layer
         backward = 2 * config.intermediate_size
-        return self.phase.max_length * (self._element_size * (encoder + backward) + self._logit_bytes_per_token())
+        per_token = self._element_size * (encoder + backward) + self._logit_bytes_per_token()
+        if teacher := self.job.teacher:  # it runs first, and holds no more than one layer's activations
+            per_token = max(per_token, self._element_size * self._layer_elements(teacher.encoder_config))
+        return self.phase.max_length * per_token
+
+    def _layer_elements(self, config: EncoderConfig) -> int:
+        scores = 0 if self.has_flash else config.num_attention_heads * self.phase.max_length
+        return config.saved_activations + scores
 
     def _large_embedding_gradients(self) -> float:
         """Count two passing copies of the word embeddings' gradient, which a large vocabulary makes worth counting.
@@ -91,6 +101,14 @@ class Footprint:
         return 2 * self._element_size * config.vocab_size * config.hidden_size
 
     def _logit_bytes_per_token(self) -> float:
+        if self.job.teacher is None:
+            return self._plain_logit_bytes_per_token()
+        # One chunk of both models' logits, its gradient, and three copies in fp32. Evaluation takes the plain loss.
+        share = min(1, chunked_loss.CHUNK_SIZE / self.job.encoder_config.vocab_size)
+        distilled = share * self.phase.logits_per_token * (3 * self._element_size + 12)
+        return max(distilled, self._plain_logit_bytes_per_token())
+
+    def _plain_logit_bytes_per_token(self) -> float:
         vocab_size = self.job.encoder_config.vocab_size
         if chunked_loss.is_chunked(vocab_size):  # one chunk's logits, probabilities in fp32, and gradient
             share = chunked_loss.CHUNK_SIZE / vocab_size

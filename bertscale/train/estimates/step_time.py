@@ -9,9 +9,10 @@ from typing import Literal
 
 from bertscale.config.loop import LoopConfig
 from bertscale.model import chunked_loss
+from bertscale.model.config import EncoderConfig
 from bertscale.runtime.feed import count_micro_batches
 from bertscale.runtime.gpus import Gpu
-from bertscale.train.estimates.costs import Workload, training_flops
+from bertscale.train.estimates.costs import FORWARD_SHARE, Workload, attention_flops, training_flops
 from bertscale.train.job import Job
 
 Execution = Literal["uncompiled", "compiled"]
@@ -35,6 +36,7 @@ _KERNEL_GAPS_PER_LAYER = 0.15e-3  # the seconds that a GPU needs for a layer's k
 _HIDDEN_ACCESSES = {"uncompiled": 110, "compiled": 75}
 _INTERMEDIATE_ACCESSES = 8
 _LOGIT_ACCESSES = {"uncompiled": 28, "compiled": 8}
+_TEACHER_LOGIT_ACCESSES = {"uncompiled": 60, "compiled": 12}  # counted from the kernels, not fitted
 _BYTES_TO_ACCUMULATE = 10  # for each parameter and micro-batch
 _BYTES_TO_UPDATE = 50  # for each parameter: the norm, the clipping, the optimizer and the 16-bit copy
 _MUON_FLOPS = 25  # times the hidden size, for each weight in the layers
@@ -99,10 +101,11 @@ class StepModel:
         scale = math.ceil(batch_size / self.ranks) / sample.examples
         if self.config.train.activation_checkpointing:
             scale *= 4 / 3
-        layers = self.job.encoder_config.num_hidden_layers + 2  # the embeddings and the heads count as two
+        # The embeddings and the heads count as two layers.
+        layers = sum(passes * (config.num_hidden_layers + 2) for config, passes in self._encoders())
         layer_runs = micro_batches * (layers + self._loss_chunks_as_layers())
 
-        attention = self.job.encoder_config.attention_flops(sample.lengths, sample.outputs)
+        attention = attention_flops(self.job, sample)
         flops = training_flops(self.job, sample) - attention + attention / _ATTENTION_SHARE_OF_MATMUL_RATE
         flops += self._recomputed_logit_flops(sample)
         traffic = scale * self._activation_bytes(sample, execution) + self._parameter_bytes(micro_batches)
@@ -122,26 +125,36 @@ class StepModel:
     def _optimizer_share(self) -> float:
         return 1 / self.ranks if self.config.zero.stage else 1
 
+    def _encoders(self) -> list[tuple[EncoderConfig, float]]:
+        """Return each encoder that runs, with the share of a forward and a backward pass that it makes."""
+        teacher = [(self.job.teacher.encoder_config, FORWARD_SHARE)] if self.job.teacher else []
+        return [(self.job.encoder_config, 1.0), *teacher]
+
     def _chunked_vocabularies(self) -> dict[str, int]:
-        """Return the classes of each objective whose loss is computed in chunks."""
+        """Return the classes of each objective whose loss is computed in chunks, as a teacher's always is."""
+        taught = self.job.teacher and self.job.teacher.objective
         classes = {name: objective.classes for name, objective in self.job.objectives.items()}
-        return {name: count for name, count in classes.items() if chunked_loss.is_chunked(count)}
+        return {name: count for name, count in classes.items() if chunked_loss.is_chunked(count) or name == taught}
 
     def _loss_chunks_as_layers(self) -> float:
-        return _LAYERS_PER_LOSS_CHUNK * sum(map(chunked_loss.count_chunks, self._chunked_vocabularies().values()))
+        chunks = sum(map(chunked_loss.count_chunks, self._chunked_vocabularies().values()))
+        return _LAYERS_PER_LOSS_CHUNK * chunks * len(self._encoders())
 
     def _recomputed_logit_flops(self, sample: Workload) -> float:
         """A chunked loss computes its logits twice. That takes time, but is no part of what the model needs."""
         logits = sum(sample.targets[name] * classes for name, classes in self._chunked_vocabularies().items())
-        return 2 * self.job.encoder_config.hidden_size * logits
+        return 2 * sum(config.hidden_size for config, _ in self._encoders()) * logits
 
     def _activation_bytes(self, sample: Workload, execution: Execution) -> float:
         """Norms, dropout, activations and the loss read and write each element many times; fewer, once compiled."""
-        config = self.job.encoder_config
-        per_token = _HIDDEN_ACCESSES[execution] * config.hidden_size + _INTERMEDIATE_ACCESSES * config.intermediate_size
-        in_layers = sample.tokens * config.num_hidden_layers * per_token
+        in_layers = 0.0
+        for config, passes in self._encoders():
+            per_token = _HIDDEN_ACCESSES[execution] * config.hidden_size
+            per_token += _INTERMEDIATE_ACCESSES * config.intermediate_size
+            in_layers += passes * sample.tokens * config.num_hidden_layers * per_token
         logits = sum(sample.targets[name] * objective.classes for name, objective in self.job.objectives.items())
-        return self._element_size * (in_layers + _LOGIT_ACCESSES[execution] * logits)
+        accesses = _LOGIT_ACCESSES[execution] + (_TEACHER_LOGIT_ACCESSES[execution] if self.job.teacher else 0)
+        return self._element_size * (in_layers + accesses * logits)
 
     def _parameter_bytes(self, micro_batches: int) -> float:
         """Each micro-batch's gradient is added up. Then the norm, the clipping and the update pass over the state."""

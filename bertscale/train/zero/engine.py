@@ -31,7 +31,7 @@ class Update(NamedTuple):
 
 
 class Engine:
-    """It takes over `model`, whose fp32 weights become the master copy."""
+    """It takes over `model`, whose fp32 weights become the master copy. DeepSpeed never sees `teacher`."""
 
     def __init__(
         self,
@@ -41,11 +41,13 @@ class Engine:
         precision: str,
         micro_batch_size: int,
         micro_batches: int,
+        teacher: nn.Module | None = None,
     ) -> None:
         stage = config.zero.stage
         parameters = stored_parameters(model)
         exact_weights = {name: parameter.detach() for name, parameter in parameters.items()}
         self.model = model
+        self.teacher = teacher
         self.cluster = cluster
         self._has_plain_passes = has_plain_passes(config, precision)
         self._optimizer = Optimizer(model, config.optimizer, precision)
@@ -96,6 +98,8 @@ class Engine:
     def forward(self, batch: Batch, training: bool) -> dict[str, LossOutput]:
         if self.model.training != training:
             self._deepspeed.train(training)
+        if training and self.teacher:
+            batch = self.teacher(batch)
         return self.model(batch) if self._has_plain_passes else self._deepspeed(batch)
 
     def backward(self, loss: Tensor) -> None:

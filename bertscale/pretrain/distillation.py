@@ -1,0 +1,124 @@
+"""`teacher=`: what distillation adds to a pretraining job."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+from bertscale.config.train import DistillationConfig, TrainConfig
+from bertscale.data.shard_tokenizers import warn_of_other_frame
+from bertscale.errors import UserError
+from bertscale.model.config import EncoderConfig
+from bertscale.model.folder import ModelFolder, open_model
+from bertscale.model.pretraining import PretrainingBatch, PretrainingModel
+from bertscale.model.teacher import TeacherModel, load_teacher, teacher_config
+from bertscale.pretrain.objectives import pretraining_objectives, with_distillation
+from bertscale.pretrain.own_settings import describe_shape
+from bertscale.text.fingerprints import digest
+from bertscale.text.tokenizer import Tokenizer, load_tokenizer
+from bertscale.train.estimates.costs import count_parameters
+from bertscale.train.job import Job, Phase, Teacher
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Distillation:
+    """A teacher that shares the run's tokenizer, and how it is to teach."""
+
+    folder: ModelFolder
+    num_tokens: int
+    settings: DistillationConfig
+
+    def add_to(self, job: Job) -> Job:
+        """Only the training batches change, so a held-out score is the same as without a teacher."""
+        self._check_length(max(phase.max_length for phase in job.phases))
+        first, *later = map(_with_distilled_batches, job.phases)
+        first = dataclasses.replace(first, optional_identity=first.optional_identity | self._identity())
+        objectives = with_distillation(job.objectives, self.settings.effective_weight)
+        teacher = self._teacher(teacher_config(self.folder, job.encoder_config))
+        return dataclasses.replace(job, objectives=objectives, phases=[first, *later], teacher=teacher)
+
+    def _teacher(self, config: EncoderConfig) -> Teacher:
+        source = self.folder.source
+
+        def build_model() -> TeacherModel:
+            logger.info(f"Distilling {source}: {describe_shape(config)}.")
+            with _naming_the_teacher(source):
+                return load_teacher(self.folder, config, self.num_tokens, self.settings.effective_temperature)
+
+        return Teacher(
+            encoder_config=config,
+            num_parameters=count_parameters(lambda: PretrainingModel(config, next_sentence=False)),
+            build_model=build_model,
+            objective="mlm",
+            head_weights=pretraining_objectives(config, next_sentence=False)["mlm"].head_weights,
+        )
+
+    def _identity(self) -> dict[str, Any]:
+        """The teacher is known by what its files hold, so it may be moved, but not trained further."""
+        with _naming_the_teacher(self.folder.source):
+            weights = self.folder.fingerprint()
+        return {
+            "teacher": f"{weights}, config {digest(self.folder.fields)}",
+            "distillation.weight": self.settings.effective_weight,
+            "distillation.temperature": self.settings.effective_temperature,
+        }
+
+    def _check_length(self, length: int) -> None:
+        teacher = f"teacher={self.folder.source}"
+        limit = self.folder.config.max_length
+        if length > limit:
+            raise UserError(
+                f"{teacher} takes {limit:,} tokens, and the examples have up to {length:,}. Shard with "
+                f"max_length={limit}, and go on to longer examples afterwards, with init= and no teacher."
+            )
+        trained = self.folder.trained_length
+        if trained and length > trained:
+            logger.warning(
+                f"{teacher} was trained on at most {trained:,} tokens, and gets up to {length:,} here, so it teaches "
+                f"from untrained positions. Keep to max_length={trained}."
+            )
+
+
+def open_distillation(config: TrainConfig, tokenizer: Tokenizer, data: str) -> Distillation | None:
+    """Return None if the run has no teacher. `tokenizer` is that of the shards in `data`."""
+    if config.teacher is None:
+        return None
+    with _naming_the_teacher(config.teacher):
+        folder = open_model(config.teacher)
+    _check_tokenizer(folder, tokenizer, data)
+    return Distillation(folder, tokenizer.size, config.distillation)
+
+
+def _check_tokenizer(folder: ModelFolder, tokenizer: Tokenizer, data: str) -> None:
+    source = folder.source
+    own = load_tokenizer(source)
+    if not tokenizer.has_same_ids(own):
+        raise UserError(
+            f"teacher={source} has another tokenizer than the shards, so their ids mean other words to it. "
+            f"Shard the corpus with tokenizer={source}, or name a teacher that has the shards' tokenizer."
+        )
+    if folder.config.vocab_size < own.size:
+        raise UserError(
+            f"teacher={source} predicts {folder.config.vocab_size:,} of its tokenizer's {own.size:,} tokens."
+        )
+    warn_of_other_frame(data, tokenizer, own, f"That model is teacher={source}, which gets the shards' frame.")
+
+
+def _with_distilled_batches(phase: Phase) -> Phase:
+    def load(start: int, stop: int) -> PretrainingBatch:
+        return cast(PretrainingBatch, phase.load(start, stop))._replace(is_distilled=True)
+
+    return dataclasses.replace(phase, load=load)
+
+
+@contextmanager
+def _naming_the_teacher(source: str) -> Iterator[None]:
+    """The readers of a model folder blame `init=` for its faults."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(str(error).replace(f"init={source.rstrip('/')}", f"teacher={source.rstrip('/')}")) from error
