@@ -50,10 +50,7 @@ class CorpusEncoder:
         return self._words is None
 
     def encode(self, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return all the ids end to end, and for each sentence its number of ids and of space-separated words.
-
-        A sentence may hold a line break only if the encoder `reads_spaces`.
-        """
+        """Return all the ids end to end, and for each sentence its number of ids and of space-separated words."""
         starts = range(0, max(len(sentences), 1), _BATCH_SENTENCES)
         batches = [self._encode_batch(sentences[start : start + _BATCH_SENTENCES]) for start in starts]
         ids, lengths, words = (np.concatenate(column) for column in zip(*batches, strict=True))
@@ -67,7 +64,7 @@ class CorpusEncoder:
         return ids, lengths, num_words
 
     def _encode_in_parts(self, words: list[str]) -> IdsAndLengths:
-        text = "\n".join(words)
+        text = _as_lines(words)
         for mark in string.punctuation:
             text = text.replace(mark, f" {mark} ")
         if self.backend.normalizer.lowercase:
@@ -75,9 +72,9 @@ class CorpusEncoder:
         return self._parts.encode(_split(text.split("\n")[: len(words)]))
 
     def _encode_joined(self, words: list[str]) -> IdsAndLengths:
-        """Many words go in one call, separated by a token that no sentence holds."""
+        """Many words go in one call, separated by a token that stands for the line break."""
         starts = range(0, len(words), _WORDS_PER_CALL)
-        joined = ["\n".join(words[start : start + _WORDS_PER_CALL]) + "\n" for start in starts]
+        joined = [_as_lines(words[start : start + _WORDS_PER_CALL]) + "\n" for start in starts]
         ids, _ = self._encode_with_backend(joined)
         is_end = ids == self.backend.token_to_id("\n")
         return ids[~is_end], np.diff(np.flatnonzero(is_end), prepend=-1) - 1
@@ -100,6 +97,11 @@ def _hide_special_pieces(backend: tokenizers.Tokenizer) -> None:
     special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
     pieces = [(f"\0 {piece}" if piece in special else piece, score) for piece, score in model["vocab"]]
     backend.model = tokenizers.models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
+
+
+def _as_lines(words: list[str]) -> str:
+    """Put each word on a line. A line break inside one becomes a space, which is what BERT's tokenizer reads it as."""
+    return "\n".join([word.replace("\n", " ") for word in words])
 
 
 def _split(texts: Sequence[str]) -> pa.ListArray:

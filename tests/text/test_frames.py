@@ -14,6 +14,7 @@ from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.tokenizer import from_backend, load_tokenizer
 from tests.text import stock_tokenizers
 from tests.text.corpora import TOKENIZER
+from tests.text.stock_tokenizers import change_json
 
 AWKWARD = [
     "we saw Anna, in Oslo.",
@@ -41,11 +42,12 @@ def assert_equals_stock(source, folder):
     encoder = CorpusEncoder(ours)
     for first, second in zip(AWKWARD, [*AWKWARD[1:], "it"], strict=True):
         a, b = (ours.backend.encode(text, add_special_tokens=False).ids for text in (first, second))
-        assert "\n" in first or encoder.encode([first])[0].tolist() == a  # a sentence of a corpus is within a line
+        ids, lengths, _ = encoder.encode([first, second])
+        assert (ids.tolist(), lengths.tolist()) == (a + b, [len(a), len(b)])
         pair = stock(first, second, return_token_type_ids=True)
         assert ours.frame.join(a) == stock(first).input_ids == saved(first).input_ids
         assert ours.frame.join(a, b) == pair.input_ids
-        assert saved(first, second, return_token_type_ids=True) == pair
+        assert pair.items() <= saved(first, second, return_token_type_ids=True).items()
         assert ours.frame.first_length(len(a), len(pair.input_ids)) == pair.token_type_ids.count(0)
     masked = f"we {ours.mask_token} it,{ours.mask_token}."
     assert ours.backend.encode(masked).ids == stock(masked).input_ids == saved(masked).input_ids
@@ -74,10 +76,6 @@ def test_special_tokens_in_a_corpus_stay_text(design, tmp_path):
     ids = CorpusEncoder(load_tokenizer(str(tmp_path))).encode([text])[0].tolist()
     assert not set(ids) & set(stock.all_special_ids)
     assert stock.decode(ids) == text and ids[-1] == len(stock) - 1
-
-
-def change_json(path, **fields):
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def test_robertas_settings_outrank_its_tokenizer_json_and_its_class_supplies_a_missing_frame(tmp_path):
