@@ -29,8 +29,11 @@ def find_word_edges(backend: tokenizers.Tokenizer, tokens: Sequence[str]) -> Wor
     prefix = getattr(backend.model, "continuing_subword_prefix", None)
     if prefix:
         return WordEdges(np.array([not token.startswith(prefix) or token == prefix for token in tokens]), None)
-    # Byte-level BPE and SentencePiece keep the space before a word, but no space separates one from punctuation.
     added = backend.get_added_tokens_decoder()
+    if suffix := getattr(backend.model, "end_of_word_suffix", None):  # as HerBERT's "</w>"
+        is_added = np.isin(np.arange(len(tokens)), list(added))
+        return WordEdges(is_added, is_added | [token.endswith(suffix) for token in tokens])
+    # Byte-level BPE and SentencePiece keep the space before a word, but no space separates one from punctuation.
     starts = np.zeros(len(tokens), bool)
     ends = np.zeros(len(tokens), bool)
     for index, token in enumerate(tokens):
