@@ -26,6 +26,13 @@ def test_any_order_of_files_gives_the_same_bytes(tmp_path, cleaning_words, clean
     assert shard_bytes(tmp_path / "out") == shard_bytes(cleaned)
 
 
+@pytest.mark.long
+def test_scratch_and_output_on_s3_give_the_same_bytes(cleaning_words, crawl, cleaned, small_tasks, s3_bucket):
+    api.shard(*cleaning_words, input=crawl, output=f"{s3_bucket}/out", scratch=f"{s3_bucket}/tmp", workers=1)
+    assert shard_bytes(f"{s3_bucket}/out") == shard_bytes(cleaned)
+    assert shard_bytes(f"{s3_bucket}/tmp") == {}
+
+
 CRASHES = [  # a file, how many of its kind are written before the crash, and where the next start says that it resumes
     (r"/bands/.*\.arrow", 3, "Tokenizing"),
     (r"/compare\.json", 0, "Tokenizing"),
