@@ -105,6 +105,17 @@ def moods(count, seed=0):
     return [{"text": " ".join([*before, word, *after]), "label": MOODS[word]} for before, word, after in parts]
 
 
+def topics(count, seed=0):
+    """Each of three words brings its label."""
+    rng = random.Random(seed)
+    rows = []
+    for _ in range(count):
+        words = rng.sample(list(MOODS), rng.randint(0, 2))
+        text = " ".join([*rng.choices(FILLER, k=rng.randint(1, 3)), *words])
+        rows.append({"text": text, "labels": [MOODS[word] for word in words]})
+    return rows
+
+
 def ratings(count, seed=0):
     """The second text decides the number."""
     rng, values = random.Random(seed + 100), {"happy": 1.0, "unsure": 0.0, "sad": -1.0}

@@ -12,6 +12,7 @@ from bertscale import api
 from bertscale.config.compose import compose
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import Diverged
+from bertscale.finetune.best_epoch import scores_to_choose_by
 from bertscale.finetune.prepare import prepare
 from bertscale.finetune.run import finetuning_job
 from tests import tiny
@@ -74,6 +75,7 @@ def test_a_task_is_learned_and_stock_classes_and_predict_agree_with_the_run(mode
     settings = ["train.epochs=6", "train.batch_size=10", "optimizer.lr=0.005", "max_length=64", "model.dropout=0"]
     results = finetune(*settings, init=model(encoder, spread=0.05), task=task, data=data, output=run)
     assert results[metric] > 90
+    assert results.keys() >= set(scores_to_choose_by(task))
     assert results == json.loads((run / "results.json").read_text())
     assert tiny.column(run, f"eval/{metric}")[5:] == [results[metric]]
 
