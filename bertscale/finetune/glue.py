@@ -1,5 +1,6 @@
 """The nine GLUE tasks (Wang et al., 2018): their columns, labels and metrics, and the files for submission."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -72,6 +73,16 @@ def check_ids(items: Sequence[Item]) -> None:
     for item in items:
         if isinstance(item.id, str) and (not item.id.isprintable() or '"' in item.id):
             raise UserError(f"{item.place}: the id {item.id!r} cannot stand in a GLUE submission. Use plain ids.")
+
+
+def submitted_set(test_set: str, location: str) -> str:
+    """Return which of MNLI's test sets a file is. The Hub calls each file `test`, and tells them apart by folder."""
+    if test_set in ("matched", "mismatched"):
+        return test_set
+    for name in reversed(location.lower().split("/")[-2:]):
+        if found := re.search(r"(?<![a-z])(ax|diagnostic|(mis)?matched)(?![a-z])", name):
+            return found[0]
+    return test_set
 
 
 def submission(glue: GlueTask, test_set: str, predictions: Sequence[Prediction]) -> tuple[str, str]:

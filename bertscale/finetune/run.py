@@ -16,7 +16,7 @@ from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
 from bertscale.finetune.best_epoch import deciding_score, optimism, report_best
 from bertscale.finetune.examples import run_model, shuffled
-from bertscale.finetune.glue import GLUE, submission
+from bertscale.finetune.glue import GLUE, submission, submitted_set
 from bertscale.finetune.imbalance import balanced_weights, warn_if_no_better_than_constant, with_class_weights
 from bertscale.finetune.kind import Prediction, with_ids
 from bertscale.finetune.predict import inference
@@ -208,7 +208,8 @@ def _predict_tests(config: FinetuneConfig, data: Prepared, model: Path, cluster:
     for name, split in data.tests.items():
         predictions, _ = _predict(run, split, model.parent, set_name("test", name), cluster, threshold)
         if config.task in GLUE:
-            file, text = submission(GLUE[config.task], name, predictions)
+            which = submitted_set(name, split.items[0].origin.file) if config.task == "mnli" else name
+            file, text = submission(GLUE[config.task], which, predictions)
             cluster.on_rank_zero(functools.partial(files.write_text, model.parent / "submission" / file, text))
 
 

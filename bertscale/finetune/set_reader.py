@@ -1,11 +1,12 @@
 """Reading the sets of one run, each in the form that the first has."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+import regex
 
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
@@ -19,12 +20,12 @@ from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tagged import Sentence
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.readers.inputs import InputFile
+from bertscale.text.scripts import UNSPACED_CHARACTER
 
 logger = logging.getLogger(__name__)
 
 _ROWS_TRIED = 200
-# Three words, or six letters of Thai, Chinese or Japanese, which have no spaces.
-_PROSE = re.compile(r"[^\W\d]\S{0,20}\s+\S{1,40}\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{6}")
+_PROSE = regex.compile(rf"\p{{L}}\S{{0,20}}\s+\S{{1,40}}\s+\S|{UNSPACED_CHARACTER}{{6}}")  # about three words
 
 
 class SetReader:

@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import regex
 
 from bertscale.finetune.kind import Prediction
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.squad import Question
+from bertscale.text.scripts import UNSPACED_CHARACTER
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_UNSPACED = regex.compile(UNSPACED_CHARACTER)
 
 
 def score_answers(items: Sequence[Question], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
@@ -57,8 +60,9 @@ def _score_each(answers: Sequence[str], items: Sequence[Question], may_have_none
 
 def _score(answer: str, item: Question, may_have_none: bool) -> tuple[float, float]:
     """Return exact match and F1, each against the gold answer that suits it best."""
-    predicted = _normalized_words(answer)
-    golds = [_normalized_words(text) for _, text in item.answers]
+    split = _normalized_characters if _UNSPACED.search(item.question) else _normalized_words
+    predicted = split(answer)
+    golds = [split(text) for _, text in item.answers]
     if may_have_none:
         golds = [gold for gold in golds if gold] or [[]]
         if not predicted:
@@ -74,3 +78,9 @@ def _f1(predicted: list[str], gold: list[str]) -> float:
 
 def _normalized_words(answer: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _normalized_characters(answer: str) -> list[str]:
+    """In a script without spaces each character counts as a word, as MLQA counts Chinese (Lewis et al., 2020)."""
+    unpunctuated = regex.sub(r"\p{P}", "", answer.lower().translate(_NO_PUNCTUATION))
+    return _UNSPACED.sub(r" \g<0> ", unpunctuated).split()

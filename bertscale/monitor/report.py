@@ -26,6 +26,7 @@ from bertscale.storage.local_copies import local_copy, publishing
 from bertscale.terminal import printable
 
 REPORT = "report.html"
+TASK_ACCURACY = "train/accuracy"
 NOT_CHARTED = {STEP, "train/examples", "eval/examples"}
 
 
@@ -115,7 +116,7 @@ def _load(folder: Path, name: str) -> RunRecord:
         problem = "has no metrics.jsonl" if folder.exists() else "does not exist"
         raise UserError(f"run={folder} {problem}. {remedy}")
     events = journal.read_events(folder)
-    curves = thin(journal.read_metrics(folder), journal.count_lines(folder / journal.METRICS))
+    curves = thin(map(_on_scale_of_scores, journal.read_metrics(folder)), journal.count_lines(folder / journal.METRICS))
     fills = journal.of_kind("fills", events)
     return RunRecord(
         name=name,
@@ -130,11 +131,19 @@ def _load(folder: Path, name: str) -> RunRecord:
     )
 
 
+def _on_scale_of_scores(row: Row) -> Row:
+    """Fine-tuning logs its training accuracy from 0 to 1, and the held-out one from 0 to 100."""
+    accuracy = row.get(TASK_ACCURACY)
+    return row | {TASK_ACCURACY: 100 * accuracy} if isinstance(accuracy, int | float) else row
+
+
 def _panels(runs: Sequence[RunRecord]) -> dict[str, list[Panel]]:
     """Return the usual panels, and one for each other key that was logged, such as a fine-tuning task's scores."""
     keys = dict.fromkeys(key for run in runs for key in run.curves)
     panels = {"Quality": [], "Each set": breakdown.set_panels(keys)}  # these two come first
     panels |= {name: list(usual) for name, usual in SECTIONS.items()}
+    if TASK_ACCURACY in keys:
+        panels["Quality"].insert(0, Panel("Accuracy", (TASK_ACCURACY, "eval/accuracy")))
     charted = NOT_CHARTED | {key for usual in panels.values() for panel in usual for key in panel.keys}
     for key in keys:
         if key in charted or breakdown.is_breakdown(key):

@@ -13,15 +13,11 @@ import numpy as np
 
 from bertscale.text.ngrams import code_points_in, hash_spans, mix
 from bertscale.text.ragged import offsets_of
+from bertscale.text.scripts import UNSPACED
 
+# The kind of a character in a script without spaces is _LETTER plus the usual length of its words.
 _SPACE, _SYMBOL, _BEFORE_DIGIT, _APOSTROPHE, _JOINER, _DIGIT, _LETTER = range(7)
 _MARKS_IN_WORDS = {_BEFORE_DIGIT: ",:/\N{EN DASH}", _APOSTROPHE: "'\N{RIGHT SINGLE QUOTATION MARK}", _JOINER: "._@&"}
-# The scripts that are written without spaces, by the usual length of a word. Their kind is _LETTER plus that length.
-_UNSPACED = {
-    2: r"\p{Han}\p{Yi}",
-    3: r"\p{Hiragana}\p{Katakana}\p{Bopomofo}ー",
-    5: r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}",
-}
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ def _unspaced_word_starts(code_points: np.ndarray, kinds: np.ndarray) -> np.ndar
     word_lengths = kinds[positions] - _LETTER
     hashes = mix(code_points[positions].astype(np.uint64))
     is_lowest = np.ones(len(positions), bool)
-    for back in range(1, max(_UNSPACED)):
+    for back in range(1, max(UNSPACED)):
         earlier = mix(code_points[np.maximum(positions - back, 0)].astype(np.uint64))
         is_lowest &= (hashes <= earlier) | (word_lengths <= back)
     return positions[is_lowest]
@@ -108,6 +104,6 @@ def _kind_table() -> np.ndarray:
     for kind, marks in _MARKS_IN_WORDS.items():
         kinds[list(map(ord, marks))] = kind
     kinds[code_points_in(r"\pZ\pC") & ~is_letter] = _SPACE
-    for word_length, scripts in _UNSPACED.items():
+    for word_length, scripts in UNSPACED.items():
         kinds[code_points_in(scripts) & is_letter] = _LETTER + word_length
     return kinds
