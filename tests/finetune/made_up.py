@@ -5,6 +5,7 @@ import json
 import random
 import string
 from functools import partial
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -20,6 +21,7 @@ from bertscale.readers.inputs import find_inputs
 from bertscale.text.tokenizer import wordpiece
 from tests.text import stock_tokenizers
 
+CASES = Path(__file__).parent / "cases"
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 FILLER = ["we", "saw", "it", "in", "one", "day", "of", "rain", "zigzag"]  # the last is cut into several pieces
 MOODS = {"good": "happy", "bad": "sad", "so": "unsure"}

@@ -15,7 +15,7 @@ from bertscale.finetune.sequences import TextItem
 from bertscale.finetune.squad import Question
 from bertscale.finetune.squad_metrics import score_answers
 from bertscale.finetune.tasks import kind_of_task, tagging
-from tests.finetune.made_up import make_task, read, write_jsonl
+from tests.finetune.made_up import CASES, make_task, read, write_jsonl
 
 
 def score_texts(task, gold, key, found):
@@ -134,3 +134,18 @@ def test_squad2_and_its_best_threshold_equal_a_plain_scorer_tried_at_every_thres
     assert (ours["best_exact_match"], ours["best_f1"]) == pytest.approx((max(exact), max(f1)))
     assert plain_squad2(golds, answers(ours["best_null_threshold"]))[1] == pytest.approx(max(f1))
     assert max(f1) > ours["f1"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "exact_match", "f1"),
+    [("北京大学", 0, 2 * 4 / (4 + 7)), ("《北京大学 图书馆》。", 100, 1), ("工作", 0, 0)],
+)
+def test_a_chinese_answer_is_scored_by_its_characters(answer, exact_match, f1):
+    items = read(CASES / "cjk-squad-f1/dev.jsonl", "squad")
+    scores = score_answers(items, [{"answer": answer}], make_task("squad"))
+    assert scores == pytest.approx({"exact_match": exact_match, "f1": 100 * f1})
+
+
+def test_an_english_question_is_scored_as_the_official_script_scores_it():
+    item = Question("", None, "It is called 大元.", "What is it called?", [(13, "大元")])
+    assert score_answers([item], [{"answer": "大"}], make_task("squad"))["f1"] == 0

@@ -11,7 +11,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from bertscale.finetune.glue import GLUE, submission
+from bertscale.finetune.glue import GLUE, submission, submitted_set
 from bertscale.finetune.kind import Item
 from bertscale.finetune.splits import hold_out
 from tests.finetune.made_up import moods, prepared, read, write_jsonl
@@ -75,6 +75,20 @@ def test_submissions_hold_numbers_names_or_scores_as_the_glue_server_wants():
     assert submission(GLUE["rte"], "test", [vote]) == ("RTE.tsv", "index\tprediction\n4\tentailment\n")
     scores = [{"id": 0, "score": 5.4}, {"id": 1, "score": 2.5}]
     assert submission(GLUE["stsb"], "test", scores) == ("STS-B.tsv", "index\tprediction\n0\t5.000\n1\t2.500\n")
+
+
+@pytest.mark.parametrize(
+    ("test_set", "location", "name"),
+    [
+        ("test", "glue/ax/test-00000-of-00001.parquet", "AX.tsv"),
+        ("test", "AX.tsv", "AX.tsv"),
+        ("test", "glue/mnli_mismatched/test-00000-of-00001.parquet", "MNLI-mm.tsv"),
+        ("matched", "ax/test_matched.tsv", "MNLI-m.tsv"),
+        ("test", "ax/max/test.tsv", "MNLI.tsv"),
+    ],
+)
+def test_mnlis_test_sets_are_told_apart_by_their_folders(test_set, location, name):
+    assert submission(GLUE["mnli"], submitted_set(test_set, location), [])[0] == name
 
 
 TABLE = 'text,label\r\n"Café, ""really""",yes\r\nNo,no\r\n'

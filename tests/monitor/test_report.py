@@ -152,3 +152,11 @@ def test_bad_input_is_named_and_nothing_is_overwritten(tmp_path):
         with pytest.raises(UserError, match="not the name of a page"):
             api.report(run=run, output=output)
     assert json.loads((run / "metrics.jsonl").read_text())["step"] == 1
+
+
+def test_training_and_held_out_accuracy_are_drawn_on_one_scale(tmp_path):
+    rows = [{"step": step, "train/accuracy": step / 4, "eval/accuracy": 20.0 * step} for step in (1, 2, 3)]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    page = Page(api.report(run=tmp_path))
+    assert page.drawn("train/accuracy") == [pytest.approx([25, 50, 75], abs=0.5)]
+    assert page.drawn("eval/accuracy") == [pytest.approx([20, 40, 60], abs=0.5)]
