@@ -73,6 +73,8 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
     pairs = None
     if config.minimal_pairs.data:
         pairs = load_minimal_pairs(config.minimal_pairs, tokenizer, folder.config.max_length)
+    elif config.minimal_pairs.limit:
+        raise UserError("minimal_pairs.limit= needs files to read. Set minimal_pairs.data=.")
 
     pair_tasks = _pair_tasks_to_score(weighed or [one for one in sets if one.manifest.has_pairs])
     with explaining_faults():

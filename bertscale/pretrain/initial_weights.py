@@ -60,6 +60,11 @@ def load_pretrained(
             f"With no pair task the pooler of init={init.source} is dropped, and fine-tuning will start a new one. "
             "To keep it, train with objective.pairs=true on shards that have pairs."
         )
+    if model.next_sentence and stored_name("nsp.weight", init.config).startswith(TRAINING_ONLY):
+        logger.warning(
+            f"A {init.config.model_type} model has no pair head, so a new one is trained, and left out of "
+            "the export. To train on masked tokens alone, shard with pair_task=none, or set objective.pairs=false."
+        )
     missing = load_weights(model, weights, init.source)
     missing = [name for name in missing if not name.startswith(TRAINING_ONLY)]
     if missing:

@@ -1,9 +1,12 @@
-"""A continued model has its own shape and dropout, whatever the settings under `model` say."""
+"""Settings that a run does not use. A continued model has its own shape and dropout, whatever `model` says."""
 
 import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+import yaml
+
+from bertscale.config.groups import read_config_file
 from bertscale.config.train import ModelConfig, TrainConfig
 from bertscale.model.config import EncoderConfig
 
@@ -16,9 +19,27 @@ def true_settings(config: TrainConfig, encoder: EncoderConfig) -> ModelConfig:
 
 
 def unused_settings_warnings(config: TrainConfig, encoder: EncoderConfig, chosen: Collection[str]) -> list[str]:
-    """Point out each of the keys that the user has `chosen` whose value the model of `init` does not take."""
-    if not config.init:
-        return []
+    """Point out each of the keys that the user has `chosen` whose value has no effect.
+
+    A run's config.yaml sets every key, so one that has its default is passed over.
+    """
+    warnings = _overruled_by_init(config, encoder, chosen) if config.init else []
+    window = config.model.local_attention
+    has_own_window = "model.local_attention" in chosen and window != _defaults("model/_common")["local_attention"]
+    if has_own_window and not hasattr(encoder, "local_attention"):
+        warnings.append(f"A {encoder.model_type} model has no window, and ignores model.local_attention={window}.")
+    pairs = config.minimal_pairs
+    has_own_limit = "minimal_pairs.limit" in chosen and pairs.limit != _defaults("train")["minimal_pairs"]["limit"]
+    if has_own_limit and not pairs.data:
+        warnings.append("minimal_pairs.limit= has no effect without minimal_pairs.data=.")
+    return warnings
+
+
+def _defaults(name: str) -> Any:
+    return yaml.safe_load(read_config_file(name).body)
+
+
+def _overruled_by_init(config: TrainConfig, encoder: EncoderConfig, chosen: Collection[str]) -> list[str]:
     own = _shape(encoder) | {"frequency_bias": False}
     if config.recipe != "fast":  # that recipe sets it itself
         own["scaled_init"] = False

@@ -10,7 +10,10 @@ import transformers
 import yaml
 
 from bertscale import api
+from bertscale.config.compose import compose
+from bertscale.config.train import TrainConfig
 from bertscale.errors import UserError
+from bertscale.pretrain.run import pretraining_job
 from tests import tiny
 from tests.finetune import made_up
 from tests.model.stock import save_stock
@@ -91,6 +94,37 @@ def test_a_setting_that_the_model_does_not_take_is_pointed_out(shards, start, wo
     plan = api.plan(*words.split(), init=start, data=shards, gpu="a100")
     said = [warning.partition("and ignores ")[2] for warning in plan.warnings if "ignores" in warning]
     assert [text[: len(ignored or "")] for text in said] == ([ignored] if ignored else [])
+
+
+@pytest.mark.parametrize(
+    ("words", "is_unused"),
+    [
+        ("model.local_attention=16", True),
+        ("model.local_attention=16 model.architecture=modernbert", False),
+        ("model.local_attention=128", False),
+        ("minimal_pairs.limit=5", True),
+        ("minimal_pairs.limit=2000", False),
+    ],
+)
+def test_a_setting_that_has_nothing_to_act_on_is_pointed_out(shards, words, is_unused):
+    key = words.partition("=")[0]
+    plan = api.plan(*words.split(), model="tiny", data=shards, gpu="a100")
+    assert any(key in warning for warning in plan.warnings) == is_unused
+
+
+def test_evaluate_refuses_a_limit_on_no_minimal_pairs(shards, start):
+    with pytest.raises(UserError, match=r"Set minimal_pairs\.data="):
+        api.evaluate("minimal_pairs.limit=5", init=start, data=shards)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "pairs", "is_told"), [("roberta", True, True), ("roberta", False, False), ("bert", True, False)]
+)
+def test_the_user_is_told_of_a_pair_head_that_the_export_leaves_out(shards, tmp_path, said, model_type, pairs, is_told):
+    init = save_stock(tmp_path / "init", model_type)
+    words = [*SETTINGS, f"init={init}", f"data={shards}", f"objective.pairs={pairs}", "output=unused"]
+    pretraining_job(compose(TrainConfig, "train", words)).build_model()
+    assert ("has no pair head" in said.text) == is_told
 
 
 def test_train_points_it_out_too(shards, start, tmp_path):
