@@ -1,5 +1,6 @@
 """Tables with no header, whose columns a user names by their numbers, from 1."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -12,9 +13,12 @@ from bertscale.readers.header import DELIMITERS, MIN_SHARE_OF_WHOLE_ROWS, NUMBER
 from bertscale.readers.source import Source
 from bertscale.readers.tables import numbered_header, split_rows
 
+logger = logging.getLogger(__name__)
+
 _LINES_TRIED = 200
 _MIN_ROWS = 3  # fewer lines may have the same number of commas by chance
 _CODE = re.compile(r"[!-~]*|\S{1,20}")  # an id, an address or a label; Chinese prose has no spaces either
+_NAME = re.compile(r"([^\W\d][\w-]{0,30}( [\w-]{1,30}){0,2})?")  # as "Review Text", or pandas' blank first one
 
 
 def numbered_table(sample: Sample, numbers: Sequence[int]) -> Header | None:
@@ -41,6 +45,11 @@ def numbered_table(sample: Sample, numbers: Sequence[int]) -> Header | None:
     if names_text or any(cell.lower() in (*ID_NAMES, "label") for cell in first_row):
         number = next(number for number, line in enumerate(lines, 1) if line.strip(f" \n{delimiter}"))
         return Header(replace(source, header_line=number), lines[number - 1], lines[number:])
+    if _may_be_names(first_row) and not all(map(_may_be_names, rows)):
+        logger.warning(
+            f"The first row of {source.file.location} is read as data: {', '.join(map(repr, first_row[:5]))}. "
+            "If it is a header, give the columns by their names in place of their numbers."
+        )
     source = replace(source, unnamed_columns=len(first_row))
     return Header(source, delimiter.join(numbered_header(source)), lines)
 
@@ -87,6 +96,10 @@ def _share_of_whole_rows(rows: Sequence[list[str]]) -> float:
     if not rows or len(rows[0]) == 1:
         return 0
     return sum(len(row) == len(rows[0]) for row in rows) / len(rows)
+
+
+def _may_be_names(row: Sequence[str]) -> bool:
+    return all(_NAME.fullmatch(cell.strip()) for cell in row)
 
 
 def _holds_codes(column: Sequence[str]) -> bool:

@@ -14,6 +14,7 @@ from bertscale.readers.columns import Column
 from bertscale.readers.formats import read_sample
 from bertscale.readers.inputs import find_inputs
 from bertscale.readers.records import read_records
+from tests.monitor.conftest import said  # noqa: F401
 from tests.readers.ways import CASES, WAYS
 from tests.text.corpora import documents, write
 
@@ -72,6 +73,17 @@ def test_any_delimiter_and_any_column_give_every_row(read, seed, tmp_path):
 )
 def test_a_header_is_not_read_as_text_and_a_name_goes_before_a_number(read, content, number, texts, tmp_path):
     assert read(write(tmp_path / "a.csv", content), text_field=number) == texts
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("first_row", "is_told"),
+    [("Stars,Review Text", True), (",abstract", True), ("4,Good", False), ("ham,So so.", False)],
+)
+def test_a_first_row_that_may_be_a_header_is_pointed_out(read, first_row, is_told, tmp_path, said):  # noqa: F811
+    path = write(tmp_path / "a.csv", f"{first_row}\n1,One.\n2,Two.\n")
+    assert read(path, text_field="2") == [first_row.split(",")[1], "One.", "Two."]
+    assert ("is read as data" in said.text) == is_told
 
 
 @both_ways
