@@ -39,6 +39,7 @@ class Item:
     id: str | int | None
     text: str  # items with the same text are held out together
     origin: Origin | None = field(default=None, kw_only=True, compare=False)  # None for a text that was typed
+    gold: Any = field(default=None, kw_only=True, compare=False)  # what its prediction shows, if its file has a label
     label_names: tuple[str, ...] = field(default=(), kw_only=True, compare=False)  # what its file's numbers stand for
 
 
@@ -73,6 +74,9 @@ class TaskKind(Protocol):
     def score(self, items: Sequence[Any], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:
         """Return the metrics, on a scale of 100."""
 
+    def gold(self, item: Any) -> Any:
+        """Return a labelled item's label, as JSON can hold it."""
+
     def review(self, items: Sequence[Any], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
         """Say where the predictions are right and wrong, for `results.json` and the report."""
 
@@ -81,11 +85,3 @@ def warn_of_shortfalls(counts: Counter[str], total: int, what: str) -> None:
     for reason, count in counts.items():
         if count:
             logger.warning(f"{count:,} of the {total:,} records of {what} {_SHORTFALLS[reason]}.")
-
-
-def with_ids(items: Sequence[Item], predictions: Sequence[Prediction], first_number: int = 0) -> list[Prediction]:
-    """Put each item's id in front of its prediction. An item with no id of its own is known by its number."""
-    rows = []
-    for number, (item, prediction) in enumerate(zip(items, predictions, strict=True), first_number):
-        rows.append({"id": number if item.id is None else item.id} | prediction)
-    return rows

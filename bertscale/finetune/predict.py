@@ -1,7 +1,7 @@
 """`bertscale predict`: some texts, or every record of some files, through a model with any head."""
 
 import dataclasses
-import json
+import functools
 import logging
 import time
 from collections import Counter
@@ -17,7 +17,9 @@ from bertscale.config.finetune import PredictConfig
 from bertscale.config.loop import Precision
 from bertscale.errors import UserError
 from bertscale.finetune.examples import run_model
-from bertscale.finetune.kind import Item, Prediction, warn_of_shortfalls, with_ids
+from bertscale.finetune.gold import with_gold, with_label_settings
+from bertscale.finetune.kind import Item, Prediction, warn_of_shortfalls
+from bertscale.finetune.prediction_rows import json_line, prediction_rows
 from bertscale.finetune.reading import read_items
 from bertscale.finetune.settings import STORED_KEY, TaskSettings, task_settings
 from bertscale.finetune.tasks import classification, kind_of_head
@@ -52,6 +54,7 @@ class LoadedModel:
         folder = open_model(config.init)
         head = stored_head(folder)
         self._config = config
+        self._has_head = head is not None
         self._task = _settings(config, folder, head)
         self._kind = kind_of_head(head) if head else classification  # masked texts are read as those to classify are
         with explaining_faults():
@@ -96,15 +99,20 @@ class LoadedModel:
             with _naming(item.place):
                 self._predictor.check(item)
             total += 1
+        items = read()
+        if self._has_head:
+            items = with_gold(items, self._kind, inputs, self._task, self._config.format, self._config.encoding)
+        as_rows = functools.partial(prediction_rows, names_file=len(inputs) > 1)
         with files.atomic(output) as partial, partial.open("w", encoding="utf-8") as file:
-            rows = self._predict(read(), total, "the input", add_ids=True)
-            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            file.writelines(map(json_line, self._predict(items, total, "the input", as_rows)))
         return total
 
     def _item(self, text: str, pair: str | None) -> Item:
         return self._kind.typed_item(text, pair, self._task, self._config.init)
 
-    def _predict(self, items: Iterable[Item], total: int, what: str, add_ids: bool = False) -> Iterator[Prediction]:
+    def _predict(
+        self, items: Iterable[Item], total: int, what: str, as_rows: Callable[..., list[Prediction]] | None = None
+    ) -> Iterator[Prediction]:
         """Yield a prediction for each item, and at the end warn of those that lost something."""
         remaining = iter(items)
         done = 0
@@ -113,7 +121,7 @@ class LoadedModel:
         while chunk := list(islice(remaining, self._config.batch_size * _BATCHES_HELD)):
             with explaining_faults():
                 predictions, counts = self._predictor.apply(chunk)
-            yield from with_ids(chunk, predictions, done) if add_ids else predictions
+            yield from as_rows(chunk, predictions, first_number=done) if as_rows else predictions
             done += len(chunk)
             shortfalls += counts
             if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
@@ -165,6 +173,8 @@ def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> 
         inherited += ["max_length", "stride"]
     config = dataclasses.replace(config, **{key: stored.get(key) for key in inherited if getattr(config, key) is None})
     task = task_settings(stored.get("name", ""), config, folder.config.max_length)
+    if head:
+        task = with_label_settings(task, stored, head)
     return dataclasses.replace(
         task,
         has_pairs=stored.get("has_pairs") if head else False,

@@ -17,9 +17,11 @@ from bertscale.errors import UserError
 from bertscale.finetune.best_epoch import deciding_score, optimism, report_best
 from bertscale.finetune.examples import run_model, shuffled
 from bertscale.finetune.glue import GLUE, submission, submitted_set
+from bertscale.finetune.gold import label_settings
 from bertscale.finetune.imbalance import balanced_weights, warn_if_no_better_than_constant, with_class_weights
-from bertscale.finetune.kind import Prediction, with_ids
+from bertscale.finetune.kind import Prediction
 from bertscale.finetune.predict import inference
+from bertscale.finetune.prediction_rows import has_several_files, json_line, prediction_rows
 from bertscale.finetune.prepare import EncodedSet, Prepared, prepare, set_name
 from bertscale.finetune.review import per_class_results
 from bertscale.finetune.settings import STORED_KEY
@@ -98,7 +100,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     examples = data.train.encoded.examples
     encoder_config = data.init.config.with_any_dropout(config.model.dropout)
     remembered = ("text_field", "pair_field", "has_pairs", "max_length", "stride", "null_threshold")
-    fields = {STORED_KEY: {key: getattr(task, key) for key in ("name", *remembered)}}
+    fields = {STORED_KEY: {key: getattr(task, key) for key in ("name", *remembered)} | label_settings(task)}
     if data.head.is_multilabel:
         fields[STORED_KEY]["threshold"] = task.threshold or USUAL_THRESHOLD  # until an evaluation chooses one
 
@@ -177,10 +179,10 @@ def _predict(
     predictions = split.encoded.decode(logits)
     if "threshold" in predictions[0]:
         predictions = decided(split.items, predictions, threshold)
-    predictions = with_ids(split.items, predictions)
+    predictions = prediction_rows(split.items, predictions, has_several_files(split.items))
 
     def write() -> None:
-        lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in predictions)
+        lines = "".join(map(json_line, predictions))
         files.write_text(output / "predictions" / f"{name}.jsonl", lines)
         if "answer" in predictions[0]:  # as SQuAD's own script reads them
             answers = {row["id"]: row["answer"] for row in predictions}

@@ -11,6 +11,7 @@ import regex
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
 from bertscale.finetune.glue import GLUE
+from bertscale.finetune.gold import with_gold
 from bertscale.finetune.kind import Item
 from bertscale.finetune.label_forms import LabelForms
 from bertscale.finetune.label_names import is_number
@@ -42,6 +43,10 @@ class SetReader:
         kind = kind_of_task(config.task)
         found = read_items(kind, files, self.task, config.format, config.encoding, labelled, skipped, logs_columns=True)
         items = list(map(self._label_forms.unify, found))
+        if labelled:
+            items = [replace(item, gold=kind.gold(item)) for item in items]
+        else:
+            items = list(with_gold(items, kind, files, self.task, config.format, config.encoding))
         if skipped and not items:
             raise UserError(f"skip_labels= leaves no row of {name}. A set with no labels goes in test_file=.")
         if skipped:

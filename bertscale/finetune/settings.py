@@ -25,6 +25,7 @@ class TaskSettings:
     has_pairs: bool | None = None  # None: as the file has it
     trained_text_field: str | None = None  # the columns that a model was trained on, which a file need not have
     trained_pair_field: str | None = None
+    trained_label_field: str | None = None
     label_names: tuple[str, ...] = ()
     skip_labels: tuple[str, ...] = ()
     training_label_names: tuple[str, ...] = ()  # those in the training file; they serve a file that has none
@@ -41,7 +42,7 @@ class TaskSettings:
         return _column("pair_field", self.pair_field, self.trained_pair_field, usual_names, is_required)
 
     def label_column(self, usual_names: Sequence[str]) -> Column:
-        return _column("label_field", self.label_field, None, usual_names)
+        return _column("label_field", self.label_field, self.trained_label_field, usual_names)
 
 
 def _column(

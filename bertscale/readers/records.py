@@ -27,9 +27,7 @@ logger = logging.getLogger(__name__)
 Row = tuple[str, Any]  # where it is, as "FILE, line N", and its cells by column
 MAX_ROW_CHARS = 1 << 26
 _MAX_NESTED_CHARS = 1 << 30  # of a row that holds many records: SQuAD's whole training set is one JSON value
-_NO_RECORD = (
-    object()
-)  # a row that is empty or repeats the header; it still counts, so that later rows keep their numbers
+_NO_RECORD = object()  # a row that is empty or repeats the header; it counts, so that later rows keep their numbers
 
 
 class Origin(NamedTuple):

@@ -123,6 +123,10 @@ def score(items: Sequence[TextItem], predictions: Sequence[Prediction], task: Ta
     return {name: 100 * float(scores[name]) for name in reported}
 
 
+def gold(item: TextItem) -> str:
+    return item.label
+
+
 def review(items: Sequence[TextItem], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
     judged = list(zip(items, predictions, strict=True))
     outcomes = Outcomes((item.label, prediction["label"]) for item, prediction in judged)

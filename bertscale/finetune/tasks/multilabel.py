@@ -93,6 +93,10 @@ def score(items: Sequence[TextItem], predictions: Sequence[Prediction], task: Ta
     }
 
 
+def gold(item: TextItem) -> list[str]:
+    return list(item.label)
+
+
 def review(items: Sequence[TextItem], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
     """Nothing says which wrong label took a missed one's place, so the matrix counts every such pair."""
     outcomes = Outcomes()

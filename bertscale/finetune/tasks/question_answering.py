@@ -157,6 +157,10 @@ def score(items: Sequence[Question], predictions: Sequence[Prediction], task: Ta
     return score_answers(items, predictions, task)
 
 
+def gold(item: Question) -> list[str]:
+    return list(dict.fromkeys(text for _, text in item.answers))
+
+
 def review(items: Sequence[Question], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
     surest_first = sorted(zip(items, predictions, strict=True), key=lambda judged: -judged[1]["score"])
     mistakes = (_mistake(item, row) for item, row in surest_first if score([item], [row], task)["f1"] == 0)
@@ -168,5 +172,4 @@ def _mistake(item: Question, prediction: Prediction) -> Mistake:
     answer = prediction["answer"]
     start, marked = (prediction["start"], answer) if answer else item.answers[0]
     texts = [excerpt(item.question), marked_excerpt(item.text, start, start + len(marked))]
-    gold = list(dict.fromkeys(text for _, text in item.answers))
-    return mistake(item, texts, gold, [answer] if answer else [], prediction["score"])
+    return mistake(item, texts, gold(item), [answer] if answer else [], prediction["score"])

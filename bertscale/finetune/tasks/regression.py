@@ -86,6 +86,10 @@ def score(items: Sequence[TextItem], predictions: Sequence[Prediction], task: Ta
         }
 
 
+def gold(item: TextItem) -> float:
+    return item.label
+
+
 def review(items: Sequence[TextItem], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
     numbers = (prediction["score"] for prediction in predictions)
     mistakes = (

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -186,6 +187,15 @@ def _entities(prediction: Prediction) -> list[Entity]:
     if "tags" in prediction:
         return entities_of(prediction["tags"])
     return [Entity(found["label"], found["start"], found["end"]) for found in prediction["entities"]]
+
+
+def gold(item: Sentence) -> list[Any]:
+    """Return a tag for each word, in IOB2 where they mark entities, or else the entities of running text."""
+    if item.plain_tags is not None:
+        return list(item.plain_tags)
+    if item.words is None:
+        return [entity._asdict() for entity in item.entities]
+    return tags_of(item.entities, len(item.words))
 
 
 def review(items: Sequence[Sentence], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:

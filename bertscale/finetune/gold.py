@@ -1,0 +1,68 @@
+"""The gold labels of files that are only predicted, which need have none and must not be refused for bad ones."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from bertscale.errors import UserError
+from bertscale.finetune.kind import TaskKind
+from bertscale.finetune.label_names import is_number
+from bertscale.finetune.reading import read_items
+from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.tasks import multilabel
+from bertscale.model.heads import Head
+from bertscale.readers.inputs import InputFile
+
+logger = logging.getLogger(__name__)
+
+
+def with_gold(
+    items: Iterable[Any], kind: TaskKind, files: Sequence[InputFile], task: TaskSettings, format: str, encoding: str
+) -> Iterator[Any]:
+    """Give each item that was read from `files` the label that it has when its file is read as a dev set, if any."""
+    by_location = {file.location: file for file in files}
+    for location, its_items in groupby(items, key=lambda item: item.origin.file):
+        labelled = _labelled_items(kind, by_location[location], task, format, encoding)
+        upcoming = next(labelled, None)
+        for item in its_items:
+            if upcoming and (upcoming.origin.row, upcoming.text) == (item.origin.row, item.text):
+                yield replace(item, gold=kind.gold(upcoming), origin=upcoming.origin)
+                upcoming = next(labelled, None)
+            else:
+                yield item
+
+
+def _labelled_items(kind: TaskKind, file: InputFile, task: TaskSettings, format: str, encoding: str) -> Iterator[Any]:
+    """Yield the items that have a label, up to the first whose label cannot be read."""
+    if kind is not multilabel:  # there an empty cell is a text to which no label applies
+        task = replace(task, skip_labels=(*task.skip_labels, ""))
+    item = None
+    try:
+        for item in read_items(kind, [file], task, format, encoding, labelled=True):
+            yield item
+    except UserError as error:
+        if item:
+            logger.warning(f"{error} From there on, the file's predictions have no gold label.")
+
+
+def label_settings(task: TaskSettings) -> dict[str, Any]:
+    """Return what a model has to remember, so that `predict` reads labels as its training did."""
+    names = ("label_field", "label_names", "training_label_names", "skip_labels", "label_delimiter")
+    return {name: getattr(task, name) for name in names if getattr(task, name)}
+
+
+def with_label_settings(task: TaskSettings, stored: Mapping[str, Any], head: Head) -> TaskSettings:
+    """Give `task` what a model remembers of `label_settings`."""
+    has_names = bool(stored.get("label_names") or stored.get("training_label_names"))
+    return replace(
+        task,
+        label_field=stored.get("label_field") if head.kind == "token" else None,  # CoNLL's columns have no names
+        trained_label_field=stored.get("label_field"),
+        label_names=tuple(stored.get("label_names", ())),
+        training_label_names=tuple(stored.get("training_label_names", ())),
+        skip_labels=tuple(stored.get("skip_labels", ())),
+        label_delimiter=stored.get("label_delimiter"),
+        reads_class_names=has_names or not all(map(is_number, head.labels)),
+    )
