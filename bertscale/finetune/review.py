@@ -9,7 +9,7 @@ from typing import Any
 
 from bertscale.finetune.kind import Item
 from bertscale.finetune.sequences import TextItem
-from bertscale.monitor.review import ClassScores, Confusion, Excerpt, Mistake, read_reviews
+from bertscale.monitor.review import ClassScores, Confusion, Excerpt, Mistake, read_review
 
 MAX_MISTAKES = 25
 _CHARS_AROUND = 150  # of a text, on each side of what is marked
@@ -44,7 +44,7 @@ def per_class_results(runs: Sequence[Path]) -> dict[str, Any]:
 
     As with the other scores, the first set's go by the plain name, and with several sets each has its set's name.
     """
-    by_run = [read_reviews(run) for run in runs]
+    by_run = [read_review(run).sets for run in runs]
     if not all(by_run):
         return {}
     by_set = {name: _means([reviews[name].per_class for reviews in by_run]) for name in by_run[0]}

@@ -30,7 +30,7 @@ from bertscale.finetune.thresholds import USUAL_THRESHOLD, decided, store_thresh
 from bertscale.model.folder import open_model
 from bertscale.model.heads import TaskModel, load_task_model, save_task_config_and_tokenizer
 from bertscale.model.trained_length import after_training
-from bertscale.monitor.review import write_reviews
+from bertscale.monitor.review import RunReview, write_review
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.feed import Evaluator
 from bertscale.runtime.hub_commits import build_from_same_commits
@@ -104,7 +104,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     if data.head.is_multilabel:
         fields[STORED_KEY]["threshold"] = task.threshold or USUAL_THRESHOLD  # until an evaluation chooses one
 
-    def evaluate(run: Evaluator, threshold: float | None = task.threshold) -> Evaluation:
+    def evaluate(run: Evaluator, threshold: float | None = task.threshold, note: str | None = None) -> Evaluation:
         """The first set's scores go by their plain names. With several sets, each score also has its set's name."""
         kind = kind_of_task(task.name)
         metrics: dict[str, float] = {}
@@ -118,12 +118,15 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
             metrics = metrics or dict(scores)
             if len(data.evals) > 1:
                 metrics |= {f"{key}_{name}": value for key, value in scores.items()}
-        cluster.on_rank_zero(lambda: write_reviews(Path(config.output), reviews))
+        defined = {name: score for name, score in metrics.items() if math.isfinite(score)}
+        review = RunReview(reviews, defined, notes=list(filter(None, [note, optimism(config, task)])))
+        cluster.on_rank_zero(lambda: write_review(Path(config.output), review))
         return Evaluation(metrics)
 
     def evaluate_best(model: Path) -> Evaluation:
         """This also writes the dev set's files again, since they are those of the last epoch."""
-        return evaluate(*_open_exported(model, config, data, cluster))
+        note = "The scores and the mistakes are those of the best epoch, which was kept. The charts go on to the last."
+        return evaluate(*_open_exported(model, config, data, cluster), note)
 
     load = shuffled(examples, config.seed)
     if config.class_weights:

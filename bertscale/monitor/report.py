@@ -21,7 +21,7 @@ from bertscale.monitor.curves import Curve, thin
 from bertscale.monitor.formatting import abbreviate, format_metric
 from bertscale.monitor.journal import Row
 from bertscale.monitor.panels import SECTIONS, STEP, Panel
-from bertscale.monitor.review import REVIEW, Review, read_reviews
+from bertscale.monitor.review import REVIEW, RunReview, read_review
 from bertscale.storage.local_copies import local_copy, publishing
 from bertscale.terminal import printable
 
@@ -47,7 +47,7 @@ class RunRecord:
     alerts: list[Row]
     rewinds: list[Row]
     fills: Row | None  # those of the latest evaluation
-    reviews: dict[str, Review]  # of each dev set, in fine-tuning
+    review: RunReview
     finished: bool
 
     @property
@@ -126,7 +126,7 @@ def _load(folder: Path, name: str) -> RunRecord:
         alerts=journal.of_kind("alert", events),
         rewinds=journal.of_kind("rewind", events),
         fills=fills[-1] if fills else None,
-        reviews=read_reviews(folder),
+        review=read_review(folder),
         finished=bool(events) and events[-1].get("event") == "finish",
     )
 
@@ -173,8 +173,9 @@ def _sections(runs: Sequence[RunRecord]) -> dict[str, list[charts.Chart]]:
 
 
 def _headlines(run: RunRecord) -> dict[str, str]:
-    """Return the latest held-out scores, and the size and speed of the run."""
+    """Return the latest held-out scores, or those of the epoch that was kept, and the size and speed of the run."""
     latest = {key: curve.last for key, curve in run.curves.items()}
+    latest |= {f"eval/{name}": score for name, score in run.review.scores.items()}
     headlines = {}
     for panel in _panels([run])["Quality"]:
         for key in panel.keys:

@@ -1,7 +1,6 @@
 """`review.json`: where a fine-tuned model is right and wrong on each dev set. The report is made from it."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, TypedDict
@@ -44,20 +43,29 @@ class Review:
     confusion: list[Confusion] = field(default_factory=list)
 
 
-def write_reviews(run: Path, reviews: Mapping[str, Review]) -> None:
-    stored = {"format_version": FORMAT_VERSION, "sets": {name: asdict(review) for name, review in reviews.items()}}
-    text = json.dumps(stored, ensure_ascii=False) + "\n"
+@dataclass(frozen=True)
+class RunReview:
+    """It is of the run's latest evaluation, which at the end is that of the model that was kept."""
+
+    sets: dict[str, Review] = field(default_factory=dict)
+    scores: dict[str, float] = field(default_factory=dict)  # those that are defined
+    notes: list[str] = field(default_factory=list)  # what a reader of the scores must know
+
+
+def write_review(run: Path, review: RunReview) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION} | asdict(review), ensure_ascii=False) + "\n"
     files.write_text(run / REVIEW, printable(text))  # a file's name may not be Unicode
 
 
-def read_reviews(run: Path) -> dict[str, Review]:
-    """Return each dev set's review by its name. A run that has scored no such set has none."""
+def read_review(run: Path) -> RunReview:
+    """A run that has scored no dev set has an empty one."""
     path = run / REVIEW
     if not path.exists():
-        return {}
+        return RunReview()
     try:
         stored = json.loads(path.read_bytes())
         check_format_version(stored["format_version"], FORMAT_VERSION, str(path))
-        return {name: Review(**fields) for name, fields in stored["sets"].items()}
+        sets = {name: Review(**fields) for name, fields in stored["sets"].items()}
+        return RunReview(sets, stored["scores"], stored["notes"])
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Remove it, to go on without it.") from error

@@ -199,6 +199,8 @@ def gold(item: Sentence) -> list[Any]:
 
 
 def review(items: Sequence[Sentence], predictions: Sequence[Prediction], task: TaskSettings, head: Head) -> Review:
+    if any(item.plain_tags for item in items):
+        return _review_of_words(items, predictions, head)
     outcomes = Outcomes()
     mistakes: list[Mistake] = []
     for item, prediction in zip(items, predictions, strict=True):
@@ -209,6 +211,20 @@ def review(items: Sequence[Sentence], predictions: Sequence[Prediction], task: T
         mistakes += _mistakes(item, scores)
     types = (entity.label for tag in head.labels for entity in entities_of([tag]))
     return Review("entities", worst(mistakes), class_scores(types, outcomes), confusion(outcomes))
+
+
+def _review_of_words(items: Sequence[Sentence], predictions: Sequence[Prediction], head: Head) -> Review:
+    """Tags such as NOUN are each word's class. A mistake's confidence is that of the run of like tags that it is in."""
+    outcomes = Outcomes()
+    mistakes = []
+    for item, prediction in zip(items, predictions, strict=True):
+        scores = {word: row["score"] for row in prediction["entities"] for word in range(row["start"], row["end"])}
+        for word, (gold_tag, tag) in enumerate(zip(_gold_tags(item), prediction.get("tags", ()), strict=True)):
+            outcomes[gold_tag, tag] += 1
+            if tag != gold_tag:
+                text = _excerpt(item, Entity(tag, word, word + 1))
+                mistakes.append(mistake(item, [text], [gold_tag], [tag], scores.get(word)))
+    return Review("class", worst(mistakes), class_scores(head.labels, outcomes), confusion(outcomes))
 
 
 def _mistakes(item: Sentence, scores: Mapping[Entity, float]) -> Iterator[Mistake]:
