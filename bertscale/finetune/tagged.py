@@ -126,27 +126,22 @@ def _sentence_column(record: Record) -> str | None:
 
 
 def _rows_by_sentence(records: Iterator[Record]) -> Iterator[list[Record]]:
-    """A sentence starts where its id changes, and an empty id continues it. With no ids, blank rows part sentences."""
-    rows = [next(records)]
-    column = _sentence_column(rows[0])
-    current_id = rows[0].origin.other_columns.get(column or "")
-    is_first = True
+    """A sentence starts where the id changes. A row with an empty id continues it."""
+    first = next(records)
+    column = _sentence_column(first)
+    if column is None:
+        raise fault(
+            first.place,
+            f"its {first.columns['text']!r} is read as one word, and nothing says where a sentence ends. Add a column "
+            "sentence_id or, if blank lines part the sentences, remove the header. Whole sentences need lists of "
+            "words and of tags, as in JSONL. For another column, set text_field=",
+        )
+    rows = [first]
     for record in records:
-        its_id = record.origin.other_columns.get(column or "")
-        follows_blank_row = record.origin.row > rows[-1].origin.row + 1
-        has_new_id = its_id not in (None, "", current_id)
-        if has_new_id or (follows_blank_row and not column):
+        if record.origin.other_columns.get(column) not in (None, "", rows[0].origin.other_columns[column]):
             yield rows
             rows = []
-            current_id = its_id
-            is_first = False
         rows.append(record)
-    if is_first and not column:
-        raise fault(
-            rows[0].place,
-            f"its {rows[0].columns['text']!r} is read as one word, and nothing says where a sentence ends. Add a "
-            "column sentence_id, name another column with text_field=, or save lists of words and of tags as JSONL",
-        )
     yield rows
 
 
