@@ -16,6 +16,6 @@ ROWS = {
     "ner": made_up.sentences(16),
     "squad2": made_up.questions(16),
 }
-SHORT_TEXTS = [" ".join(random.Random(seed).choices(made_up.WORDS, k=5)) for seed in range(4)]
+SHORT_TEXTS = [" ".join(random.Random(seed).choices(made_up.WORDS, k=5)) for seed in range(8)]
 LONG_TEXTS = [" ".join(random.Random(seed).choices(made_up.WORDS + made_up.FILLER, k=40)) for seed in range(4)]
 TEXTS = SHORT_TEXTS + LONG_TEXTS

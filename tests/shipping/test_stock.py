@@ -9,7 +9,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 
 from bertscale import api
 from tests.model.test_exports import FAMILIES
-from tests.shipping.cards import run_example
+from tests.shipping.cards import read_card, run_example
 from tests.shipping.tasks import LONG_TEXTS, MAX_LENGTH, SHORT_TEXTS, STRIDE, TEXTS
 
 pytestmark = pytest.mark.parametrize("family", FAMILIES)
@@ -31,6 +31,7 @@ def test_several_labels(fine_tuned, family):
     stock = run_example(folder)
     predictions = api.Predictor(init=folder)(TEXTS)
     assert any(ours["labels"] for ours in predictions)
+    assert "The threshold was chosen on the same data" in read_card(folder).text
     for text, ours in zip(TEXTS, predictions, strict=True):
         assert stock(text) == [{"label": label, "score": close_to(ours["scores"][label])} for label in ours["labels"]]
 

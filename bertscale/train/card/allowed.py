@@ -10,11 +10,12 @@ _OF_A_PHASE = "steps|epochs|batch_size|initial_batch_size|batch_warmup_steps|lr|
 _SETTINGS = re.compile(
     "|".join(
         [
-            "seed|task|max_length|stride|max_answer_length|null_threshold|holdout",
+            "seed|task|max_length|stride|max_answer_length|null_threshold|threshold|class_weights|holdout",
+            r"checkpoint\.keep_best",
             rf"(train|phases\.{_NAME})\.({_OF_A_PHASE})",
             rf"(model|phases\.{_NAME})\.global_rope_theta",
             rf"(phases\.{_NAME}\.)?(mixture_exponent|mixture\.{_NAME}\.weight)",
-            r"model\.(frequency_bias|scaled_init)",
+            r"model\.(frequency_bias|scaled_init|[a-z_]*dropout[a-z_]*)",
             r"objective\.(masks|mask_rate|pairs)",
             r"optimizer\.(name|lr|beta1|beta2|eps|weight_decay|clip)",
             r"distillation\.(weight|temperature)",
@@ -34,7 +35,10 @@ _TASK_SCORES = re.compile(
 
 
 def allowed_settings(identity: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in identity.items() if _SETTINGS.fullmatch(key) and value is not None}
+    settings = {key: value for key, value in identity.items() if _SETTINGS.fullmatch(key) and value is not None}
+    if _TASK_SCORES.fullmatch(identity.get("best_by", "")):
+        settings["best_by"] = identity["best_by"]
+    return settings
 
 
 def allowed_scores(evaluation: dict[str, float], is_fine_tuned: bool) -> dict[str, float]:

@@ -22,6 +22,7 @@ from bertscale.train.progress import Progress
 
 _MOST_LABELS = 200
 _COUNTS = ("examples", "minimal_pairs/pairs")  # among the scores
+_UNUSED_SETTINGS = {"sequence": ("stride", "max_answer_length"), "token": ("max_answer_length",)}  # by kind of head
 
 
 class Card:
@@ -124,7 +125,7 @@ class Card:
             sentences.append("That model was moved to a new vocabulary.")
         if self._identity.get("teacher"):
             sentences.append(f"The teacher from which it was distilled is {_model(self._origin.get('teacher'))}.")
-        steps = "; ".join(f"{step:,}" for step in self._steps)
+        steps = " and ".join(f"{step:,}" for step in self._steps)
         weights = f"the mean of steps {steps}" if self._is_average else f"those of step {steps}"
         sentences.append(f"These weights are {weights}.")
         return [" ".join(sentences)]
@@ -143,7 +144,8 @@ class Card:
 
     def _data(self) -> list[str]:
         latest = self._latest
-        seen = f"By step {latest.step:,} it had trained on {latest.examples:,} examples, of {latest.tokens:,} tokens."
+        amount = f"{latest.examples:,} examples, of {latest.tokens:,} tokens"
+        seen = f"By step {latest.step:,} this run had trained on {amount}, counting repeats."
         sets = self._sets()
         if not sets:
             return [seen]
@@ -152,7 +154,7 @@ class Card:
             [code(key), *(_number(counts[name]) if name in counts else "" for name in columns)]
             for key, counts in sets.items()
         ]
-        return [f"{seen} Repeats count, and they came from this data:", table(["set", *columns], rows)]
+        return [f"{seen} Its data:", table(["set", *columns], rows)]
 
     def _scoring(self) -> list[str]:
         if self._is_average:
@@ -166,16 +168,18 @@ class Card:
             sentences = ["These are the run's latest held-out scores. They may be of an earlier step than the weights."]
         else:
             sentences = [f"These held-out scores are of step {step:,}, which is earlier than the weights."]
-        sentences.append(f"But for losses and counts, they are out of {100 if self._head else 1}.")
+        sentences.append(f"Apart from losses and counts, they are out of {100 if self._head else 1}.")
         if self._latest.best_step == self._latest.step:
             sentences.append("They are optimistic, since this step was chosen as the best on the same data.")
-        if "threshold" in self._folder.task:
+        if "threshold" in self._folder.task and "threshold" not in self._settings and self._latest.step:
             sentences.append("The threshold was chosen on the same data, which makes them optimistic.")
         rows = [[code(name), _number(score)] for name, score in self._scores.items()]
         return [" ".join(sentences), table(["score", "value"], rows)]
 
     def _training_settings(self) -> list[str]:
-        rows = [[code(key), code(_setting(value))] for key, value in sorted(self._settings.items())]
+        unused = _UNUSED_SETTINGS.get(self._head.kind, ()) if self._head else ()
+        shown = sorted(self._settings.keys() - unused)
+        rows = [[code(key), code(_setting(self._settings[key]))] for key in shown]
         paragraphs = [table(["setting", "value"], rows)]
         if self._latest.rewinds:
             paragraphs.append("The run was rewound, and may have had another learning rate before that.")

@@ -93,7 +93,7 @@ def usage(head: Head | None, fields: dict[str, Any], task: dict[str, Any]) -> Us
 
 
 def _sequence_example(problem_type: str, task: dict[str, Any]) -> str:
-    threshold = task.get("threshold", 0.5)
+    threshold = task.get("threshold")
     results = {
         "single_label_classification": "scores[0]",
         "multi_label_classification": f'[one for one in scores if one["score"] >= {threshold}]',
