@@ -1,6 +1,7 @@
 """Every model folder has a card that the Hub's client reads, with the run's facts and nothing private."""
 
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -65,16 +66,8 @@ def train(ranks, private):
 
     with test_hub.Hub() as server, pytest.MonkeyPatch.context() as patch:
         patch.setitem(test_hub.FILES, test_hub.NEW, {path.name: path.read_bytes() for path in published.iterdir()})
-        yield lambda output, *more: ranks(1).each(
-            train_with_hub,
-            server.url,
-            private / "cache",
-            *words,
-            *more,
-            teacher=teacher,
-            mixture=mixture,
-            output=output,
-        )
+        start = functools.partial(train_with_hub, server.url, private / "cache", teacher=teacher, mixture=mixture)
+        yield lambda output, *more: ranks(1).each(start, *words, *more, output=output)
 
 
 @pytest.fixture(scope="module")
@@ -147,13 +140,13 @@ def test_only_scores_of_the_exported_weights_are_given_as_theirs(run, tmp_path):
 
 def test_a_fine_tuned_model_has_its_labels_as_text_and_nothing_of_its_files(base, ranks, private):
     rows = [{"private_text": f"private {number}", "label": label} for number, label in enumerate(LABELS * 2)]
-    made_up.write_jsonl(private / "private-task/train.jsonl", rows)
-    for name in ("dev_private", "dev_private_too"):
-        made_up.write_jsonl(private / f"private-task/{name}.jsonl", rows[:5])
+    train = made_up.write_jsonl(private / "private-train.jsonl", rows)
+    dev = [made_up.write_jsonl(private / f"private-{number}.jsonl", rows[:5]) for number in (1, 2)]
     words = [*made_up.SETTINGS, "task=classify", "train.epochs=3", "text_field=private_text", "max_length=20"]
     words += ["checkpoint.keep_best=true", "best_by=f1", "class_weights=balanced"]
+    files = {"train_file": [str(train)], "eval_file": list(map(str, dev))}
     folder = private / "classifier"
-    [results] = ranks(1).each(api.finetune, *words, init=base("bert"), data=private / "private-task", output=folder)
+    [results] = ranks(1).each(api.finetune, *words, init=base("bert"), output=folder, **files)
 
     card = read_card(folder / "model")
     assert "private" not in card.content
