@@ -21,7 +21,7 @@ from bertscale.finetune.gold import with_gold, with_label_settings
 from bertscale.finetune.kind import Item, Prediction, warn_of_shortfalls
 from bertscale.finetune.prediction_rows import json_line, prediction_rows
 from bertscale.finetune.reading import read_items
-from bertscale.finetune.settings import STORED_KEY, TaskSettings, task_settings
+from bertscale.finetune.settings import TaskSettings, task_settings
 from bertscale.finetune.tasks import classification, kind_of_head
 from bertscale.model.fill_mask import MaskFiller
 from bertscale.model.folder import ModelFolder, open_model
@@ -165,7 +165,7 @@ def _naming(place: str) -> Iterator[None]:
 
 def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> TaskSettings:
     """What the user does not set is as it was in fine-tuning, where that was ours."""
-    stored = folder.fields.get(STORED_KEY, {})
+    stored = folder.task
     if config.threshold is not None and not (head and head.is_multilabel):
         raise UserError(f"threshold= is a setting of multi-label models, and init={config.init} is not one.")
     inherited = ["null_threshold", "threshold"]

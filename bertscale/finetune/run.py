@@ -24,10 +24,9 @@ from bertscale.finetune.predict import inference
 from bertscale.finetune.prediction_rows import has_several_files, json_line, prediction_rows
 from bertscale.finetune.prepare import EncodedSet, Prepared, prepare, set_name
 from bertscale.finetune.review import per_class_results
-from bertscale.finetune.settings import STORED_KEY
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.finetune.thresholds import USUAL_THRESHOLD, decided, store_threshold, stored_threshold
-from bertscale.model.folder import open_model
+from bertscale.model.folder import TASK_KEY, open_model
 from bertscale.model.heads import TaskModel, load_task_model, save_task_config_and_tokenizer
 from bertscale.model.trained_length import after_training
 from bertscale.monitor.review import RunReview, write_review
@@ -100,9 +99,9 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     examples = data.train.encoded.examples
     encoder_config = data.init.config.with_any_dropout(config.model.dropout)
     remembered = ("text_field", "pair_field", "has_pairs", "max_length", "stride", "null_threshold")
-    fields = {STORED_KEY: {key: getattr(task, key) for key in ("name", *remembered)} | label_settings(task)}
+    fields = {TASK_KEY: {key: getattr(task, key) for key in ("name", *remembered)} | label_settings(task)}
     if data.head.is_multilabel:
-        fields[STORED_KEY]["threshold"] = task.threshold or USUAL_THRESHOLD  # until an evaluation chooses one
+        fields[TASK_KEY]["threshold"] = task.threshold or USUAL_THRESHOLD  # until an evaluation chooses one
 
     def evaluate(run: Evaluator, threshold: float | None = task.threshold, note: str | None = None) -> Evaluation:
         """The first set's scores go by their plain names. With several sets, each score also has its set's name."""

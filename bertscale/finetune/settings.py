@@ -9,8 +9,6 @@ from bertscale.readers.columns import Column
 
 logger = logging.getLogger(__name__)
 
-STORED_KEY = "bertscale_task"  # in a fine-tuned model's config.json, it tells `predict` how the model was trained
-
 
 @dataclass(frozen=True)
 class TaskSettings:

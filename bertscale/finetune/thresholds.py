@@ -8,8 +8,7 @@ import numpy as np
 
 from bertscale.finetune.kind import Prediction
 from bertscale.finetune.sequences import TextItem
-from bertscale.finetune.settings import STORED_KEY
-from bertscale.model.folder import ModelFolder
+from bertscale.model.folder import TASK_KEY, ModelFolder
 
 USUAL_THRESHOLD = 0.5
 
@@ -48,7 +47,7 @@ def best_threshold(gold: np.ndarray, probabilities: np.ndarray) -> float:
 
 
 def stored_threshold(folder: ModelFolder) -> float | None:
-    return folder.fields.get(STORED_KEY, {}).get("threshold")
+    return folder.task.get("threshold")
 
 
 def store_threshold(evaluation: Mapping[str, float], folder: Path) -> None:
@@ -57,5 +56,5 @@ def store_threshold(evaluation: Mapping[str, float], folder: Path) -> None:
         return
     path = folder / "config.json"
     fields = json.loads(path.read_bytes())
-    fields[STORED_KEY]["threshold"] = evaluation["threshold"]
+    fields[TASK_KEY]["threshold"] = evaluation["threshold"]
     path.write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -21,7 +21,7 @@ from bertscale.model.weight_files import find_weight_files, read_weight_file
 from bertscale.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
-TASK_KEY = "bertscale_task"
+TASK_KEY = "bertscale_task"  # in a fine-tuned model's config.json, it tells `predict` how the model was trained
 _TRAINED_LENGTH = "bertscale_trained_length"
 
 
