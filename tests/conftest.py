@@ -10,6 +10,7 @@ pytest_plugins = ["tests.gcs", "tests.s3"]
 # Nothing under test may reach a hosted service.
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "AWS_EC2_METADATA_DISABLED": "true"}
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "NO_GCE_CHECK": "true"}
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # Only the ranks of tests/gpu see a GPU: the other tests start more ranks than a machine may have devices.
 os.environ.setdefault("BERTSCALE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
