@@ -95,7 +95,7 @@ def _read_records(sample: Sample, task: TaskSettings, labelled: bool) -> Iterato
             yield _sentence(record, _listed_words(record, labelled), task, labelled)
         elif _is_one_word(record, labelled):
             for rows in _rows_by_sentence(chain([record], records)):
-                words = [Word(row.place, row.text("text"), row.cells.get("label", "")) for row in rows]
+                words = [Word(row.place, row.text("text").strip(), row.cells.get("label", "")) for row in rows]
                 yield _sentence(rows[0], words, task, labelled)
         else:
             yield _running_text(record, task, labelled)

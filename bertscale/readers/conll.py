@@ -62,8 +62,8 @@ def conll_rows(source: Source) -> Iterator[list[Row]]:
                 yield sentence
             sentence = []
             continue
-        is_comment = (_COMMENT.match(line) and not TAG.fullmatch(cells[-1])) or (is_numbered and line.startswith("#"))
-        if (is_comment and not sentence) or _is_no_word(cells):
+        is_comment = _COMMENT.match(line) or (is_numbered and line.startswith("#"))
+        if (is_comment and not sentence and not TAG.fullmatch(cells[-1])) or _is_no_word(cells):
             continue
         place = source.place(number)
         width = width or len(cells)

@@ -40,8 +40,9 @@ def predicted_as_trained(data):
         ("a.jsonl", two_sentences('{{"sentence_id": {s}, "word": "{word}", "tag": "{tag}"}}', between="")),
         ("a.txt", two_sentences("{word} NNP B-NP {tag}")),
         ("a.tsv", two_sentences("{s}\t{word}\t{tag}", "#\tfrom a page\n", between="\n# another\n")),
+        ("a.tsv", two_sentences("{n}\t{word}\t{tag}").replace("1", "#N/A", 1)),
     ],
-    ids=["ids", "title", "id in the first row", "JSONL", "CoNLL-2003", "comments"],
+    ids=["ids", "title", "id in the first row", "JSONL", "CoNLL-2003", "comments", "no comment"],
 )
 def test_a_word_in_each_row(tmp_path, name, content):
     (tmp_path / name).write_text(content)
