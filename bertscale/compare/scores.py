@@ -15,7 +15,7 @@ Finished = Sequence[tuple[Cell, CellResult]]
 
 def summarize(config: CompareConfig, suite: Suite, models: Sequence[Model], finished: Finished) -> Comparison:
     columns = {}
-    notes = []
+    notes: list[str] = []
     for model in models:
         own = [(cell, result) for cell, result in finished if cell.model is model]
         scores = {task.name: _task_score(task, [one for one in own if one[0].task is task]) for task in suite.tasks}

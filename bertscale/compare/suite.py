@@ -16,7 +16,7 @@ from bertscale.config.compare import CompareConfig, SuiteConfig, SuiteTaskConfig
 from bertscale.config.compose import compose
 from bertscale.config.evaluation import MINIMAL_PAIRS
 from bertscale.config.finetune import FinetuneConfig
-from bertscale.config.schema import type_of
+from bertscale.config.schema import ValueType
 from bertscale.config.sources import naming_file
 from bertscale.config.train import EvaluateConfig
 from bertscale.errors import UserError, did_you_mean
@@ -173,7 +173,7 @@ def _settings(schema: type, nodes: Nodes) -> dict[str, Any]:
 
 def _take(schema: type[Schema], nodes: Nodes) -> Schema:
     """Remove the keys of `schema` from `nodes`, and check their values."""
-    kinds = {key: kind for key in nodes if (kind := type_of(schema, key))}
+    kinds = {key: kind for key in nodes if (kind := ValueType(schema).child(key))}
     given = _settings(schema, {key: nodes.pop(key) for key in kinds})
     if nested := given.keys() - kinds.keys():
         raise UserError(f"{min(nested).partition('.')[0]} takes a value or a list, not `key: value` lines.")
