@@ -119,6 +119,7 @@ def _finetune(cell: Cell, task: FinetuningTask, folder: Path) -> CellResult:
         output=str(folder / "scoring"),
         eval_file=task.score_file,
         train=dataclasses.replace(config.train, epochs=0),
+        checkpoint=dataclasses.replace(config.checkpoint, keep_best=False),
     )
     with _collecting_warnings() as warnings:
         reported = _scores(finetune(scoring))

@@ -153,6 +153,14 @@ def test_two_ranks_share_the_cells_and_one_finishes_those_of_the_other_if_it_die
     assert str(alone).splitlines()[1] in command.log.read_text()
 
 
+@pytest.mark.parametrize("encoder", ["modern", "roberta", "distilbert"])
+def test_random_weights_make_a_model_of_the_same_family(encoder, tmp_path):
+    trained, random = open_models([str(made_up.save_model(tmp_path / "model", encoder))], True, tmp_path / "scratch")
+    stock, _ = made_up.load_stock(random.source, "masked")
+    assert type(stock) is type(made_up.load_stock(trained.source, "masked")[0])
+    assert random.fingerprint != trained.fingerprint
+
+
 def test_untrained_weights_are_those_that_the_run_began_with(tmp_path):
     shards = tiny.make_shards(tmp_path / "shards")
     words = [*tiny.SETTINGS, f"data={shards}", "model.scaled_init=true", "model.frequency_bias=true", "seed=3"]
