@@ -60,6 +60,7 @@ class CellResult:
     dev: Scores = field(default_factory=dict)  # these choose the learning rate
     reported: Scores = field(default_factory=dict)  # those on the task's score_file, or else the same
     warnings: list[str] = field(default_factory=list)
+    is_optimistic: bool = False  # the set that is reported also chose an epoch or a threshold
     has_diverged: bool = False
     failure: str | None = None  # unlike divergence, a failure may pass, so it is never stored
 
@@ -110,16 +111,19 @@ def _finetune(cell: Cell, task: FinetuningTask, folder: Path) -> CellResult:
         seed=cell.seed,
         optimizer=dataclasses.replace(task.config.optimizer, lr=cell.learning_rate),
     )
-    dev = _scores(finetune(config))
+    results = finetune(config)
+    dev = _scores(results)
     if not task.score_file:
-        return CellResult(dev, dev)
+        return CellResult(dev, dev, is_optimistic="optimistic" in results)
     scoring = dataclasses.replace(
         config,
         init=f"{config.output}/model",
         output=str(folder / "scoring"),
         eval_file=task.score_file,
-        train=dataclasses.replace(config.train, epochs=0),
+        train=dataclasses.replace(config.train, epochs=0, patience=None),
         checkpoint=dataclasses.replace(config.checkpoint, keep_best=False),
+        best_by=None,
+        class_weights=None,
     )
     with _collecting_warnings() as warnings:
         reported = _scores(finetune(scoring))

@@ -56,7 +56,7 @@ class ModelScores:
 class TaskFacts:
     group: str | None
     metric: str
-    is_optimistic: bool  # the set that gives the score also chose the learning rate
+    is_optimistic: bool  # the set that gives the score also chose the learning rate, the epoch or a threshold
 
 
 class Row(NamedTuple):
@@ -131,7 +131,7 @@ class Comparison:
             lines.append("One seed gives no standard error.")
         if any(task.is_optimistic for task in self.tasks.values()):
             lines.append(
-                "* The dev set both chose the learning rate and gave the score, which is therefore optimistic."
+                "* Optimistic: the dev set that gave the score also chose the learning rate, epoch or threshold."
             )
         return lines
 

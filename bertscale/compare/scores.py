@@ -27,7 +27,7 @@ def summarize(config: CompareConfig, suite: Suite, models: Sequence[Model], fini
         notes += _notes_on_model(model, scores)
     return Comparison(
         seeds=suite.seeds,
-        tasks={task.name: TaskFacts(task.group, task.metric, _is_optimistic(task)) for task in suite.tasks},
+        tasks={task.name: TaskFacts(task.group, task.metric, _is_optimistic(task, finished)) for task in suite.tasks},
         models=columns,
         notes=[*notes, *_warnings(finished, columns)],
         failures=list(dict.fromkeys(_failures(finished))),
@@ -73,8 +73,10 @@ def _task_score(task: Task, finished: Finished) -> TaskScore:
     return TaskScore(estimate.mean, estimate.standard_error, best.learning_rate, trials)
 
 
-def _is_optimistic(task: Task) -> bool:
-    return isinstance(task, FinetuningTask) and len(task.learning_rates) > 1 and not task.score_file
+def _is_optimistic(task: Task, finished: Finished) -> bool:
+    if isinstance(task, FinetuningTask) and len(task.learning_rates) > 1 and not task.score_file:
+        return True
+    return any(result.is_optimistic for cell, result in finished if cell.task is task)
 
 
 def _notes_on_model(model: Model, scores: dict[str, TaskScore]) -> Iterator[str]:

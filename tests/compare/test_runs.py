@@ -73,6 +73,17 @@ def test_the_scores_are_those_of_finetune_and_evaluate_and_outlive_divergence(fi
     assert {path.suffix for path in (folder / "out").rglob("*.*")} == {".json", ".html", ".lock"}
 
 
+def test_a_dev_score_is_optimistic_if_it_chose_the_epoch_and_a_test_score_is_not(copy):
+    shared = "checkpoint: {keep_best: true}, best_by: accuracy, class_weights: balanced, train.patience: 1"
+    (copy / "suite.yaml").write_text(
+        f"seeds: [0]\nlearning_rates: [0.01]\nfinetune: {{data: moods, {shared}}}\n"
+        "tasks: {dev: {metric: f1}, test: {metric: f1, score_file: scored.jsonl}}"
+    )
+    comparison = compare()
+    assert comparison.exit_status == 0, comparison.failures
+    assert [task.is_optimistic for task in comparison.tasks.values()] == [True, False]
+
+
 def change_weights(folder):
     weights = tiny.read_weights(folder / "model")
     safetensors.torch.save_file({name: 2 * one for name, one in weights.items()}, folder / "model/model.safetensors")
