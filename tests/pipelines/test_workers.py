@@ -22,6 +22,7 @@ from bertscale.errors import UserError
 from bertscale.pipelines import runners
 from tests.helpers import ROOT
 from tests.pipelines.jobs import TEXTS, shard_bytes
+from tests.readers.test_wet import archive
 from tests.text.corpora import FORMATS, write
 
 JobState = beam_job_api_pb2.JobState
@@ -47,16 +48,14 @@ def link_packages(names, folder):
                 wanted.append(required)
 
 
-def test_a_job_runs_with_only_the_packages_of_the_worker_image(tmp_path, words, expected, monkeypatch):
+@pytest.fixture
+def worker_image(tmp_path, monkeypatch):
+    """Jobs run in a process that has only the packages of the image."""
     lines = (ROOT / "pipelines/worker-requirements.txt").read_text().splitlines()
     site = tmp_path / "site"
     site.mkdir()
     link_packages(["apache-beam", *(line for line in lines if not line.startswith("#"))], site)
     assert not (site / "torch").exists()
-    (tmp_path / "in").mkdir()
-    formats = ["jsonl", "zst", "parquet", "mediawiki"]
-    for index, name in enumerate(formats):
-        write(tmp_path / "in" / name, FORMATS[name](TEXTS[index :: len(formats)]))
 
     def run_in_the_image(job, tasks, pool, threads):
         program = (
@@ -68,8 +67,24 @@ def test_a_job_runs_with_only_the_packages_of_the_worker_image(tmp_path, words, 
         subprocess.run(command, input=pickle.dumps((job, tasks)), env=environment, check=True, timeout=300)
 
     monkeypatch.setattr(runners, "run_locally", run_in_the_image)
+
+
+def test_a_job_runs_with_only_the_packages_of_the_worker_image(tmp_path, words, expected, worker_image):
+    (tmp_path / "in").mkdir()
+    writers = FORMATS | {"wet": lambda texts: b"".join(archive(texts))}
+    formats = ["jsonl", "zst", "parquet", "mediawiki", "wet"]
+    for index, name in enumerate(formats):
+        write(tmp_path / "in" / name, writers[name](TEXTS[index :: len(formats)]))
     api.shard(*words, input=tmp_path / "in", output=tmp_path / "out", workers=1)
     assert shard_bytes(tmp_path / "out") == expected
+
+
+@pytest.mark.long
+def test_cleaning_runs_with_only_the_packages_of_the_worker_image(
+    tmp_path, cleaning_words, crawl, cleaned, worker_image
+):
+    api.shard(*cleaning_words, input=crawl, output=tmp_path / "out", workers=1)
+    assert shard_bytes(tmp_path / "out") == shard_bytes(cleaned)
 
 
 def test_the_manifest_records_the_libraries_that_decide_the_bytes(reference):
