@@ -1,6 +1,7 @@
 """Labels of which some are rare: weighting the loss, and telling a model that has only learned which is commonest."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,6 +10,7 @@ import torch
 
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.finetune.examples import Example
+from bertscale.finetune.glue import GLUE
 from bertscale.finetune.prepare import Prepared
 from bertscale.finetune.splits import classes_of
 from bertscale.model.heads import Head, TaskBatch
@@ -40,6 +42,18 @@ def balanced_weights(examples: Sequence[Example], head: Head) -> torch.Tensor:
 def with_class_weights(load: Load, weights: torch.Tensor) -> Load:
     """The step still divides by its number of examples, so no rank or micro-batch has a say in the gradient."""
     return lambda start, stop: load(start, stop)._replace(class_weights=weights)
+
+
+def warn_of_unscored_labels(data: Prepared) -> None:
+    """Name the labels that the first dev set lacks, where a macro average counts them."""
+    items = next(iter(data.evals.values())).items
+    scored = {label for item in items for label in classes_of(item)}
+    missing = [label for label in data.head.labels if label not in scored]
+    if missing and data.task.name not in GLUE:
+        logger.warning(
+            f"The dev set has no record of {len(missing):,} of the {len(data.head.labels):,} labels, such as "
+            f"{missing[0]!r}. Each counts as 0 in the macro F1."
+        )
 
 
 def warn_if_no_better_than_constant(scores: Mapping[str, float], data: Prepared, config: FinetuneConfig) -> None:
@@ -81,7 +95,7 @@ def _likely_causes(data: Prepared, config: FinetuneConfig) -> list[str]:
     if not usual_lr / 5 <= lr <= usual_lr * 5:
         fault = "low" if lr < usual_lr else "high"
         causes.append(f"optimizer.lr={lr:g} is {fault} for a model of this size: try {usual_lr:g}.")
-    steps = int(np.ceil(config.train.epochs * len(data.train.items) / config.train.batch_size))
+    steps = math.ceil(config.train.epochs * len(data.train.items) / config.train.batch_size)
     if steps < _FEW_STEPS:
         causes.append(f"The run has only {steps} steps: raise train.epochs.")
     counts = Counter(label for item in data.train.items for label in classes_of(item)).values()

@@ -1,9 +1,11 @@
 """The ways in which a file gives a text several labels: a list, a delimited cell, or a flag for each label."""
 
 import ast
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from bertscale.finetune.label_names import as_written, check_skipped, how_to_skip, label_name
@@ -15,7 +17,8 @@ from bertscale.readers.records import Record, fault
 NO_DELIMITER = "none"  # as `label_delimiter=`, it says that a cell is one label, whatever it holds
 _USUAL_DELIMITERS = (",", ";", "|", " ")
 _FLAGS = {"0": False, "false": False, "1": True, "true": True}
-_MAX_LIST_CHARS = 100_000
+_MAX_LIST_CHARS = 1_000_000
+_LIST_ITEM = re.compile(r"""("(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?|[\w.]+)\s*,?""")
 
 
 def flag_columns(task: TaskSettings) -> dict[str, Column]:
@@ -77,7 +80,7 @@ def _split(cell: str, delimiter: str, place: str) -> list[Any]:
         return [cell] if cell else []
     if (values := _written_list(cell)) is not None:
         return values
-    if cell.startswith("[") and cell.endswith("]"):
+    if cell[:1] + cell[-1:] in ("[]", "{}"):
         raise fault(place, f"its labels {cell[:60]!r} are not a list as JSON or Python writes one")
     return [part for part in cell.split(delimiter) if part.strip()]
 
@@ -86,13 +89,16 @@ def _written_list(cell: str) -> list[Any] | None:
     """Return the list that JSON, Python or NumPy has written into a cell, or None if it holds none."""
     if len(cell) > _MAX_LIST_CHARS or not re.fullmatch(r"\[.*\]|\(.*,.*\)|\{.*\}", cell, re.DOTALL):
         return None
-    # NumPy writes no commas, and Python would join the strings of ['a' 'b'].
-    with_commas = re.sub(r"""(".*?(?<!\\)"|'.*?(?<!\\)'|[\d.]+)\s*,?""", r"\1,", cell)
-    try:
-        values = ast.literal_eval(with_commas)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
-    return list(values) if isinstance(values, list | tuple | set) else None
+    for parse in (json.loads, _parse_python):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            values = parse(cell)
+            return list(values) if isinstance(values, list | tuple | set) else None
+    return None
+
+
+def _parse_python(cell: str) -> Any:
+    """NumPy writes no commas, and Python would join the strings of ['a' 'b']. So each item is given one."""
+    return ast.literal_eval(_LIST_ITEM.sub(r"\1,", cell))
 
 
 def refuse_lists_as_classes(items: Sequence[TextItem]) -> None:

@@ -18,7 +18,12 @@ from bertscale.finetune.best_epoch import deciding_score, optimism, report_best
 from bertscale.finetune.examples import run_model, shuffled
 from bertscale.finetune.glue import GLUE, submission, submitted_set
 from bertscale.finetune.gold import label_settings
-from bertscale.finetune.imbalance import balanced_weights, warn_if_no_better_than_constant, with_class_weights
+from bertscale.finetune.imbalance import (
+    balanced_weights,
+    warn_if_no_better_than_constant,
+    warn_of_unscored_labels,
+    with_class_weights,
+)
 from bertscale.finetune.kind import Prediction
 from bertscale.finetune.predict import inference
 from bertscale.finetune.prediction_rows import has_several_files, json_line, prediction_rows
@@ -86,6 +91,7 @@ def _run(launch: Launch, config: FinetuneConfig, data: Prepared) -> Scores:
     if data.tests:
         _predict_tests(config, data, outcome.model, launch.cluster)
     if data.evals and data.head.classifies_texts:
+        warn_of_unscored_labels(data)
         warn_if_no_better_than_constant(outcome.evaluation, data, config)
     scores: Scores = {name: value if math.isfinite(value) else None for name, value in outcome.evaluation.items()}
     if config.checkpoint.keep_best:

@@ -12,7 +12,7 @@ from bertscale import api
 from bertscale.config.compose import compose
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.finetune import prepare as preparing
-from bertscale.finetune.imbalance import warn_if_no_better_than_constant
+from bertscale.finetune.imbalance import warn_if_no_better_than_constant, warn_of_unscored_labels
 from bertscale.finetune.run import finetuning_job
 from bertscale.finetune.sequences import TextItem
 from bertscale.finetune.splits import hold_out
@@ -64,10 +64,12 @@ def test_a_stored_run_keeps_its_hold_out(model, tmp_path, monkeypatch):
         assert resumed.identity == identity
 
 
-def test_macro_f1_counts_a_class_with_no_dev_record():
+def test_macro_f1_counts_a_class_with_no_dev_record(model, tmp_path, messages):
     items = [TextItem("", None, "", None, label) for label in "ab"]
     predictions = [{"label": label, "scores": dict.fromkeys("abc", 0.0)} for label in "ab"]
     assert classification.score(items, predictions, make_task("classify"))["f1"] == pytest.approx(200 / 3)
+    warn_of_unscored_labels(prepared(model(), train_file=write_jsonl(tmp_path / "a.jsonl", SKEWED[:-2])))
+    assert "no record of 1 of the 3 labels, such as 'c'" in messages.text
 
 
 @pytest.mark.parametrize(("task", "rows"), [("classify", SKEWED), ("multilabel", SKEWED_SETS)])

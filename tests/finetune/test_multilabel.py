@@ -80,6 +80,9 @@ def test_every_form_of_file_gives_the_same_labels(model, tmp_path, suffix, cells
         ("multilabel", ["a", "b", "a;b"], {}, "line 3: its label 'a;b' looks like several.*label_delimiter=';'"),
         ("multilabel", ["a", "b", "a b"], {}, "label_delimiter=' '"),
         ("multilabel", ["a", "[a, b]"], {}, "line 2: .* not a list as JSON or Python writes one"),
+        ("multilabel", ["{a,b}", "{a}"], {}, "line 1: .* not a list"),
+        ("multilabel", ["['" + "\\'" * 200_000 + "]", "a"], {}, "line 1: .* not a list"),
+        ("multilabel", ["0,1", "2", "-1"], {}, "line 3: its label '-1' often marks a row that has none"),
         ("multilabel", [["a"], None], {}, "line 2: its labels are missing"),
         ("multilabel", [["a"], ["b", ["c"]]], {}, "line 2: its label is of type list"),
         ("multilabel", [["a"], ["b", "A"]], {}, "line 2: .* Spell them alike"),
@@ -99,6 +102,12 @@ def test_labels_that_could_mean_something_else_are_asked_about(model, tmp_path, 
 def test_classes_may_hold_commas(model, tmp_path, classes, settings):
     path = write_table(tmp_path / "a.csv", ({"label": label} for label in classes))
     assert list(prepared(model(), train_file=path, **settings).head.labels) == classes
+
+
+def test_a_written_list_keeps_the_commas_quotes_and_escapes_of_its_labels(model, tmp_path):
+    cells = [r'["a\/b", "\ud83d\ude00"]', """["it's" 'x, y']"""]
+    path = write_table(tmp_path / "a.csv", ({"labels": cell} for cell in cells))
+    assert prepared(model(), task="multilabel", train_file=path).head.labels == ("a/b", "it's", "x, y", "😀")
 
 
 def test_a_column_for_each_label_must_be_there_and_hold_flags(model, tmp_path):

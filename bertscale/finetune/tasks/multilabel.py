@@ -10,7 +10,7 @@ import torch
 
 from bertscale.errors import UserError
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.label_names import Skipped, declared_labels
+from bertscale.finetune.label_names import Skipped, check_for_unlabelled, declared_labels
 from bertscale.finetune.label_sets import flag_columns, labels_of, refuse_other_delimiter
 from bertscale.finetune.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
 from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
@@ -51,6 +51,7 @@ def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
             if label not in first_uses:
                 first_uses[label] = replace(item, label=label)
     check_spelling(list(first_uses.values()))
+    check_for_unlabelled(list(first_uses.values()), list(first_uses))
     if task.label_delimiter is None:
         refuse_other_delimiter({label: item.place for label, item in first_uses.items()})
     return in_order(first_uses)
