@@ -48,7 +48,7 @@ def train_vocab(config: VocabConfig) -> str:
 def _make_tokenizer(config: VocabConfig) -> tuple[Tokenizer, str]:
     """Return the tokenizer, and what to tell the user of it."""
     if config.base and config.add:
-        return _append_words(config.base, _read_words(config.add, config.encoding), config.output)
+        return _append_words(config.base, config.add, config)
     if config.input:
         sample = _sample_input(config.input, config)
         tokenizer = _train(sample.texts, config)
@@ -70,10 +70,11 @@ def _train(texts: list[bytes], config: VocabConfig) -> Tokenizer:
     return tokenizer
 
 
-def _append_words(source: str, words: list[str], output: str) -> tuple[Tokenizer, str]:
+def _append_words(source: str, word_list: str, config: VocabConfig) -> tuple[Tokenizer, str]:
     base = load_tokenizer(source)
+    words = _read_words(word_list, config.encoding)
     tokenizer = base.with_words(words)
-    lines = [f"Added {tokenizer.size - base.size:,} tokens to the {base.size:,} of {source}: {output}"]
+    lines = [f"Added {tokenizer.size - base.size:,} tokens to the {base.size:,} of {source}: {config.output}"]
     for reason, skipped in choose_words(base.backend, words, base.unk_id).skipped.items():
         lines.append(f"Skipped {len(skipped):,} of the {len(words):,} words, as {reason}: {', '.join(skipped)}")
     return tokenizer, "\n".join(lines)
