@@ -107,6 +107,7 @@ def prepared(
     with closing(Engine(model, config, cluster, precision, max(sizes), max(counts), teacher)) as engine:
         if checkpoint:
             restoring.restore_optimizer(checkpoint, engine)
+        hardware.return_freed_memory()  # building the engine frees several copies of the model, more than a step needs
         with compiled(engine, execution, probes, precision) as used:
             yield Setup(job, engine, used, precision, config.zero.stage, micro_batches)
 

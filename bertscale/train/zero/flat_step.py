@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from bertscale.model import cpu_kernels
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.zero.pieces import Piece
 
@@ -98,6 +99,8 @@ class FlatStep:
                 torch._foreach_copy_(views, grads)
             elif grads[0].dtype == torch.float32:
                 torch._foreach_add_(views, grads)
+            elif cpu_kernels.on_cpu(group.gradient):
+                _add_in_stretches(views, grads)
             else:  # with two types, `_foreach_add_` launches a kernel for each tensor
                 joined = torch._utils._flatten_dense_tensors(grads)
                 group.gradient[: len(joined)].add_(joined)
@@ -170,6 +173,14 @@ def _views(flat: Tensor, parameters: list[nn.Parameter]) -> list[Tensor]:
     sizes = [parameter.numel() for parameter in parameters]
     parts = flat[: sum(sizes)].split(sizes)
     return [part.view_as(parameter) for part, parameter in zip(parts, parameters, strict=True)]
+
+
+def _add_in_stretches(totals: list[Tensor], grads: list[Tensor]) -> None:
+    """To add 16-bit numbers to fp32 ones, a CPU first copies them all into fp32. This keeps that copy in its cache."""
+    for total, grad in zip(totals, grads, strict=True):
+        sums = total.view(-1).split(cpu_kernels.CACHED_ELEMENTS)
+        terms = grad.reshape(-1).split(cpu_kernels.CACHED_ELEMENTS)
+        torch._foreach_add_(sums, terms)
 
 
 def _row_norms(flat: Tensor) -> list[Tensor]:
