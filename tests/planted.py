@@ -1,9 +1,11 @@
 """Faults of a device, a kernel or a network, planted so that tests can show that they are noticed."""
 
 import os
+import resource
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+import psutil
 import torch
 import torch.nn.functional as F
 
@@ -58,9 +60,20 @@ def all_reduce_doubles_gradients():
 
 
 def moments_are_not_restored():
-    from bertscale.train.checkpoint import saving
+    from bertscale.train.checkpoint import restoring
 
-    return mock.patch.object(saving, "restore_optimizer", lambda *_: None)
+    return mock.patch.object(restoring, "restore_optimizer", lambda *_: None)
+
+
+# Its table of positions takes 4 GB.
+TOO_LARGE = ["model.hidden_size=1024", "model.num_attention_heads=64", "model.max_position_embeddings=1048576"]
+
+
+def limit_memory():
+    """Leave this process too little room for `TOO_LARGE`, whatever the machine has."""
+    room = psutil.Process().memory_info().vms + 3 * 10**9
+    _, hard = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (room, hard))
 
 
 def with_fault(fault, function, *arguments, **keywords):

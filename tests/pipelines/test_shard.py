@@ -68,7 +68,9 @@ def test_the_same_documents_in_other_formats_and_order_on_two_workers_give_the_s
     command = [ROOT / "pipelines/shard_corpus.py", *words, "input=my corpus, v=[2]", "output=out", "workers=2"]
     done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "400 read, 400 used" in done.stdout and "warning" not in done.stderr.lower()
+    assert "400 read, 400 used" in done.stdout
+    [warning] = [line for line in done.stderr.splitlines() if "warning" in line.lower()]
+    assert "input file(s) have no document held out" in warning  # there are more files than held-out documents
     assert shard_bytes(tmp_path / "out") == expected
     assert len(expected) > 20
 

@@ -89,9 +89,14 @@ def test_with_shards_it_times_those(ranks, shards):
     assert report.passed and "examples of up to 24 tokens" in report.checks[-1].detail
 
 
-def test_a_model_that_does_not_fit_fails_with_the_settings_to_change(ranks):
-    [report] = ranks(1).each(api.check, *SMALL.split(), "model.intermediate_size=1e14")
-    assert list(failures(report)) == ["timed steps"] and "train.micro_batch_size" in str(report)
+def test_a_model_that_does_not_fit_fails_with_the_settings_to_change(tmp_path):
+    words = [*SMALL.split(), *planted.TOO_LARGE, "format=json"]
+    with Command(1, tmp_path / "log", "check", *words, prepare=planted.limit_memory) as job:
+        assert job.statuses() == [1]
+    said = job.log.read_text()
+    report, _ = json.JSONDecoder().raw_decode(said[said.index("{\n") :])
+    assert [check["name"] for check in report["checks"] if not check["passed"]] == ["timed steps"]
+    assert "train.micro_batch_size" in said
 
 
 def test_a_plan_from_the_measured_rates_gives_the_measured_step(ranks, tmp_path):

@@ -17,7 +17,7 @@ from bertscale import api
 from bertscale.errors import UserError
 from bertscale.runtime import faults
 from bertscale.train.checkpoint import store
-from tests import tiny
+from tests import planted, tiny
 from tests.ranks import Command
 from tests.s3 import upload
 from tests.soak import soak
@@ -161,7 +161,7 @@ def test_a_damaged_shard_is_named(start_job, shards, tmp_path):
 
 
 def test_out_of_memory_names_the_settings_to_change(start_job):
-    with start_job("model.intermediate_size=1e14", size=1) as job:
+    with start_job(*planted.TOO_LARGE, size=1, prepare=planted.limit_memory) as job:
         assert job.statuses() == [1]
     assert "Out of memory" in said(job) and "train.micro_batch_size" in said(job)
 
@@ -204,6 +204,6 @@ def see_another_disk(folder):
 
 
 def test_a_run_folder_that_is_not_shared_is_refused_before_the_first_step(start_job, tmp_path):
-    with start_job("faults.timeout=1", prepare=functools.partial(see_another_disk, tmp_path / "local")) as job:
+    with start_job("faults.timeout=3", prepare=functools.partial(see_another_disk, tmp_path / "local")) as job:
         assert job.statuses() == [1, 1]
     assert "storage that all nodes share" in said(job) and tiny.last_step(tmp_path / "run") == 0

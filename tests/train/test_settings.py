@@ -35,7 +35,7 @@ def train(ranks, shards, tmp_path):
         ("data=nowhere", "nowhere does not exist"),
         ("model.max_position_embeddings=16", "up to 24 tokens, and the model takes 16"),
         (f"init={BERT_TINY}", "made with another tokenizer"),
-        ("output=s3://bucket/run", "every node has mounted"),
+        ("output=s3://bucket/run", "must be on a file system. A bucket can be its checkpoint.mirror"),
         ("deepspeed.gradient_clipping=2", "Set optimizer.clip instead"),
         ("zero.stage=0 zero.offload_optimizer=true", "needs zero.stage=1"),
         ("objective.mask_rate=0.3", "is for fresh masks"),
