@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from bertscale.data.manifest import read_manifest
 from bertscale.data.shards import ShardReader
 from bertscale.finetune.run_tokenizer import run_tokenizer
 from bertscale.pretrain.run import pretraining_job
+from bertscale.readers.inputs import find_inputs
 from tests import tiny
 from tests.finetune import made_up
 from tests.pretrain.reframed import calls
@@ -133,13 +135,14 @@ def test_a_run_that_began_with_segment_ids_keeps_them(folder):
 
 
 def test_finished_shards_are_left_alone_though_their_input_is_now_asked_about(folder, caplog):
-    size = (folder / "corpus.jsonl").stat().st_size
-    table = "".join(f"{row}\twe saw it in one day of rain.\n" for row in range(100))
-    (folder / "corpus.jsonl").write_text(table[:size])  # as if release 1 had read this, numbers and all
-    with pytest.raises(api.UserError):
-        shard("roberta-texts")
+    table = folder / "numbered.txt"
+    table.write_text("".join(f"{row}\twe saw it in one day of rain.\n" for row in range(100)))
+    [file] = find_inputs([str(table)])
+    change_json(folder / "roberta-texts/job.json", input=[asdict(file)])  # release 1 read such a file as prose
+    with pytest.raises(api.UserError, match="may be a table with no header"):
+        shard("roberta-texts", "input=numbered.txt")
     with caplog.at_level(logging.INFO, "bertscale"):
-        ask_again(folder, "roberta-texts")
+        shard("roberta-texts", "input=numbered.txt", output="roberta-texts")
     assert "already holds these shards" in caplog.text
 
 
