@@ -43,15 +43,16 @@ def matrix(review: Review) -> Matrix:
 
     counts = Counter[tuple[Heading, Heading]]()
     for gold, predicted, count in review.confusion:
-        counts[heading(gold), heading(predicted)] += count
-    del counts[Unnamed.OTHERS, Unnamed.OTHERS]  # it would add right answers to wrong ones
+        if gold != predicted or gold in shown:  # or one cell would add the others' right answers to their mistakes
+            counts[heading(gold), heading(predicted)] += count
     used = {heading for pair in counts for heading in pair}
     headings: list[Heading] = [*shown, *(heading for heading in Unnamed if heading in used)]
 
     def row(gold: Heading) -> list[Cell]:
         totals = {predicted: counts[gold, predicted] for predicted in headings}
         whole = max(sum(totals.values()), 1)
-        return [Cell(total, total / whole, predicted == gold) for predicted, total in totals.items()]
+        right = gold if isinstance(gold, str) else None
+        return [Cell(total, total / whole, predicted == right) for predicted, total in totals.items()]
 
     return Matrix(headings, [row(gold) for gold in headings], len(review.per_class) - len(shown))
 

@@ -14,7 +14,6 @@ from bertscale.errors import UserError
 from bertscale.locks import LockHeld, locked
 from bertscale.model.inheritance import Origin
 from bertscale.monitor import journal
-from bertscale.monitor.review import REVIEW
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.budget import BUDGET
 from bertscale.train.checkpoint import history, room, run_folder, store
@@ -24,7 +23,7 @@ from bertscale.train.checkpoint.mirror_place import OTHER_MIRROR, require_apart,
 from bertscale.train.checkpoint.origin import read_origin, saved_origin
 from bertscale.train.progress import Progress
 
-RECORD = (run_folder.CONFIG, BUDGET, journal.EVENTS, journal.METRICS, REVIEW)
+RECORD = (run_folder.CONFIG, BUDGET, journal.EVENTS, journal.METRICS)
 logger = logging.getLogger(__name__)
 
 

@@ -1,7 +1,6 @@
 """The changes that make a mirror follow its run folder. The mirror must have been taken over."""
 
 from bertscale.monitor.report import REPORT
-from bertscale.monitor.review import REVIEW
 from bertscale.train.checkpoint import history, store
 from bertscale.train.checkpoint.mirror import RECORD, Mirror, is_abandoned, read_rewinds
 from bertscale.train.checkpoint.mirror_folder import checkpoint_name
@@ -54,6 +53,5 @@ def put_checkpoint(mirror: Mirror, step: int, mirrored_state: bytes) -> bytes:
 
 def send_results(mirror: Mirror) -> None:
     mirror.folder.put_folder(mirror.run / "model", "model", _MODEL_MARKER)
-    for name in (REVIEW, REPORT):
-        if (mirror.run / name).exists():
-            mirror.folder.put_file(mirror.run / name, name)
+    if (mirror.run / REPORT).exists():
+        mirror.folder.put_file(mirror.run / REPORT, REPORT)
