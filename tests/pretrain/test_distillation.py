@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
 from bertscale.model.families.bert import BertConfig
 from bertscale.model.folder import save_config_and_tokenizer
+from bertscale.model.soft_targets import Subtract
 from bertscale.pretrain.run import pretraining_job
 from bertscale.text.tokenizer import wordpiece
 from bertscale.train.estimates.costs import Workload, training_flops
@@ -224,17 +226,13 @@ def test_a_plan_counts_the_teacher(tmp_path):
     assert taught.parameters == plain.parameters
     assert taught.teacher_parameters == pytest.approx(24 * 12 * 1024**2, rel=0.01)
     assert f"teacher   {taught.teacher_parameters:,}" in str(taught) and "teacher" not in str(plain)
-    assert 15 < taught.step_seconds / plain.step_seconds * 3 < 120
+    assert 5 < taught.step_seconds / plain.step_seconds < 40
     for with_teacher, without in zip(taught.phases[0].stages, plain.phases[0].stages, strict=True):
         assert with_teacher.memory - without.memory >= 2 * taught.teacher_parameters
         assert with_teacher.largest_micro_batch < without.largest_micro_batch
 
 
 def with_wrong_sign_in_16_bits(function, *arguments):
-    from unittest import mock
-
-    from bertscale.model.soft_targets import Subtract
-
     forward = Subtract.forward
 
     def faulty(self, logits, *others):

@@ -192,6 +192,8 @@ def _write_small_teacher(folder: Path, encoder: EncoderConfig, tokenizer: Tokeni
     torch.manual_seed(seed)
     model = init_weights(config, next_sentence=False)
     fan_in_init(model, config)
+    # With even predictions it would agree with the student, and give no gradient. Whole numbers are exact in 16 bits.
+    model.decoder.bias.detach().normal_(std=4).round_()
     save_config_and_tokenizer(folder, config, tokenizer, config.pretraining_class(next_sentence=False))
     weights = {name: parameter.detach() for name, parameter in stored_parameters(model).items()}
     safetensors.torch.save_file(weights, folder / WEIGHTS)
