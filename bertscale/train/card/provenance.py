@@ -35,9 +35,9 @@ def _hub_model(source: str | None) -> dict[str, str] | None:
     return {"id": source.partition("@")[0], "commit": hub.commits[source]}
 
 
-def _records_by_split(sets: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:
+def _records_by_split(sets: dict[str, dict[str, int]]) -> dict[str, dict[str, float]]:
     """The sets of a split are added up, since each is named after its file."""
-    totals = {}
+    totals: dict[str, dict[str, float]] = {}
     for split in _SPLITS:
         members = [counts for name, counts in sets.items() if name.startswith(split)]
         if members:
