@@ -171,7 +171,8 @@ def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> 
     inherited = ["null_threshold", "threshold"]
     if not config.max_length:
         inherited += ["max_length", "stride"]
-    config = dataclasses.replace(config, **{key: stored.get(key) for key in inherited if getattr(config, key) is None})
+    unset: dict[str, Any] = {key: stored.get(key) for key in inherited if getattr(config, key) is None}
+    config = dataclasses.replace(config, **unset)
     task = task_settings(stored.get("name", ""), config, folder.config.max_length)
     if head:
         task = with_label_settings(task, stored, head)
