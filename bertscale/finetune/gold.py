@@ -7,10 +7,11 @@ from itertools import groupby
 from typing import Any
 
 from bertscale.errors import UserError
-from bertscale.finetune.kind import TaskKind
+from bertscale.finetune.kind import Item, TaskKind
 from bertscale.finetune.label_names import is_number
 from bertscale.finetune.reading import read_items
 from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.tagged import Sentence
 from bertscale.finetune.tasks import multilabel
 from bertscale.model.heads import Head
 from bertscale.readers.inputs import InputFile
@@ -41,10 +42,17 @@ def _labelled_items(kind: TaskKind, file: InputFile, task: TaskSettings, format:
     item = None
     try:
         for item in read_items(kind, [file], task, format, encoding, labelled=True):
-            yield item
+            if not _has_foreign_tags(item, task):
+                yield item
     except UserError as error:
         if item:
             logger.warning(f"{error} From there on, the file's predictions have no gold label.")
+
+
+def _has_foreign_tags(item: Item, task: TaskSettings) -> bool:
+    """The last column of a CoNLL file with no entities may hold parts of speech."""
+    tags = set(item.plain_tags or ()) - {"O"} if isinstance(item, Sentence) else set()
+    return bool(tags) and tags.isdisjoint(task.known_tags)
 
 
 def label_settings(task: TaskSettings) -> dict[str, Any]:

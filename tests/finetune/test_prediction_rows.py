@@ -76,6 +76,13 @@ def test_a_label_that_cannot_be_read_costs_no_prediction(predict, tmp_path, mess
     assert "line 2" in messages.text and "have no gold label" in messages.text
 
 
+def test_the_last_column_of_a_conll_file_is_gold_only_if_it_has_the_models_kind_of_tags(model, predict, tmp_path):
+    entities = write(tmp_path / "a.conll", "Bo S-PER\nsaw O\n")
+    parts_of_speech = write(tmp_path / "b.conll", "Bo NNP\nsaw VBD\n")
+    found = predict(entities, parts_of_speech, init=model("bert", "token", ("O", "B-PER", "I-PER")))
+    assert [row.get("gold") for row in found] == [["B-PER", "O"], None]
+
+
 def test_other_columns_of_any_type_become_strict_json(predict, tmp_path):
     cells = {"on": datetime.date(2020, 1, 2), "price": decimal.Decimal("1.50"), "more": [{"x": float("nan")}]}
     parquet.write_table(pa.Table.from_pylist([{"text": "we", "raw": b"a\xff", **cells}]), tmp_path / "a.parquet")
