@@ -25,7 +25,7 @@ class Estimate:
     def __str__(self) -> str:
         if self.mean is None:
             return "-"
-        return f"{self.mean:.1f} ± {self.standard_error:.1f}" if self.standard_error else f"{self.mean:.1f}"
+        return f"{self.mean:.1f}" if self.standard_error is None else f"{self.mean:.1f} ± {self.standard_error:.1f}"
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,11 @@ class Trial:
 @dataclass(frozen=True)
 class TaskScore(Estimate):
     learning_rate: float | None  # that of the best trial
-    trials: list[Trial]
+    trials: list[Trial]  # none for minimal pairs
+
+    def __str__(self) -> str:
+        """Minimal pairs have no seeds, so "± 0.0" would claim too much."""
+        return str(Estimate(self.mean, self.standard_error if self.trials else None))
 
 
 @dataclass(frozen=True)

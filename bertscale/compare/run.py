@@ -61,12 +61,14 @@ def _run_missing(cells: Sequence[Cell], folder: ComparisonFolder) -> dict[str, C
             if cell.key in results:
                 continue
             started = time.monotonic()
+            stored = None
             with stoppable(), suppress(LockHeld), folder.claim(cell.key, wait) as work:
-                results[cell.key] = folder.read(cell) or _run(cell, work, folder)
+                stored = folder.read(cell)
+                results[cell.key] = stored or _run(cell, work, folder)
             if result := results.get(cell.key):
                 _require_metric(cell, result)
-                duration = format_duration(time.monotonic() - started)
-                logger.info(f"{number}/{len(cells)}  {cell}: {_describe(cell, result)}  ({duration})")
+                how = "by another rank" if stored else format_duration(time.monotonic() - started)
+                logger.info(f"{number}/{len(cells)}  {cell}: {_describe(cell, result)}  ({how})")
     return results
 
 
