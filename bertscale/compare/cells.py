@@ -17,7 +17,7 @@ from bertscale.compare.suite import FinetuningTask, PairsTask, Suite, Task
 from bertscale.config.evaluation import MINIMAL_PAIRS
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import Diverged, OutputsNotFinite, UserError
-from bertscale.finetune import splits
+from bertscale.finetune.reading import splits
 from bertscale.finetune.run import finetune
 from bertscale.pretrain.evaluate import evaluate
 from bertscale.readers.inputs import find_inputs

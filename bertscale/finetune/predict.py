@@ -17,10 +17,10 @@ from bertscale.config.finetune import PredictConfig
 from bertscale.config.loop import Precision
 from bertscale.errors import UserError
 from bertscale.finetune.examples import run_model
-from bertscale.finetune.gold import with_gold, with_label_settings
 from bertscale.finetune.kind import Item, Prediction, warn_of_shortfalls
-from bertscale.finetune.prediction_rows import json_line, prediction_rows
-from bertscale.finetune.reading import read_items
+from bertscale.finetune.reading.gold import with_gold, with_label_settings
+from bertscale.finetune.reading.items import read_items
+from bertscale.finetune.scoring.prediction_rows import json_line, prediction_rows
 from bertscale.finetune.settings import TaskSettings, task_settings
 from bertscale.finetune.tasks import classification, kind_of_head
 from bertscale.model.fill_mask import MaskFiller

@@ -11,14 +11,14 @@ from bertscale.errors import UserError
 from bertscale.finetune.glue import GLUE, check_ids
 from bertscale.finetune.head_choice import choose_head
 from bertscale.finetune.kind import Encoded, warn_of_shortfalls
-from bertscale.finetune.label_sets import refuse_lists_as_classes
+from bertscale.finetune.reading.label_sets import refuse_lists_as_classes
+from bertscale.finetune.reading.set_reader import SetReader
+from bertscale.finetune.reading.splits import Splits, find_splits, fingerprint, hold_out, take_sample
 from bertscale.finetune.run_tokenizer import run_tokenizer
-from bertscale.finetune.set_reader import SetReader
+from bertscale.finetune.scoring.thresholds import USUAL_THRESHOLD, stored_threshold
 from bertscale.finetune.settings import TaskSettings, task_settings
-from bertscale.finetune.splits import Splits, find_splits, fingerprint, hold_out, take_sample
 from bertscale.finetune.stored_run import stored_identity
 from bertscale.finetune.tasks import kind_of_task
-from bertscale.finetune.thresholds import USUAL_THRESHOLD, stored_threshold
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head
 from bertscale.model.trained_length import LengthWatch

@@ -11,9 +11,9 @@ import pytest
 from bertscale import api
 from bertscale.config.compose import compose
 from bertscale.config.finetune import FinetuneConfig
-from bertscale.finetune.best_epoch import scores_to_choose_by
+from bertscale.finetune.job import finetuning_job
 from bertscale.finetune.prepare import prepare
-from bertscale.finetune.run import finetuning_job
+from bertscale.finetune.scoring.best_epoch import scores_to_choose_by
 from bertscale.train import bookkeeping
 from bertscale.train.progress import Progress
 from tests import tiny

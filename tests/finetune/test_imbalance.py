@@ -13,9 +13,9 @@ from bertscale.config.compose import compose
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.finetune import prepare as preparing
 from bertscale.finetune.imbalance import warn_if_no_better_than_constant, warn_of_unscored_labels
-from bertscale.finetune.run import finetuning_job
+from bertscale.finetune.job import finetuning_job
+from bertscale.finetune.reading.splits import hold_out
 from bertscale.finetune.sequences import TextItem
-from bertscale.finetune.splits import hold_out
 from bertscale.finetune.tasks import classification
 from tests import tiny
 from tests.finetune.made_up import load_stock, make_task, prepared, write_jsonl, write_task

@@ -11,9 +11,9 @@ from seqeval import metrics as seqeval
 from torchmetrics import functional as torchmetrics
 
 from bertscale.finetune.glue import GLUE
+from bertscale.finetune.reading.squad import Question
+from bertscale.finetune.scoring.squad_metrics import score_answers
 from bertscale.finetune.sequences import TextItem
-from bertscale.finetune.squad import Question
-from bertscale.finetune.squad_metrics import score_answers
 from bertscale.finetune.tasks import kind_of_task, tagging
 from tests.finetune.made_up import CASES, make_task, read, write_jsonl
 

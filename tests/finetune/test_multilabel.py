@@ -14,9 +14,9 @@ from sklearn import metrics
 
 from bertscale import api
 from bertscale.finetune.examples import collate
+from bertscale.finetune.scoring.thresholds import best_threshold, decided
 from bertscale.finetune.sequences import TextItem
 from bertscale.finetune.tasks import multilabel
-from bertscale.finetune.thresholds import best_threshold, decided
 from bertscale.model.heads import load_task_model
 from tests.finetune.made_up import load_stock, make_task, prepared, read_jsonl, topics, write_jsonl
 

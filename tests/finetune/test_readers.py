@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from bertscale.finetune.glue import GLUE, submission, submitted_set
 from bertscale.finetune.kind import Item
-from bertscale.finetune.splits import hold_out
+from bertscale.finetune.reading.splits import hold_out
 from tests.finetune.made_up import moods, prepared, read, write_jsonl
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)

@@ -12,8 +12,8 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from bertscale import api
+from bertscale.finetune.reading.squad import Question
 from bertscale.finetune.sequences import TextItem
-from bertscale.finetune.squad import Question
 from bertscale.finetune.tags import entities_of
 from bertscale.finetune.tasks import kind_of_task, tagging
 from bertscale.model.heads import Head

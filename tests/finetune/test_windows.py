@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from bertscale import api
 from bertscale.finetune.examples import Example, shuffled, windows
+from bertscale.finetune.reading.squad import Question
 from bertscale.finetune.sequences import truncated_lengths
-from bertscale.finetune.squad import Question
 from bertscale.finetune.tags import entities_of
 from bertscale.finetune.tasks import question_answering, tagging
 from bertscale.model.heads import Head

@@ -12,10 +12,10 @@ import numpy as np
 from bertscale.errors import did_you_mean
 from bertscale.finetune.examples import softmax
 from bertscale.finetune.glue import GLUE
-from bertscale.finetune.glue_labels import glue_label, warn_of_other_names
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.label_names import Skipped, check_for_unlabelled, declared_labels, label_name
-from bertscale.finetune.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
+from bertscale.finetune.reading.glue_labels import glue_label, warn_of_other_names
+from bertscale.finetune.reading.label_names import Skipped, check_for_unlabelled, declared_labels, label_name
+from bertscale.finetune.scoring.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
 from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind

@@ -10,13 +10,13 @@ import torch
 
 from bertscale.errors import UserError
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.label_names import Skipped, check_for_unlabelled, declared_labels
-from bertscale.finetune.label_sets import flag_columns, labels_of, refuse_other_delimiter
-from bertscale.finetune.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
+from bertscale.finetune.reading.label_names import Skipped, check_for_unlabelled, declared_labels
+from bertscale.finetune.reading.label_sets import flag_columns, labels_of, refuse_other_delimiter
+from bertscale.finetune.scoring.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
+from bertscale.finetune.scoring.thresholds import USUAL_THRESHOLD, decision
 from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tasks.classification import check_spelling, in_order, label_id
-from bertscale.finetune.thresholds import USUAL_THRESHOLD, decision
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
 from bertscale.monitor.review import Review

@@ -11,10 +11,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from bertscale.errors import UserError
 from bertscale.finetune.examples import framed, softmax, tokenize, windows
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.review import MAX_MISTAKES, excerpt, marked_excerpt, mistake
+from bertscale.finetune.reading.squad import Question, read_questions
+from bertscale.finetune.scoring.review import MAX_MISTAKES, excerpt, marked_excerpt, mistake
+from bertscale.finetune.scoring.squad_metrics import score_answers
 from bertscale.finetune.settings import TaskSettings
-from bertscale.finetune.squad import Question, read_questions
-from bertscale.finetune.squad_metrics import score_answers
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
 from bertscale.monitor.review import Mistake, Review

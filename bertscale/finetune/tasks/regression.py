@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.label_names import Skipped, label_text
-from bertscale.finetune.review import mistake, texts_of, worst
+from bertscale.finetune.reading.label_names import Skipped, label_text
+from bertscale.finetune.scoring.review import mistake, texts_of, worst
 from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind

@@ -10,13 +10,13 @@ import numpy as np
 import tokenizers
 
 from bertscale.errors import UserError
-from bertscale.finetune.character_spans import in_words
 from bertscale.finetune.examples import Example, framed, softmax, tokenize, windows
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.label_names import Skipped, declared_labels
-from bertscale.finetune.review import Outcomes, class_scores, confusion, marked_excerpt, mistake, worst
+from bertscale.finetune.reading.character_spans import in_words
+from bertscale.finetune.reading.label_names import Skipped, declared_labels
+from bertscale.finetune.reading.tagged import PREFIXED, Sentence, read_sentences
+from bertscale.finetune.scoring.review import Outcomes, class_scores, confusion, marked_excerpt, mistake, worst
 from bertscale.finetune.settings import TaskSettings
-from bertscale.finetune.tagged import PREFIXED, Sentence, read_sentences
 from bertscale.finetune.tags import Entity, entities_of, tags_of
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head

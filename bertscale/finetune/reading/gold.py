@@ -8,10 +8,10 @@ from typing import Any
 
 from bertscale.errors import UserError
 from bertscale.finetune.kind import Item, TaskKind
-from bertscale.finetune.label_names import is_number
-from bertscale.finetune.reading import read_items
+from bertscale.finetune.reading.items import read_items
+from bertscale.finetune.reading.label_names import is_number
+from bertscale.finetune.reading.tagged import Sentence
 from bertscale.finetune.settings import TaskSettings
-from bertscale.finetune.tagged import Sentence
 from bertscale.finetune.tasks import multilabel
 from bertscale.model.heads import Head
 from bertscale.readers.inputs import InputFile

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from bertscale.finetune.label_names import as_written, check_skipped, how_to_skip, label_name
+from bertscale.finetune.reading.label_names import as_written, check_skipped, how_to_skip, label_name
 from bertscale.finetune.sequences import TextItem
 from bertscale.finetune.settings import TaskSettings
 from bertscale.readers.columns import Column

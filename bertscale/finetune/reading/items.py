@@ -7,7 +7,7 @@ from typing import Any
 
 from bertscale.errors import UserError
 from bertscale.finetune.kind import TaskKind
-from bertscale.finetune.label_names import Skipped
+from bertscale.finetune.reading.label_names import Skipped
 from bertscale.finetune.sequences import has_pair
 from bertscale.finetune.settings import TaskSettings
 from bertscale.readers.formats import read_sample

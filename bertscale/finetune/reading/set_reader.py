@@ -11,14 +11,14 @@ import regex
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
 from bertscale.finetune.glue import GLUE
-from bertscale.finetune.gold import with_gold
 from bertscale.finetune.kind import Item
-from bertscale.finetune.label_forms import LabelForms
-from bertscale.finetune.label_names import is_number
-from bertscale.finetune.reading import read_items
+from bertscale.finetune.reading.gold import with_gold
+from bertscale.finetune.reading.items import read_items
+from bertscale.finetune.reading.label_forms import LabelForms
+from bertscale.finetune.reading.label_names import is_number
+from bertscale.finetune.reading.tagged import Sentence
 from bertscale.finetune.sequences import TextItem, has_pair
 from bertscale.finetune.settings import TaskSettings
-from bertscale.finetune.tagged import Sentence
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.readers.inputs import InputFile
 from bertscale.text.scripts import UNSPACED_CHARACTER

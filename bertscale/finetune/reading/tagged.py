@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from bertscale.finetune.character_spans import read_spans
 from bertscale.finetune.kind import Item
-from bertscale.finetune.label_names import Skipped, SkippedLabel, is_number, label_name, names_for
+from bertscale.finetune.reading.character_spans import read_spans
+from bertscale.finetune.reading.label_names import Skipped, SkippedLabel, is_number, label_name, names_for
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tags import Entity, entities_of
 from bertscale.readers.columns import Column

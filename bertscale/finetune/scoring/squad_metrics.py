@@ -9,8 +9,8 @@ import numpy as np
 import regex
 
 from bertscale.finetune.kind import Prediction
+from bertscale.finetune.reading.squad import Question
 from bertscale.finetune.settings import TaskSettings
-from bertscale.finetune.squad import Question
 from bertscale.text.scripts import UNSPACED_CHARACTER
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)

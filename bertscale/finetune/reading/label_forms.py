@@ -4,8 +4,8 @@ import unicodedata
 from dataclasses import replace
 
 from bertscale.finetune.kind import Item
+from bertscale.finetune.reading.tagged import Sentence
 from bertscale.finetune.sequences import TextItem
-from bertscale.finetune.tagged import Sentence
 
 
 class LabelForms:

@@ -6,7 +6,7 @@ from typing import Any
 
 from bertscale.finetune.glue import GLUE
 from bertscale.finetune.kind import Item
-from bertscale.finetune.label_names import check_skipped, how_to_skip, label_name, label_text, names_for
+from bertscale.finetune.reading.label_names import check_skipped, how_to_skip, label_name, label_text, names_for
 from bertscale.finetune.settings import TaskSettings
 from bertscale.readers.records import Record, fault
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from bertscale.finetune.label_names import label_name
+from bertscale.finetune.reading.label_names import label_name
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tags import Entity
 from bertscale.readers.records import Record, fault
