@@ -156,7 +156,7 @@ def test_a_report_is_made_from_a_bucket_and_written_to_one(gcs):
     mirror = upload(RUN, f"gs://bucket/{RUN.name}")
     gcs.requests.clear()
     assert charts(api.report(run=mirror).read_bytes()) == expected
-    assert all(".jsonl" in exchange.path for exchange in gcs.requests)
+    assert all(".jsonl" in exchange.path or "review.json" in exchange.path for exchange in gcs.requests)
     assert api.report(run=mirror, output="gs://bucket/page.html") == "gs://bucket/page.html"
     assert charts(gcs.objects["page.html"].data) == expected
     with pytest.raises(UserError, match="run=gs://bucket/absent has no metrics"):

@@ -37,7 +37,8 @@ def spans(lengths):
 
 
 def training_flops(config, work):
-    job = SimpleNamespace(encoder_config=config, objectives=pretraining_objectives(config, next_sentence=True))
+    objectives = pretraining_objectives(config, next_sentence=True)
+    job = SimpleNamespace(encoder_config=config, objectives=objectives, teacher=None)
     return costs.training_flops(job, work)
 
 
@@ -172,7 +173,8 @@ def test_on_cuda_attention_goes_to_the_flash_kernel_with_its_dropout(monkeypatch
     """Meta tensors take the CUDA path and have no values, so anything that made the host wait for one fails here."""
     monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
     batch = collate(tiny.make_examples([30, 9, 14]), True)
-    model = PretrainingModel(config.with_dropout(0.1), True).to("meta", torch.bfloat16)
+    with torch.device("meta"):  # a move to this device, unlike one to CUDA, would untie the weights
+        model = PretrainingModel(config.with_dropout(0.1), True).to(torch.bfloat16)
     with Recorder() as recorder:
         scores = model(to_device(batch, torch.device("meta")))
         sum(score.loss for score in scores.values()).backward()
