@@ -11,6 +11,7 @@ from unittest import mock
 
 import psutil
 import pytest
+import safetensors
 import torch
 
 from bertscale import api
@@ -140,10 +141,12 @@ def count_bytes_read(*words):
     from bertscale.train.checkpoint import run_folder
 
     counts = []
+    mapped_files = []
 
     def counting(function):
         def counted(*arguments, **keywords):
             counts.append(psutil.Process().io_counters().read_chars)
+            mapped_files.extend(safe_open.call_args_list)
             return function(*arguments, **keywords)
 
         return counted
@@ -151,9 +154,10 @@ def count_bytes_read(*words):
     with (
         mock.patch.object(run_folder, "claim", counting(run_folder.claim)),
         mock.patch.object(loop.Loop, "train", counting(loop.Loop.train)),
-        mock.patch("safetensors.safe_open", side_effect=AssertionError("a mapped file would not be counted")),
+        mock.patch("safetensors.safe_open", wraps=safetensors.safe_open) as safe_open,
     ):
         api.train(*words)
+    assert not mapped_files, "a mapped file would not be counted"
     return counts[1] - counts[0]
 
 
