@@ -72,7 +72,7 @@ HEADS = {
     "squad": HeadRun("squad/train-v1.1-head.json", "squad/dev-v1.1.json", ["exact_match", "f1"], epochs=3, lr=5e-4),
 }
 MULTILABEL = {
-    "goemotions": HeadRun("goemotions/train.tsv.gz", "goemotions/dev.tsv.gz", ["micro_f1"], epochs=1, lr=1e-3),
+    "goemotions": HeadRun("goemotions/train.tsv.gz", "goemotions/dev.tsv.gz", ["micro_f1"], epochs=3, lr=1e-3),
     "ohsumed": HeadRun("ohsumed/train.jsonl.gz", "ohsumed/test.jsonl.gz", ["micro_f1"], epochs=4, lr=1e-3),
 }
 
