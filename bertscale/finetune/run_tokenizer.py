@@ -2,7 +2,10 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+
+import tokenizers
 
 from bertscale.errors import UserError
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
@@ -15,6 +18,9 @@ def run_tokenizer(init: str, output: str) -> Tokenizer:
     """Release 1 refused no class, put every pair in BERT's frame, and gave segment ids wherever that marked them."""
     saved = _saved_tokenizer(Path(output))
     own = load_tokenizer(init, used_in=output if saved else None)
+    if saved and _differ_only_in_prefix_space(saved, own):
+        logger.warning(f"The run in {output} began with another add_prefix_space than init={init} has, and goes on so.")
+        return saved
     if saved is None or not saved.has_same_ids(own):  # the step loop refuses to resume with other ids
         return own
     if saved.frame.separators != own.frame.separators:
@@ -25,6 +31,15 @@ def run_tokenizer(init: str, output: str) -> Tokenizer:
         logger.warning(f"The run in {output} began with segment ids, and goes on so. A new output= would have none.")
         return saved
     return own
+
+
+def _differ_only_in_prefix_space(saved: Tokenizer, own: Tokenizer) -> bool:
+    """Release 1 took this option from tokenizer.json, even where tokenizer_config.json outranks that."""
+    if not isinstance(own.backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
+        return False
+    backend = tokenizers.Tokenizer.from_str(own.backend.to_str())
+    backend.pre_tokenizer.add_prefix_space = not backend.pre_tokenizer.add_prefix_space
+    return saved.has_same_ids(replace(own, backend=backend))
 
 
 def _saved_tokenizer(output: Path) -> Tokenizer | None:

@@ -134,6 +134,14 @@ def test_a_run_that_began_with_segment_ids_keeps_them(folder):
     assert not run_tokenizer("init", "new").frame.has_segments
 
 
+def test_a_run_that_began_with_no_space_before_its_texts_goes_on_so(folder):
+    """Release 1 took `add_prefix_space` from tokenizer.json alone."""
+    shutil.copytree("roberta-pairs/tokenizer", "begun/checkpoints/step-2")
+    change_json(folder / "roberta/tokenizer_config.json", add_prefix_space=True)
+    first_tokens = [run_tokenizer("roberta", output).backend.encode("we").tokens[1] for output in ("begun", "new")]
+    assert [token.startswith("Ġ") for token in first_tokens] == [False, True]
+
+
 def test_finished_shards_are_left_alone_though_their_input_is_now_asked_about(folder, caplog):
     table = folder / "numbered.txt"
     table.write_text("".join(f"{row}\twe saw it in one day of rain.\n" for row in range(100)))
