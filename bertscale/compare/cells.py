@@ -18,13 +18,11 @@ from bertscale.config.evaluation import MINIMAL_PAIRS
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import Diverged, OutputsNotFinite, UserError
 from bertscale.finetune.reading import splits
-from bertscale.finetune.run import finetune
+from bertscale.finetune.run import Scores, finetune
 from bertscale.pretrain.evaluate import evaluate
 from bertscale.readers.inputs import find_inputs
 
 logger = logging.getLogger(__name__)
-
-Scores = dict[str, float | None]  # None where a score is undefined, as a correlation with a constant is
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 import tokenizers
 
 from bertscale.errors import UserError
+from bertscale.finetune.stored_run import stored_checkpoints
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
-from bertscale.train.checkpoint.store import list_checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +43,7 @@ def _differ_only_in_prefix_space(saved: Tokenizer, own: Tokenizer) -> bool:
 
 
 def _saved_tokenizer(output: Path) -> Tokenizer | None:
-    for run in (output, *output.glob("seed-*")):
-        for checkpoint in list_checkpoints(run):
-            with suppress(UserError):  # the step loop reports a damaged checkpoint
-                return load_tokenizer(str(checkpoint))
+    for checkpoint in stored_checkpoints(output):
+        with suppress(UserError):  # the step loop reports a damaged checkpoint
+            return load_tokenizer(str(checkpoint))
     return None
