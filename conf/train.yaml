@@ -42,6 +42,7 @@ objective:
   masks: stored  # those in the shards, or dynamic masking, drawn anew at every reading: token, word or span
   mask_rate: null  # the share of tokens that dynamic masking hides; that of the shards, unless set
   pairs: true  # also learn the shards' next-sentence or sentence-order label, if they have one
+  match_weight: 0.0  # the weight of the match loss: whether an unmasked token occurs again in its example; 0 for none
 phases: {}  # later phases, each with data, steps, batch_size, micro_batch_size, lr and warmup; see the recipes.
             # One may have mixture and mixture_exponent in place of data,
             # and its own schedule, mask_rate and global_rope_theta

@@ -29,6 +29,7 @@ QUICK = [
     "data/test_order.py",
     "data/test_pairs.py",
     "data/test_shards.py",
+    "data/test_twins.py",
     "pipelines/test_shard.py::test_examples_are_the_documents_own_tokens",
     "pipelines/test_shard.py::test_every_record_is_used_or_counted",
     "model/test_fast_path.py::test_attention_with_dropout_equals_the_formula",

@@ -55,6 +55,20 @@ def distillation_losses(student, teacher, examples, temperature, num_tokens=61):
     return {"mlm": output.loss, "distillation": temperature**2 * divergence}
 
 
+def match_losses(model, head, examples, targets):
+    """`targets` count the tokens of all examples in turn, with no padding."""
+    batch = padded(examples, model)
+    output = model(**batch, output_hidden_states=True)
+    is_token = batch["attention_mask"].bool()
+    ids = batch["input_ids"]
+    copies = ((ids[:, :, None] == ids[:, None, :]) & is_token[:, None, :]).sum(-1)
+    has_twin = copies[is_token][targets] > 1
+    probability = head(output.hidden_states[-1][is_token][targets])[:, 0].sigmoid()
+    of_label = torch.where(has_twin, probability, 1 - probability)
+    accuracy = (of_label > 0.5).float().mean()
+    return {"mlm_loss": output.loss, "match_loss": -of_label.log().mean(), "match_accuracy": accuracy}
+
+
 def train(model, batches, rates, optimizer="adamw", clip=1.0, loss_of=None):
     """The papers' algorithms, a tensor at a time. Returns each step's loss and gradient norm."""
     moments = {name: (torch.zeros_like(p), torch.zeros_like(p)) for name, p in model.named_parameters()}

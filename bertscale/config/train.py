@@ -14,6 +14,7 @@ from bertscale.errors import UserError
 
 MaskRate = Annotated[float, Gt(0), Le(1)]
 MAX_LAYERS = 2**10
+MIN_MATCHING_HEAD_SIZE = 4  # a rotary pair for each of its two parts
 
 # The first phase's settings are spread over the top level.
 _FIRST_PHASE_KEYS = {
@@ -45,6 +46,7 @@ class ModelConfig:
     frequency_bias: bool
     scaled_init: bool
     global_rope_theta: Positive | None = None
+    matching_head: bool = False
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_attention_heads:
@@ -55,6 +57,11 @@ class ModelConfig:
         head_size = self.hidden_size // self.num_attention_heads
         if self.architecture == "modernbert" and head_size % 2:
             raise UserError("Rotary positions need an even model.hidden_size / model.num_attention_heads.")
+        if self.matching_head and head_size < MIN_MATCHING_HEAD_SIZE:
+            raise UserError(
+                f"model.matching_head=true needs a model.hidden_size / model.num_attention_heads of at least "
+                f"{MIN_MATCHING_HEAD_SIZE}, and it is {head_size}."
+            )
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,7 @@ class ObjectiveConfig:
     masks: Literal["stored", "token", "word", "span"]
     mask_rate: MaskRate | None
     pairs: bool
+    match_weight: Annotated[float, Ge(0), Le(100)] = 0.0
 
     def __post_init__(self) -> None:
         if self.masks == "stored" and self.mask_rate is not None:
@@ -190,6 +198,11 @@ class TrainConfig(LoopConfig):
         raise UserError(
             f"`bertscale train` needs {prefix}data=, or {prefix}mixture.NAME.data= for each of several sets."
         )
+
+    @property
+    def is_fast_recipe(self) -> bool:
+        """Whether the recipe is `fast`, or one that builds on it."""
+        return self.recipe in ("fast", "transfer")
 
     def all_phases(self) -> dict[str, PhaseConfig]:
         """Return each phase by the section that holds its `steps`. The top-level settings make the first phase."""

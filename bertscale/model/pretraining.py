@@ -1,4 +1,4 @@
-"""An encoder with the two pretraining heads: masked tokens, which a teacher may also predict, and next sentence."""
+"""An encoder with the pretraining heads: masked tokens, which a teacher may also predict, next sentence, and match."""
 
 from typing import NamedTuple
 
@@ -19,8 +19,13 @@ from bertscale.model.soft_targets import SoftTargets
 NEVER = -1e4  # a logit whose probability is zero, and which every precision can hold
 
 
+class MatchTargets(NamedTuple):
+    rows: Tensor  # [match targets]: where they lie among the outputs
+    has_twin: Tensor  # [match targets], bool
+
+
 class PretrainingBatch(NamedTuple):
-    tokens: Packed  # the outputs are [CLS] and the masked positions
+    tokens: Packed  # the outputs are [CLS], the masked positions and any match targets
     masked: Tensor  # [targets]: where the masked positions lie among the outputs
     masked_labels: Tensor  # [targets]
     next_sentence_label: Tensor | None  # [examples]; None where there is no such objective
@@ -28,6 +33,7 @@ class PretrainingBatch(NamedTuple):
     wants_log_probabilities: bool = False  # of each masked label, in place of the predictions and any other objective
     is_distilled: bool = False  # then a teacher adds `soft_targets`, once the batch is on the device
     soft_targets: SoftTargets | None = None
+    match: MatchTargets | None = None  # only in training
 
     def labels(self) -> dict[str, Tensor]:
         labels = {"mlm": self.masked_labels}
@@ -35,6 +41,8 @@ class PretrainingBatch(NamedTuple):
             labels["nsp"] = self.next_sentence_label
         if self.is_distilled:
             labels["distillation"] = self.masked_labels
+        if self.match:
+            labels["match"] = self.match.has_twin
         return labels
 
     def num_targets(self) -> dict[str, int]:
@@ -70,7 +78,7 @@ class VocabularyLoss(nn.Module):
 
 
 class PretrainingModel(nn.Module):
-    def __init__(self, config: EncoderConfig, next_sentence: bool) -> None:
+    def __init__(self, config: EncoderConfig, next_sentence: bool, match: bool = False) -> None:
         super().__init__()
         self.encoder = config.build_encoder()
         self.transform = config.build_transform()
@@ -84,6 +92,8 @@ class PretrainingModel(nn.Module):
         if next_sentence:
             self.pooler = Pooler(config.hidden_size)
             self.nsp = nn.Linear(config.hidden_size, 2)
+        if match:
+            self.match = nn.Linear(config.hidden_size, 1)
 
     def logits(self, batch: PretrainingBatch) -> dict[str, Tensor]:
         """Return the logits of each objective."""
@@ -106,6 +116,8 @@ class PretrainingModel(nn.Module):
             losses = {"mlm": self._masked_token_loss(masked, batch.masked_labels)}
         if self.next_sentence:
             losses["nsp"] = _classification_loss(self._next_sentence_logits(hidden, batch), batch.labels()["nsp"])
+        if batch.match:
+            losses["match"] = self._match_loss(hidden, batch.match)
         return losses
 
     def _masked_token_loss(self, masked: Tensor, labels: Tensor) -> LossOutput:
@@ -129,6 +141,12 @@ class PretrainingModel(nn.Module):
 
     def _next_sentence_logits(self, hidden: Tensor, batch: PretrainingBatch) -> Tensor:
         return self.nsp(self.pooler(hidden, batch.tokens))  # [examples, 2]
+
+    def _match_loss(self, hidden: Tensor, targets: MatchTargets) -> LossOutput:
+        logits = self.match(hidden.index_select(0, targets.rows)).squeeze(1).float()  # [match targets]
+        loss = F.binary_cross_entropy_with_logits(logits, targets.has_twin.float(), reduction="sum")
+        predicted = logits > 0
+        return LossOutput(loss, (predicted == targets.has_twin).sum(), predicted)
 
 
 def _classification_loss(logits: Tensor, labels: Tensor) -> LossOutput:

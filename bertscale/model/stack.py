@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
 
 
@@ -22,6 +23,10 @@ class LayerStack(nn.Module):
         if self.activation_checkpointing and self.training:
             return checkpoint(layer, *inputs, use_reentrant=False)
         return layer(*inputs)
+
+    def init_matching_head(self) -> None:
+        """Change the random initial weights so that the first layer's first head attends to a token's twins."""
+        raise UserError(f"A {self.config.model_type} model has no matching head. Set model.matching_head=false.")
 
 
 def encoder_of(model: nn.Module) -> LayerStack:

@@ -23,6 +23,7 @@ SECTIONS = {
         Panel("MLM accuracy", ("train/mlm_accuracy", "eval/mlm_accuracy"), percent=True),
         Panel("NSP accuracy", ("train/nsp_accuracy", "eval/nsp_accuracy"), percent=True),
         Panel("NSP loss", ("train/nsp_loss", "eval/nsp_loss")),
+        Panel("Match loss", ("train/match_loss",)),
         Panel("Minimal pairs", ("eval/minimal_pairs/accuracy",), percent=True),
     ),
     "Optimisation": (

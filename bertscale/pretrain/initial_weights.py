@@ -20,8 +20,8 @@ FREQUENCY_EXAMPLES = 8192
 logger = logging.getLogger(__name__)
 
 
-def init_weights(config: EncoderConfig, next_sentence: bool) -> PretrainingModel:
-    model = PretrainingModel(config, next_sentence)
+def init_weights(config: EncoderConfig, next_sentence: bool, match: bool = False) -> PretrainingModel:
+    model = PretrainingModel(config, next_sentence, match)
     initialize(model, config.initializer_range)
     return model
 

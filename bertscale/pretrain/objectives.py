@@ -6,8 +6,8 @@ from bertscale.model.config import EncoderConfig
 from bertscale.train.job import Objective
 
 
-def pretraining_objectives(config: EncoderConfig, next_sentence: bool) -> dict[str, Objective]:
-    """Each head is a dense layer of the hidden size, and then a projection onto its classes."""
+def pretraining_objectives(config: EncoderConfig, next_sentence: bool, match_weight: float = 0) -> dict[str, Objective]:
+    """The match loss has a linear head. Any other has a dense layer of the hidden size, and one onto its classes."""
 
     def with_classes(classes: int) -> Objective:
         return Objective(head_weights=config.hidden_size * (config.hidden_size + classes), classes=classes)
@@ -15,6 +15,8 @@ def pretraining_objectives(config: EncoderConfig, next_sentence: bool) -> dict[s
     objectives = {"mlm": with_classes(config.vocab_size)}
     if next_sentence:
         objectives["nsp"] = with_classes(2)
+    if match_weight:
+        objectives["match"] = Objective(match_weight, head_weights=config.hidden_size, classes=1)
     return objectives
 
 

@@ -15,7 +15,7 @@ def true_settings(config: TrainConfig, encoder: EncoderConfig) -> ModelConfig:
     """Return the settings that describe the run's model. With the same `init`, they give the same run."""
     if not config.init:
         return config.model
-    return dataclasses.replace(config.model, **_shape(encoder), dropout=_one_dropout(encoder))
+    return dataclasses.replace(config.model, **_shape(encoder), dropout=_one_dropout(encoder), matching_head=False)
 
 
 def unused_settings_warnings(config: TrainConfig, encoder: EncoderConfig, chosen: Collection[str]) -> list[str]:
@@ -40,10 +40,11 @@ def _defaults(name: str) -> Any:
 
 
 def _overruled_by_init(config: TrainConfig, encoder: EncoderConfig, chosen: Collection[str]) -> list[str]:
-    own = _shape(encoder) | {"frequency_bias": False}
-    if config.recipe != "fast":  # that recipe sets it itself
+    own = _shape(encoder) | {"frequency_bias": False, "matching_head": False}
+    if not config.is_fast_recipe:  # those recipes set it themselves
         own["scaled_init"] = False
     given = dataclasses.asdict(config.model)
+    chosen = {*chosen, "model.matching_head"}  # whoever names recipe=transfer asks for it too
     unused = [name for name in own if f"model.{name}" in chosen and given[name] != own[name]]
     if not unused:
         return []

@@ -8,6 +8,7 @@ from typing import Any
 
 from bertscale.config.train import PhaseConfig, TrainConfig, phase_key
 from bertscale.data.mixture import MixtureStream, ShardSet, example_shares
+from bertscale.data.twins import SAMPLE_RATE
 from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
 from bertscale.model.trained_length import after_training
@@ -51,10 +52,9 @@ def pretraining_phases(
         optional_identity = _optional_identity(config, section, settings, sets)
         if number == 0:
             identity |= _run_identity(config, next_sentence)
-            optional_identity |= {"init_layers": config.init_layers} if config.init_layers else {}
-        load = training_loader(
-            stream, [config.seed, number], config.objective.masks, mask_rate, next_sentence, tokenizer
-        )
+            optional_identity |= _optional_run_identity(config)
+        load = training_loader(stream, [config.seed, number], config.objective.masks, mask_rate, objectives, tokenizer)
+        match_share = SAMPLE_RATE * (1 - mask_rate) if "match" in objectives else 0.0
         scorer = scorers[section]
         yield Phase(
             steps=settings.steps,
@@ -74,7 +74,7 @@ def pretraining_phases(
             length_setting=f"{section}.steps",
             encoder_config=encoder_config,
             trained_length=trained_length,
-            output_share=mask_rate,
+            output_share=mask_rate + match_share,
             logits_per_token=mask_rate * encoder_config.vocab_size,
             epoch_size=sum(one.examples for one in trained_on),
             tokens_per_example=_tokens_per_example(sets),
@@ -162,10 +162,20 @@ def _optional_identity(
 
 def _run_identity(config: TrainConfig, next_sentence: bool) -> dict[str, Any]:
     """Return what decides the whole run's result, beyond the settings that every job has."""
-    objective = dataclasses.asdict(config.objective) | {"pairs": next_sentence}
     return {
-        **{f"objective.{key}": value for key, value in objective.items()},
+        "objective.masks": config.objective.masks,
+        "objective.mask_rate": config.objective.mask_rate,
+        "objective.pairs": next_sentence,
         "model.frequency_bias": config.model.frequency_bias,
         "model.scaled_init": config.model.scaled_init,
         "init": config.init,
     }
+
+
+def _optional_run_identity(config: TrainConfig) -> dict[str, Any]:
+    values = {
+        "init_layers": config.init_layers,
+        "model.matching_head": config.model.matching_head and not config.init,
+        "objective.match_weight": config.objective.match_weight,
+    }
+    return {key: value for key, value in values.items() if value}

@@ -69,16 +69,19 @@ def pretraining_job(config: TrainConfig, saved: Origin | None = None) -> Job:
     if has_segments and tokenizer.frame.separators == 1:  # in RoBERTa's frame, `</s></s>` does their job
         tokenizer = tokenizer.with_segments()
     next_sentence = config.objective.pairs and all(one.manifest.has_pairs for phase in sets.values() for one in phase)
-    objectives = pretraining_objectives(encoder_config, next_sentence)
+    objectives = pretraining_objectives(encoder_config, next_sentence, config.objective.match_weight)
+    match = "match" in objectives
     phases = list(pretraining_phases(config, sets, tokenizer, encoder_config, objectives, inheritance.trained_length))
 
     def build_model() -> PretrainingModel:
-        model = initial_weights.init_weights(encoder_config, next_sentence)
+        model = initial_weights.init_weights(encoder_config, next_sentence, match)
         if init:
             initial_weights.load_pretrained(model, init, tokenizer, config.new_vocabulary, config.init_layers)
             return model
         if config.model.scaled_init:
             initial_weights.fan_in_init(model, encoder_config)
+        if config.model.matching_head:
+            model.encoder.init_matching_head()
         if config.model.frequency_bias:
             initial_weights.set_frequency_bias(model, first_stream(config, sets["train"]))
         return model
@@ -94,7 +97,7 @@ def pretraining_job(config: TrainConfig, saved: Origin | None = None) -> Job:
         kind="pretrain",
         encoder_config=encoder_config,
         objectives=objectives,
-        num_parameters=count_parameters(lambda: PretrainingModel(encoder_config, next_sentence)),
+        num_parameters=count_parameters(lambda: PretrainingModel(encoder_config, next_sentence, match)),
         build_model=build_model,
         save_config_and_tokenizer=save,
         phases=phases,
@@ -119,9 +122,9 @@ def _origin(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer,
     if config.init_layers:
         _check_layers(config.init_layers, init)
         encoder_config = encoder_config.with_layers(config.init_layers)
-    if config.recipe == "fast" and init.config.hidden_size != config.model.hidden_size:
+    if config.is_fast_recipe and init.config.hidden_size != config.model.hidden_size:
         logger.warning(
-            f"recipe=fast picks its learning rate by model=, and init={init.source} has another width. "
+            f"recipe={config.recipe} picks its learning rate by model=, and init={init.source} has another width. "
             f"It is {config.optimizer.lr:g}: if you did not choose that, set optimizer.lr."
         )
     return Origin(encoder_config, Inheritance.of(init))

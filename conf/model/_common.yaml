@@ -4,5 +4,6 @@ local_attention: 128  # modernbert: the width in tokens of the sliding window th
 global_rope_theta: null  # modernbert: the rotary base of the global layers; 160,000 or that of init=, unless set
 frequency_bias: false  # start the output bias at each token's log frequency
 scaled_init: false  # initialize linear layers with a standard deviation of 1 / sqrt(fan-in), in place of 0.02
+matching_head: false  # initialize one head of the first layer to attend from a token to its other occurrences
 max_position_embeddings: 512  # the longest example that the model can take
 dropout: 0.1  # on hidden states and on attention probabilities. With init= the default is null: the model's own

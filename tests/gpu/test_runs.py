@@ -18,6 +18,7 @@ CASES = {
     "": "uncompiled",
     "train.compile=true": "compiled",
     "train.compile=true recipe=fast": "compiled",
+    "train.compile=true recipe=transfer": "compiled",
     f"train.compile=true zero.stage=0 {FP16}": "compiled",
     "train.compile=true zero.stage=2 train.activation_checkpointing=true": "compiled",
     "zero.stage=0 optimizer=muon": "uncompiled",

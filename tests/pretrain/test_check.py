@@ -23,7 +23,7 @@ def failures(report):
     "settings",
     [
         "train.precision=fp32 zero.stage=3 optimizer=lamb",
-        "train.precision=bf16 recipe=fast",
+        "train.precision=bf16 recipe=transfer",
         "train.precision=fp16 zero.stage=0 recipe=two_phase",
     ],
 )

@@ -51,7 +51,7 @@ def dropouts(folder):
 def test_a_model_keeps_its_dropout_and_the_record_names_its_shape(train, ranks, tmp_path, model_type, rates, recorded):
     init = save_stock(tmp_path / "init", model_type, **rates)
     run = tmp_path / "run"
-    assert dropouts(train(run, f"init={init}")) == dropouts(init)
+    assert dropouts(train(run, f"init={init}", "model.matching_head=true")) == dropouts(init)
 
     expected = {"architecture": model_type, "num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2}
     expected |= {"intermediate_size": 24, "max_position_embeddings": 24, "dropout": recorded}
@@ -82,6 +82,7 @@ def test_a_run_resumes_with_the_dropout_that_it_began_with(train, modern_start, 
         ("recipe=fast", None),
         ("model.num_hidden_layers=2 model.dropout=0.2", None),
         ("model.num_hidden_layers=12", "model.num_hidden_layers=12."),
+        ("recipe=transfer", "model.matching_head=true."),
         ("model=base", "model.num_hidden_layers=12, model.hidden_size=768"),
         ("model=mini", "model.num_hidden_layers=4, model.hidden_size=256"),
         (

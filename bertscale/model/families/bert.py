@@ -15,6 +15,7 @@ from bertscale.model.attention import attend
 from bertscale.model.config import EncoderConfig, HeadKind, HeadLayout
 from bertscale.model.cpu_kernels import Embedding, LayerNorm, dropout
 from bertscale.model.layers import ACTIVATIONS, Transform
+from bertscale.model.matching_head import set_matching_head
 from bertscale.model.packing import Packed, Spans
 from bertscale.model.stack import LayerStack
 from bertscale.text.tokenizer import Tokenizer
@@ -147,6 +148,24 @@ class Encoder(LayerStack):
     def positions(self, tokens: Packed) -> Tensor:
         """Return each token's row in the position embeddings."""
         return tokens.position_ids
+
+    @torch.no_grad()
+    def init_matching_head(self) -> None:
+        """The embeddings are summed, so half of the head's inputs are kept for words alone, and half for positions."""
+        head_size = self.config.head_size
+        by_word = torch.arange(head_size) < head_size // 2
+        embeddings = self.embeddings
+        embeddings.word.weight[:, :head_size] *= by_word
+        embeddings.position.weight[:, :head_size] *= ~by_word
+        tables = [embeddings.word.weight, embeddings.position.weight]
+        if embeddings.segment is not None:
+            embeddings.segment.weight[:, :head_size] = 0
+            tables.append(embeddings.segment.weight)
+        variances = torch.stack([table.square().mean(0) for table in tables]).sum(0)  # [hidden], before the norm
+        input_std = float(variances[:head_size].mean() / variances.mean()) ** 0.5
+        query = self.get_parameter("layers.0.query.weight")
+        key = self.get_parameter("layers.0.key.weight")
+        set_matching_head(query, key, by_word, ~by_word, input_std)
 
 
 class Embeddings(nn.Module):

@@ -18,6 +18,7 @@ from bertscale.model.attention import attend
 from bertscale.model.config import EncoderConfig, HeadKind, HeadLayout
 from bertscale.model.cpu_kernels import Embedding, LayerNorm, dropout
 from bertscale.model.layers import Transform
+from bertscale.model.matching_head import set_matching_head
 from bertscale.model.names import TRAINING_ONLY_PAIR_HEAD
 from bertscale.model.packing import Packed, Spans
 from bertscale.model.stack import LayerStack
@@ -229,6 +230,13 @@ class Encoder(LayerStack):
             output_indices = tokens.output_indices if number == len(self.layers) - 1 else None
             x = self.run_layer(layer, x, cos_sin, tokens.spans, output_indices, tokens.output_spans)
         return self.norm(x)  # [outputs, hidden]
+
+    def init_matching_head(self) -> None:
+        """The slow rotary pairs hardly turn between two twins, and the fast ones turn from one token to the next."""
+        num_pairs = self.config.head_size // 2
+        slowness = torch.arange(num_pairs).repeat(2) / num_pairs  # [head size]: a pair has a dimension in each half
+        query, key, _ = self.get_parameter("layers.0.query_key_value.weight").detach().chunk(3)
+        set_matching_head(query, key, by_word=slowness >= 0.5, by_place=slowness < 0.3)
 
 
 class Embeddings(nn.Module):

@@ -15,8 +15,8 @@ _SETTINGS = re.compile(
             rf"(train|phases\.{_NAME})\.({_OF_A_PHASE})",
             rf"(model|phases\.{_NAME})\.global_rope_theta",
             rf"(phases\.{_NAME}\.)?(mixture_exponent|mixture\.{_NAME}\.weight)",
-            r"model\.(frequency_bias|scaled_init|[a-z_]*dropout[a-z_]*)",
-            r"objective\.(masks|mask_rate|pairs)",
+            r"model\.(frequency_bias|scaled_init|matching_head|[a-z_]*dropout[a-z_]*)",
+            r"objective\.(masks|mask_rate|pairs|match_weight)",
             r"optimizer\.(name|lr|beta1|beta2|eps|weight_decay|clip)",
             r"distillation\.(weight|temperature)",
         ]

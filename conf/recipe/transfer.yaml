@@ -1,0 +1,11 @@
+# @package _global_
+# docs/recipes.md has the ablation behind these settings.
+defaults:
+  - fast
+  - _self_
+
+recipe: transfer
+model:
+  matching_head: true
+objective:
+  match_weight: 0.2
