@@ -14,9 +14,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from runs import call, read_metrics
-
-import bertscale.api
+from runs import call, read_metrics, small_vocabulary_shards
 
 
 class Run(NamedTuple):
@@ -155,10 +153,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
     work = options.work
-    if not (work / "tokenizer").exists():
-        bertscale.api.vocab(input=options.corpus, output=work / "tokenizer", size=8192, strip_accents=True)
-    if not (work / "shards/manifest.json").exists():
-        bertscale.api.shard(input=options.corpus, output=work / "shards", tokenizer=work / "tokenizer", dupe_factor=2)
+    small_vocabulary_shards(options.corpus, work)
     for name in RUNS:
         pretrain(work, name)
     for optimizer, (label, name) in itertools.product(("adamw", "muon"), DOWNSTREAM.items()):

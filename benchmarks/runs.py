@@ -24,6 +24,15 @@ def shards(corpus: str, work: Path, length: int, tokenizer: str = TOKENIZER, pai
     return folder
 
 
+def small_vocabulary_shards(corpus: str, work: Path) -> Path:
+    """The recipes are compared on a vocabulary of 8,192 that is trained on the corpus. Both are kept in `work`."""
+    if not (work / "tokenizer").exists():
+        bertscale.api.vocab(input=corpus, output=work / "tokenizer", size=8192, strip_accents=True)
+    if not (work / "shards/manifest.json").exists():
+        bertscale.api.shard(input=corpus, output=work / "shards", tokenizer=work / "tokenizer", dupe_factor=2)
+    return work / "shards"
+
+
 def call(command: Sequence[object], threads: int) -> str:
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
     words = [sys.executable, *map(str, command)]
