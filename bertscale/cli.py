@@ -45,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if result is not None and _is_rank_zero():
             print(printable(_as_text(result), sys.stdout.encoding or "utf-8"), flush=True)
         status = getattr(result, "exit_status", 0)
-        if status:
+        # A launcher ends every rank when one fails, and rank 0 may not have written the comparison yet.
+        if status and (_is_rank_zero() or words[0] != "compare"):
             sys.exit(status)
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bertscale import files
 from bertscale.compare import models
 from bertscale.compare.models import Model
 from bertscale.compare.suite import FinetuningTask, PairsTask, Suite, Task
 from bertscale.config.evaluation import MINIMAL_PAIRS
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import Diverged, OutputsNotFinite, UserError
+from bertscale.finetune.prepare import prepare
 from bertscale.finetune.reading import splits
 from bertscale.finetune.run import Scores, finetune
 from bertscale.pretrain.evaluate import evaluate
@@ -71,12 +73,23 @@ def list_cells(suite: Suite, compared: Sequence[Model]) -> list[Cell]:
             data = _fingerprint_data(task)
         except UserError as error:
             raise UserError(f"Task {task.name}: {error} Its paths start from data=, or from the suite.") from error
+        if isinstance(task, FinetuningTask) and task.score_file:
+            _require_one_set(task, task.score_file)
         choices: list[tuple[float | None, int | None]] = [(None, None)]
         if isinstance(task, FinetuningTask):
             choices = [(learning_rate, seed) for seed in suite.seeds for learning_rate in task.learning_rates]
         for number, (learning_rate, seed) in enumerate(choices):
             rounds.setdefault(number, []).extend(Cell(model, task, data, learning_rate, seed) for model in compared)
     return [cell for cells in rounds.values() for cell in cells]
+
+
+def _require_one_set(task: FinetuningTask, score_file: list[str]) -> None:
+    sets = splits.find_splits(dataclasses.replace(task.config, eval_file=score_file)).eval
+    if len(sets) > 1:
+        raise UserError(
+            f"Task {task.name}: its score_file names the sets {' and '.join(sets)}, and a task has one score. "
+            "Make a task of each, or name the files of one set by one pattern, such as test-*.csv."
+        )
 
 
 def run_cell(cell: Cell, folder: Path) -> CellResult:
@@ -90,6 +103,8 @@ def run_cell(cell: Cell, folder: Path) -> CellResult:
         except (Diverged, OutputsNotFinite):
             result = CellResult(has_diverged=True)
     if models.fingerprint(cell.model.source) != cell.model.fingerprint or _fingerprint_data(cell.task) != cell.data:
+        if folder.exists():  # no later start may go on from it
+            files.remove(folder)
         raise UserError("The model or the task's files changed during the comparison.")
     return dataclasses.replace(result, warnings=list(dict.fromkeys(warnings)))
 
@@ -109,6 +124,8 @@ def _finetune(cell: Cell, task: FinetuningTask, folder: Path) -> CellResult:
         seed=cell.seed,
         optimizer=dataclasses.replace(task.config.optimizer, lr=cell.learning_rate),
     )
+    if task.score_file:
+        _try_reading(config, task.score_file)
     results = finetune(config)
     dev = _scores(results)
     if not task.score_file:
@@ -130,11 +147,17 @@ def _finetune(cell: Cell, task: FinetuningTask, folder: Path) -> CellResult:
     return CellResult(dev, reported)
 
 
+def _try_reading(config: FinetuneConfig, score_file: list[str]) -> None:
+    """Meet a fault in the file before the training is paid for."""
+    with _collecting_warnings():
+        prepare(dataclasses.replace(config, eval_file=score_file, train_limit=1))
+
+
 def _without_test_set(config: FinetuneConfig) -> FinetuneConfig:
     """Name the files that `data=` stands for, or a test set among them would be predicted in vain."""
     found = splits.find_splits(config)
     train_file = [file.location for file in found.train]
-    eval_file = config.eval_file or [file.location for files in found.eval.values() for file in files]
+    eval_file = config.eval_file or [file.location for inputs in found.eval.values() for file in inputs]
     return dataclasses.replace(config, data=None, train_file=train_file, eval_file=eval_file)
 
 
@@ -153,7 +176,7 @@ def _fingerprint_data(task: Task) -> dict[str, Any]:
     found = splits.find_splits(task.config)
     return {
         "train": splits.fingerprint(found.train),
-        "dev": [[name, splits.fingerprint(files)] for name, files in found.eval.items()],
+        "dev": [[name, splits.fingerprint(inputs)] for name, inputs in found.eval.items()],
         "scored": each(task.score_file),
     }
 

@@ -32,7 +32,7 @@ class ComparisonFolder:
         self._work.mkdir(exist_ok=True)
 
     def read(self, cell: Cell) -> CellResult | None:
-        path = self._record(cell)
+        path = self._record(cell.key)
         try:
             stored = json.loads(path.read_bytes())
             check_format_version(stored["format_version"], FORMAT_VERSION, str(path))
@@ -51,24 +51,24 @@ class ComparisonFolder:
             "identity": cell.identity,
             "result": dataclasses.asdict(result),
         }
-        with files.shared(self._record(cell)) as partial:
+        with files.shared(self._record(cell.key)) as partial:
             partial.write_text(json.dumps(stored, indent=2, default=str) + "\n", encoding="utf-8")
 
     @contextmanager
     def claim(self, key: str, wait: bool) -> Iterator[Path]:
-        """Yield a folder to run a cell in, or raise `LockHeld`. It is deleted unless the work is broken off."""
+        """Yield a folder to run a cell in, or raise `LockHeld`. It is deleted once the cell has a result."""
         folder = self._work / key
         with locked(self._work / f"{key}.lock", wait=wait):
             yield folder
-            if folder.exists():
+            if folder.exists() and self._record(key).exists():
                 files.remove(folder)
 
-    def remove_abandoned_work(self) -> None:
-        """Delete the checkpoints of cells that were broken off, and that the comparison no longer has."""
+    def remove_finished_work(self) -> None:
+        """Delete the checkpoints that a rank left when it died just after it had stored a result."""
         for path in self._work.glob("[!.]*"):
             if path.is_dir():
                 with suppress(LockHeld), self.claim(path.name, wait=False):
                     pass
 
-    def _record(self, cell: Cell) -> Path:
-        return self._cells / f"{cell.key}.json"
+    def _record(self, key: str) -> Path:
+        return self._cells / f"{key}.json"

@@ -19,10 +19,11 @@ from bertscale.model.folder import open_model, save_config_and_tokenizer
 from bertscale.model.heads import stored_head
 from bertscale.model.names import TRAINING_ONLY, stored_parameters
 from bertscale.model.weight_files import WEIGHTS
+from bertscale.pretrain.draft import without_scoring
 from bertscale.pretrain.initial_weights import init_weights
 from bertscale.pretrain.run import pretraining_job
 from bertscale.text.tokenizer import load_tokenizer
-from bertscale.train.checkpoint import run_folder
+from bertscale.train.checkpoint import run_folder, store
 
 Weights = Literal["trained", "start of run", "random"]
 
@@ -83,7 +84,9 @@ def _start_of_run(source: str, run: Path, folder: Path) -> Model:
     """Build the run's model again as its first start did, so that any recipe's initialization is the same."""
     try:
         config = compose(TrainConfig, "train", settings={"config": run / run_folder.CONFIG})
-        job = pretraining_job(config)
+        if config.init:
+            _require_same_init(run, config.init)
+        job = pretraining_job(without_scoring(config))
         job.save_config_and_tokenizer(job.encoder_config, None, folder)
         if not load_tokenizer(str(folder)).has_same_ids(load_tokenizer(source)):
             raise UserError("Its shards now have another tokenizer than the model.")
@@ -97,6 +100,15 @@ def _start_of_run(source: str, run: Path, folder: Path) -> Model:
     name = f"{source}, before its run" if config.init else f"{source}, untrained"
     description = "the weights that its run began with" + (f", from init={config.init}" if config.init else "")
     return Model(name, str(folder), fingerprint(str(folder)), "start of run", description)
+
+
+def _require_same_init(run: Path, init: str) -> None:
+    """An older run has no record of those weights, and is taken on trust."""
+    checkpoints = store.list_checkpoints(run)
+    origin = store.verify(checkpoints[0], only=store.STATE).provenance.get("origin", {}) if checkpoints else {}
+    recorded = origin.get("init_fingerprint")
+    if recorded and recorded != open_model(init).fingerprint():
+        raise UserError(f"Its init={init} now holds other weights.")
 
 
 def _random(source: str, folder: Path) -> Model:

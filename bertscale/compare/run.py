@@ -6,7 +6,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from bertscale.compare.comparison import Comparison
 from bertscale.compare.folder import ComparisonFolder
 from bertscale.compare.models import open_models
 from bertscale.compare.scores import summarize
-from bertscale.compare.suite import Suite
+from bertscale.compare.suite import Suite, is_score
 from bertscale.config.compare import CompareConfig
 from bertscale.errors import Stopped, UserError
 from bertscale.guest import restore_environment
@@ -41,7 +41,7 @@ def compare(config: CompareConfig, suite: Suite) -> Comparison:
         cells = list_cells(suite, models)
         folder = ComparisonFolder(Path(config.output))
         results = _run_missing(cells, folder)
-        folder.remove_abandoned_work()
+        folder.remove_finished_work()
     comparison = summarize(config, suite, models, [(cell, results[cell.key]) for cell in cells])
     if is_rank_zero:
         comparison.write()
@@ -61,14 +61,16 @@ def _run_missing(cells: Sequence[Cell], folder: ComparisonFolder) -> dict[str, C
             if cell.key in results:
                 continue
             started = time.monotonic()
-            stored = None
-            with stoppable(), suppress(LockHeld), folder.claim(cell.key, wait) as work:
-                stored = folder.read(cell)
-                results[cell.key] = stored or _run(cell, work, folder)
-            if result := results.get(cell.key):
-                _require_metric(cell, result)
-                how = "by another rank" if stored else format_duration(time.monotonic() - started)
-                logger.info(f"{number}/{len(cells)}  {cell}: {_describe(cell, result)}  ({how})")
+            try:
+                with stoppable(), folder.claim(cell.key, wait) as work:
+                    stored = folder.read(cell)
+                    result = stored or _run(cell, work, folder)
+            except LockHeld:
+                continue
+            results[cell.key] = result
+            _require_metric(cell, result)
+            how = "by another rank" if stored else format_duration(time.monotonic() - started)
+            logger.info(f"{number}/{len(cells)}  {cell}: {_describe(cell, result)}  ({how})")
     return results
 
 
@@ -91,7 +93,7 @@ def _require_metric(cell: Cell, result: CellResult) -> None:
     if result.failure or result.has_diverged:
         return
     task = cell.task
-    known = [name for name in result.dev if name in result.reported and not name.startswith(("loss", "examples"))]
+    known = [name for name in result.dev if name in result.reported and is_score(name)]
     if not known:
         raise UserError(f"Task {task.name} has no dev set to score. Give it an eval_file, or a holdout above 0.")
     if task.metric not in known:

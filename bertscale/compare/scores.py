@@ -74,6 +74,8 @@ def _task_score(task: Task, finished: Finished) -> TaskScore:
 
 
 def _is_optimistic(task: Task, finished: Finished) -> bool:
+    if task.metric.startswith("best_"):  # SQuAD 2.0's, whose null threshold is chosen on the very set that is scored
+        return True
     if isinstance(task, FinetuningTask) and len(task.learning_rates) > 1 and not task.score_file:
         return True
     return any(result.is_optimistic for cell, result in finished if cell.task is task)

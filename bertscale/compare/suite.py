@@ -26,6 +26,7 @@ Nodes = dict[str, yaml.Node]
 
 _SECTIONS = ("seeds", "learning_rates", "finetune", "tasks")
 _PATHS = ("data", "train_file", "eval_file", f"{MINIMAL_PAIRS}.data")
+_NO_SCORES = ("loss", "examples", "threshold", "best_null_threshold", "best_epoch", "best_step", "last_epoch")
 _SET_FOR_EACH_CELL = "set for each cell"
 # The settings of `finetune` that a suite may not have, and why.
 _RESERVED = {
@@ -68,6 +69,11 @@ Task = FinetuningTask | PairsTask
 class Suite:
     seeds: list[int]
     tasks: list[Task]
+
+
+def is_score(metric: str) -> bool:
+    """Say whether a result of `finetune` is a score out of 100, of which more is better."""
+    return not metric.startswith(_NO_SCORES)
 
 
 def read_suite(config: CompareConfig) -> Suite:
@@ -119,7 +125,7 @@ def _finetuning_task(
     config = compose(FinetuneConfig, "finetune", settings=defaults | settings | reserved)
     if not own.metric:
         raise UserError("it needs a metric, such as accuracy, f1 or pearson.")
-    if own.metric.startswith(("loss", "examples")):
+    if not is_score(own.metric):
         raise UserError(f"metric={own.metric} is not a score out of 100. Name one such as accuracy, f1 or pearson.")
     if not learning_rates:
         raise UserError("it needs learning_rates, of its own or at the top of the file, such as [1e-4, 3e-4].")

@@ -123,6 +123,7 @@ class Job:
     phases: list[Phase]
     eval_every: int
     init: str | None
+    init_fingerprint: str | None = None  # of those weights at the run's first start, for its checkpoints to record
     facts: dict[str, Any] = field(default_factory=dict)  # for W&B and the report
     eval_at_start: bool = False
     is_regression: bool = False  # then the loss has any scale, and must rise further to count as high

@@ -10,8 +10,10 @@ import torch
 from bertscale import api
 from bertscale.compare import cells
 from bertscale.compare.models import open_models
+from bertscale.finetune.run import finetune
 from tests import tiny
 from tests.finetune import made_up
+from tests.model.stock import save_stock
 from tests.ranks import Command
 
 SUITE = """
@@ -134,11 +136,44 @@ def test_bad_data_fails_its_own_task_alone(copy):
     assert "train.jsonl, line 1" in failure
 
 
+def test_a_bad_score_file_is_met_before_any_training(copy):
+    edit(copy / "scored.jsonl", '"label"', '"other"')
+    [failure] = compare().failures
+    assert "scored.jsonl, line 1" in failure
+    assert not list(copy.glob("out/work/*/training"))
+
+
+def test_a_cell_that_fails_keeps_its_checkpoints_whatever_else_is_compared_there(copy, monkeypatch):
+    def on_a_full_disk(config):
+        if not config.train.epochs:
+            raise OSError("No space left on device")
+        return finetune(config)
+
+    words = ["tasks=moods", "seeds=[2]", "learning_rates=[0.01]"]
+    with monkeypatch.context() as patch:
+        patch.setattr(cells, "finetune", on_a_full_disk)
+        assert compare(*words).exit_status == 1
+    assert compare("tasks=pairs").exit_status == 0
+    assert len(list(copy.glob("out/work/*/training/checkpoints"))) == 1
+    assert compare(*words).exit_status == 0
+    assert not list(copy.glob("out/work/*/training"))
+
+
+def test_only_rank_0_fails_so_that_no_launcher_ends_it_before_it_has_written_the_table(copy):
+    edit(copy / "moods/train.jsonl", '"label"', '"other"')
+    words = ["compare", f"init={copy / 'model'}", f"suite={copy / 'suite.yaml'}", f"output={copy / 'out'}"]
+    with Command(2, copy / "log", *words) as command:
+        assert command.statuses() == [1, 0]
+    assert "train.jsonl, line 1" in (copy / "out/comparison.json").read_text()
+
+
 @pytest.mark.parametrize(
     ("words", "old", "new", "message"),
     [
         (["output=moods"], "", "", "already holds other files"),
         ([], "metric: accuracy", "metric: pearson", "no metric 'pearson'. It has: accuracy, f1"),
+        ([], "metric: accuracy", "metric: threshold", "metric=threshold is not a score"),
+        ([], "scored.jsonl", "[scored.jsonl, moods/dev.jsonl]", "names the sets scored and dev"),
         ([], "scored.jsonl", "absent.jsonl", "Task moods: The input .*absent.jsonl does not exist"),
     ],
 )
@@ -191,3 +226,15 @@ def test_untrained_weights_are_those_that_the_run_began_with(tmp_path):
     shutil.rmtree(shards)
     with pytest.raises(api.UserError, match=r"cannot be built again.*shards does not exist"):
         open_models(sources, True, tmp_path / "third")
+
+
+def test_the_model_before_its_run_is_refused_once_init_holds_other_weights(tmp_path):
+    init = save_stock(tmp_path / "model", "bert")
+    words = [*tiny.SETTINGS, f"data={tiny.make_shards(tmp_path / 'shards')}", "zero.stage=0"]
+    for steps in (1, 2):
+        trained = api.train(*words, f"train.steps={steps}", init=init, output=tmp_path / "run").model
+    _, before = open_models([str(trained)], True, tmp_path / "scratch")
+    assert before.name.endswith("before its run")
+    change_weights(tmp_path)
+    with pytest.raises(api.UserError, match="now holds other weights"):
+        open_models([str(trained)], True, tmp_path / "again")

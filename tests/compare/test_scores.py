@@ -87,6 +87,13 @@ def test_a_task_with_no_score_leaves_no_mean_of_the_others(bad, rates, status):
     assert comparison.exit_status == status
 
 
+def test_a_score_at_the_best_null_threshold_is_optimistic_even_on_a_test_set():
+    tasks = [FinetuningTask(metric, None, metric, {}, None, RATES, ["test"]) for metric in ("f1", "best_f1")]
+    scores = {"f1": 50.0, "best_f1": 60.0}
+    comparison = compared(tasks, lambda cell: CellResult(scores, scores))
+    assert [one.is_optimistic for one in comparison.tasks.values()] == [False, True]
+
+
 def test_the_table_marks_what_is_optimistic():
     tasks = [task("a", "tune"), task("b", "report", ["test"])]
     lines = str(compared(tasks, lambda cell: scored(100 * cell.learning_rate + cell.seed))).splitlines()

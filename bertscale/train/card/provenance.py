@@ -18,6 +18,7 @@ def provenance(job: Job, config: LoopConfig, stored: dict[str, Any]) -> dict[str
     """A resumed run keeps its `stored` origin, since it need not read its models from the same place, or at all."""
     origin = stored.get("origin") or {
         "init": _hub_model(job.init),
+        "init_fingerprint": job.init_fingerprint,
         "teacher": _hub_model(getattr(config, "teacher", None)),
         "new_vocabulary": getattr(config, "new_vocabulary", False),
     }
