@@ -1,10 +1,15 @@
 """`train.compile` on a CPU: the result is the uncompiled one, and no fault of the compiler costs the run."""
 
 import functools
+import itertools
 import os
+from types import SimpleNamespace
 
 import pytest
 
+from bertscale.model.families.bert import BertConfig
+from bertscale.model.pretraining import PretrainingModel
+from bertscale.train.zero.optimizers import _parameter_groups
 from tests import tiny
 from tests.ranks import Command
 
@@ -82,3 +87,13 @@ def test_at_stage_3_the_setting_is_not_passed_over_in_silence(train):
     assert "warning: train.compile=true is not used at zero.stage=3" in train(
         "run", 1, "train.compile=true", "zero.stage=3"
     )
+
+
+@pytest.mark.parametrize("width", [96, 312])
+def test_the_small_bias_of_a_head_leaves_the_layers_weights_aligned(width):
+    """A GPU's compiled kernels need each to start at a multiple of 16 bytes in its group's flat buffer."""
+    model = PretrainingModel(BertConfig(64, width, 2, 2, 2 * width), next_sentence=True, match=True)
+    in_layers = set(model.encoder.layers.parameters())
+    for group in _parameter_groups(model, SimpleNamespace(name="muon", weight_decay=0.01)):
+        starts = itertools.accumulate((parameter.numel() for parameter in group["params"]), initial=0)
+        assert all(start % 8 == 0 for one, start in zip(group["params"], starts, strict=False) if one in in_layers)

@@ -113,10 +113,9 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def _parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[str, Any]]:
-    """Equal shapes are made neighbours, to be updated together. Odd sizes come last, so that the rest stay aligned."""
     in_layers = set(encoder_of(model).layers.parameters())
     groups: dict[tuple[str, float], list[nn.Parameter]] = {}
-    for parameter in sorted(model.parameters(), key=lambda parameter: (parameter.numel() % 64 > 0, parameter.shape)):
+    for parameter in sorted(model.parameters(), key=_place_in_buffer):
         if parameter.ndim == 1:  # biases and norms: no decay, and as in LAMB's own code no trust ratio
             treatment = "adamw", 0.0
         elif config.name == "muon" and parameter not in in_layers:  # embeddings and heads
@@ -125,6 +124,12 @@ def _parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[st
             treatment = config.name, config.weight_decay
         groups.setdefault(treatment, []).append(parameter)
     return [{"params": members, "rule": rule, "weight_decay": decay} for (rule, decay), members in groups.items()]
+
+
+def _place_in_buffer(parameter: nn.Parameter) -> tuple[bool, bool, torch.Size]:
+    """Equal shapes are made neighbours, to be updated together. Odd sizes come last, so that the rest stay aligned."""
+    size = parameter.numel()
+    return size % 8 > 0, size % 64 > 0, parameter.shape
 
 
 def _scale_to_adamw_rms(update: Tensor, pieces: list[Piece]) -> None:
