@@ -60,6 +60,8 @@ def _scores_well(progress: Progress, job: Job) -> bool:
     limit = progress.loss_watch.limit
     if limit is None or job.phases[-1].evaluate is None:
         return False
+    if job.teacher:  # the limit is then on the scale of the distillation loss, which no evaluation has
+        return False
     return progress.evaluation.get("loss", math.inf) <= limit
 
 

@@ -15,11 +15,10 @@ from bertscale.train.divergence import has_diverged
 from bertscale.train.progress import Progress
 
 
-def follow(phases, batch_size=256, is_regression=False, allowed="auto", every=20, held_out=None):
+def follow(phases, batch_size=256, is_regression=False, allowed="auto", every=20, held_out=None, teacher=None):
     """Take a run through these losses, a list for each phase. Return the step that stops it, and the kept steps."""
-    job = SimpleNamespace(
-        phases=[SimpleNamespace(steps=len(losses), evaluate=held_out) for losses in phases], steps=sum(map(len, phases))
-    )
+    job = SimpleNamespace(steps=sum(map(len, phases)), teacher=teacher)
+    job.phases = [SimpleNamespace(steps=len(losses), evaluate=held_out) for losses in phases]
     config = SimpleNamespace(faults=SimpleNamespace(max_high_steps=allowed))
     checkpoints = CheckpointConfig(**dict.fromkeys(CheckpointConfig.__annotations__) | {"keep": 1})
     watch = Progress().loss_watch
@@ -131,6 +130,11 @@ def test_odd_batches_at_the_very_end_do_not_stop_a_run_that_scores_well():
     losses = [3] * 40 + [9] * 5
     assert follow([losses], held_out=3.2)[0] is None
     assert follow([losses], held_out=9.0)[0] == follow([losses], held_out=math.nan)[0] == 45
+
+
+def test_a_held_out_loss_does_not_vouch_for_a_run_whose_own_loss_is_a_teachers():
+    """At a high temperature the distillation loss is above the cross-entropy of any wreck."""
+    assert follow([[20] * 40 + [60] * 5], held_out=9.0, teacher=object())[0] == 45
 
 
 def test_the_watch_is_stored_exactly_and_as_plain_json():
