@@ -201,7 +201,7 @@ class TrainConfig(LoopConfig):
 
     @property
     def is_fast_recipe(self) -> bool:
-        """Whether the recipe is `fast`, or one that builds on it."""
+        """Say whether the recipe is `fast`, or the shipped one that builds on it."""
         return self.recipe in ("fast", "transfer")
 
     def all_phases(self) -> dict[str, PhaseConfig]:

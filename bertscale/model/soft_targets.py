@@ -66,7 +66,9 @@ class Compare(_AtTemperature):
     def forward(self, student_logits: Tensor, teacher_logits: Tensor) -> ChunkSummary:
         log_q, student_total = self._normalize(student_logits)
         log_p, teacher_total = self._normalize(teacher_logits)
-        minus_divergence = log_q.sub_(log_p).mul_(log_p.exp_()).sum(-1)
+        log_ratio = log_q.sub_(log_p)
+        p = log_p.exp_()
+        minus_divergence = log_ratio.mul_(p).sum(-1)
         return student_total, teacher_total, -minus_divergence
 
     def _normalize(self, logits: Tensor) -> tuple[Tensor, Tensor]:

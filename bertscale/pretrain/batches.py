@@ -53,6 +53,7 @@ def training_loader(
 
     Fresh masks and match targets depend on the seed and the position alone, so no restart or cluster changes them.
     """
+    # The masks take the first word, or a stored run would resume with other masks.
     mask_seed, match_seed = np.random.SeedSequence(seed).generate_state(2, np.uint64)[:, None]
 
     def load(start: int, stop: int) -> PretrainingBatch:

@@ -44,8 +44,8 @@ def _overruled_by_init(config: TrainConfig, encoder: EncoderConfig, chosen: Coll
     if not config.is_fast_recipe:  # those recipes set it themselves
         own["scaled_init"] = False
     given = dataclasses.asdict(config.model)
-    chosen = {*chosen, "model.matching_head"}  # whoever names recipe=transfer asks for it too
-    unused = [name for name in own if f"model.{name}" in chosen and given[name] != own[name]]
+    asked_for = {*chosen, "model.matching_head"}  # whoever names recipe=transfer asks for that too
+    unused = [name for name in own if f"model.{name}" in asked_for and given[name] != own[name]]
     if not unused:
         return []
     listed = ", ".join(f"model.{name}={str(given[name]).lower()}" for name in unused)

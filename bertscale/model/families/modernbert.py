@@ -236,7 +236,9 @@ class Encoder(LayerStack):
         num_pairs = self.config.head_size // 2
         slowness = torch.arange(num_pairs).repeat(2) / num_pairs  # [head size]: a pair has a dimension in each half
         query, key, _ = self.get_parameter("layers.0.query_key_value.weight").detach().chunk(3)
-        set_matching_head(query, key, by_word=slowness >= 0.5, by_place=slowness < 0.3)
+        is_slow = slowness >= 0.5
+        is_fast = slowness < 0.3
+        set_matching_head(query, key, by_word=is_slow, by_place=is_fast)
 
 
 class Embeddings(nn.Module):
