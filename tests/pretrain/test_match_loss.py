@@ -114,7 +114,7 @@ def test_a_run_resumes_bit_for_bit(ranks, words, finished, tmp_path):
 
 def test_a_run_resumes_on_another_cluster(ranks, words, finished, tmp_path):
     run = tiny.rewind(finished, 2, tmp_path / "run")
-    ranks(1).each(api.train, *words, "train.precision=fp32", "zero.stage=3", "train.micro_batch_size=2", output=run)
+    ranks(1).each(api.train, *words, "train.precision=fp32", "zero.stage=3", "train.micro_batch_size=7", output=run)
     for key in ("train/match_loss", "train/mlm_loss", "train/grad_norm"):
         assert tiny.column(run, key) == pytest.approx(tiny.column(finished, key), rel=1e-3), key
 
