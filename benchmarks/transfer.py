@@ -1,9 +1,9 @@
 """Compare `recipe=transfer` with `recipe=fast` by their fine-tuned scores, and take the recipe apart.
 
-    python benchmarks/transfer.py CORPUS TASKS WORK_FOLDER [--parts cost seeds ablation suite mini]
+    python benchmarks/transfer.py CORPUS TASKS WORK_FOLDER [--parts cost seeds ablation suite average mini]
 
 Every run has batches of 32 at length 128, a vocabulary of 8,192 trained on the corpus, and one thread. All parts take
-about four hours of one core. The runs and the fine-tuning cells that the work folder already holds are skipped.
+about five hours of one core. The runs and the fine-tuning cells that the work folder already holds are skipped.
 """
 
 import argparse
@@ -15,13 +15,16 @@ from typing import Any
 import yaml
 from runs import call, read_metrics, small_vocabulary_shards, train
 
+import bertscale.api
+
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 SUITE = Path(__file__).with_name("suite.yaml")
+MIDDLE = slice(1, 2)
+UPPER_TWO = slice(1, 3)
 EVERY_RUN = (
     "model=tiny train.batch_size=32 train.log_every=50 train.eval_examples=2048 zero.stage=0 wandb.mode=disabled"
 )
 SHORT = "train.steps=405"  # 1.6M tokens
-FAST = f"recipe=fast {SHORT}"
 TRANSFER = f"recipe=transfer {SHORT}"
 BERT = "model.architecture=bert model.max_position_embeddings=512"
 # A second phase takes the place of the schedule's decay, with half the mask rate.
@@ -40,16 +43,14 @@ ABLATION = {
     "falling-mask-rate": f"{TRANSFER} {FALLING_MASK_RATE}",
     "no-head": f"{TRANSFER} model.matching_head=false",
     "no-loss": f"{TRANSFER} objective.match_weight=0",
-    "weight-1": f"{TRANSFER} objective.match_weight=1",
     "bert-transfer": f"{TRANSFER} {BERT}",
-    "bert-fast": f"{FAST} {BERT}",
 }
 # A step of `transfer` costs more, so it has fewer in the same half an hour.
 LONG = {
     "transfer-long": "recipe=transfer train.steps=5000 train.eval_every=250 checkpoint.keep_every=250",
     "fast-long": "recipe=fast train.steps=5200 train.eval_every=260",
 }
-MINI = {"mini-transfer": f"{TRANSFER} model=mini", "mini-fast": f"{FAST} model=mini"}
+MINI = {f"mini-{recipe}": f"recipe={recipe} model=mini train.steps=200" for recipe in ("transfer", "fast")}
 
 
 class Bench:
@@ -76,22 +77,18 @@ class Bench:
         print(call(["-m", "bertscale", "compare", *words, f"output={self.work / 'scores'}"], threads=1), flush=True)
 
 
-def whole_suite() -> dict[str, Any]:
-    return yaml.safe_load(SUITE.read_text())
-
-
-def without_sweep() -> dict[str, Any]:
-    """Keep each task's middle learning rate alone."""
-    suite = whole_suite()
+def suite_with(learning_rates: slice) -> dict[str, Any]:
+    """Keep a part of each task's three learning rates."""
+    suite = yaml.safe_load(SUITE.read_text())
     for holder in (suite, *suite["tasks"].values()):
         if "learning_rates" in holder:
-            holder["learning_rates"] = holder["learning_rates"][1:2]
+            holder["learning_rates"] = holder["learning_rates"][learning_rates]
     return suite
 
 
 def all_of_stsb() -> dict[str, Any]:
     """Train for four epochs, with no cap on the records."""
-    suite = without_sweep()
+    suite = suite_with(MIDDLE)
     return suite | {"finetune": {"train": {"epochs": 4}}, "tasks": {"stsb": suite["tasks"]["stsb"]}}
 
 
@@ -116,22 +113,34 @@ def seeds(bench: Bench) -> None:
 
 
 def ablation(bench: Bench) -> None:
-    bench.compare(bench.pretrain(ABLATION), without_sweep(), "middle", "tasks=tune", "seeds=[0,1]")
+    bench.compare(bench.pretrain(ABLATION), suite_with(MIDDLE), "middle", "tasks=tune", "seeds=[0,1]")
 
 
 def suite(bench: Bench) -> None:
     transfer, fast = bench.pretrain(LONG)
-    bench.compare([transfer], all_of_stsb(), "stsb")
-    bench.compare([transfer], whole_suite(), "whole", "untrained=true")
-    bench.compare([transfer, fast, BERT_TINY], whole_suite(), "whole")
+    bench.compare([transfer], all_of_stsb(), "stsb", "learning_rates=[3e-4,1e-3]")
+    bench.compare([transfer], suite_with(UPPER_TWO), "upper", "untrained=true")
+    bench.compare([transfer, fast], suite_with(UPPER_TWO), "upper")
+    bench.compare([BERT_TINY], suite_with(UPPER_TWO), "upper", "seeds=[0,1]")
+
+
+def average(bench: Bench) -> None:
+    """Compare the long run's last weights with the mean of the checkpoints from its decay."""
+    [last] = bench.pretrain({"transfer-long": LONG["transfer-long"]})
+    mean = bench.work / "average"
+    if not mean.exists():
+        bertscale.api.export(run=Path(last).parent, output=mean, step=[4250, 4500, 4750, 5000])
+    scores = bertscale.api.evaluate("train.eval_examples=2048", init=mean, data=bench.shards)
+    print(f"{'average':<20} MLM loss {scores['eval/mlm_loss']:.3f}")
+    bench.compare([last, str(mean)], suite_with(MIDDLE), "middle", "tasks=tune")
 
 
 def mini(bench: Bench) -> None:
-    bench.compare(bench.pretrain(MINI), without_sweep(), "middle", "tasks=tune", "seeds=[0,1]")
+    bench.compare(bench.pretrain(MINI), suite_with(MIDDLE), "middle", "tasks=tune", "seeds=[0,1]")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cost, seeds, ablation, suite, mini)}
+    parts = {part.__name__: part for part in (cost, seeds, ablation, suite, average, mini)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus")
     parser.add_argument("tasks", type=Path, help="holds the data sets of suite.yaml")
