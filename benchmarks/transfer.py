@@ -44,6 +44,7 @@ ABLATION = {
     "no-head": f"{TRANSFER} model.matching_head=false",
     "no-loss": f"{TRANSFER} objective.match_weight=0",
     "bert-transfer": f"{TRANSFER} {BERT}",
+    "bert-adapted": f"{TRANSFER} {BERT} model.scaled_init=false optimizer.lr=0.001 objective.match_weight=1",
 }
 # A step of `transfer` costs more, so it has fewer in the same half an hour.
 LONG = {
