@@ -87,9 +87,11 @@ def test_a_task_is_learned_and_stock_classes_and_predict_agree_with_the_run(mode
 
 
 def test_a_short_run_that_wrecks_a_classifier_exports_no_model(model, finetune, tmp_path):
+    """Under a decaying rate, the processor's rounding decides whether the loss sinks below the limit in time."""
     data, run = write_task(tmp_path / "data", "classify"), tmp_path / "run"
-    with pytest.raises(Diverged, match=r"a lower optimizer\.lr than 3"):
-        finetune("train.epochs=9", "optimizer.lr=3", init=model("bert"), task="classify", data=data, output=run)
+    settings = ["train.epochs=9", "optimizer.lr=30", "train.schedule=wsd", "train.decay=0"]
+    with pytest.raises(Diverged, match=r"a lower optimizer\.lr than 30"):
+        finetune(*settings, init=model("bert"), task="classify", data=data, output=run)
     assert not (run / "model").exists()
 
 
