@@ -137,7 +137,7 @@ def average(bench: Bench) -> None:
 
 
 def mini(bench: Bench) -> None:
-    bench.compare(bench.pretrain(MINI), suite_with(MIDDLE), "middle", "tasks=tune", "seeds=[0,1]")
+    bench.compare(bench.pretrain(MINI), suite_with(MIDDLE), "middle", "tasks=tune", "seeds=[0]")
 
 
 def main() -> None:

@@ -73,18 +73,19 @@ def list_cells(suite: Suite, compared: Sequence[Model]) -> list[Cell]:
             data = _fingerprint_data(task)
         except UserError as error:
             raise UserError(f"Task {task.name}: {error} Its paths start from data=, or from the suite.") from error
-        if isinstance(task, FinetuningTask) and task.score_file:
-            _require_one_set(task, task.score_file)
         choices: list[tuple[float | None, int | None]] = [(None, None)]
         if isinstance(task, FinetuningTask):
+            _require_one_score_set(task)
             choices = [(learning_rate, seed) for seed in suite.seeds for learning_rate in task.learning_rates]
         for number, (learning_rate, seed) in enumerate(choices):
             rounds.setdefault(number, []).extend(Cell(model, task, data, learning_rate, seed) for model in compared)
     return [cell for cells in rounds.values() for cell in cells]
 
 
-def _require_one_set(task: FinetuningTask, score_file: list[str]) -> None:
-    sets = splits.find_splits(dataclasses.replace(task.config, eval_file=score_file)).eval
+def _require_one_score_set(task: FinetuningTask) -> None:
+    if not task.score_file:
+        return
+    sets = splits.find_splits(dataclasses.replace(task.config, eval_file=task.score_file)).eval
     if len(sets) > 1:
         raise UserError(
             f"Task {task.name}: its score_file names the sets {' and '.join(sets)}, and a task has one score. "

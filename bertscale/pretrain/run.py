@@ -42,15 +42,12 @@ def pretrain(config: TrainConfig, chosen: Collection[str] = ()) -> Outcome:
         # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
         saved = launch.cluster.on_rank_zero(lambda: _saved_origin(config) if config.init else None)
         job = build_from_same_commits(launch.cluster, lambda: pretraining_job(config, saved))
-        if not saved:
-            job = dataclasses.replace(job, init_fingerprint=launch.cluster.on_rank_zero(lambda: _fingerprint(config)))
+        if (init := config.init) and not saved:
+            fingerprint = launch.cluster.on_rank_zero(lambda: open_model(init).fingerprint())
+            job = dataclasses.replace(job, init_fingerprint=fingerprint)
         for warning in unused_settings_warnings(config, job.encoder_config, chosen):
             logger.warning(warning)
         return launch.run(job, dataclasses.replace(config, model=true_settings(config, job.encoder_config)))
-
-
-def _fingerprint(config: TrainConfig) -> str | None:
-    return open_model(config.init).fingerprint() if config.init else None
 
 
 def _saved_origin(config: TrainConfig) -> Origin | None:
