@@ -1,5 +1,6 @@
 """The config groups and defaults that conf/ offers. They are read without Hydra, so that `--help` is instant."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,8 +42,12 @@ def choices(group: str) -> list[str]:
 
 
 def read_config_file(name: str) -> ConfigFile:
+    return _parse_config_file((CONF / f"{name}.yaml").read_text(encoding="utf-8"))
+
+
+@functools.cache
+def _parse_config_file(text: str) -> ConfigFile:
     """Parse a file into nodes, whose line numbers let the defaults list be cut out without losing any comment."""
-    text = (CONF / f"{name}.yaml").read_text(encoding="utf-8")
     lines = text.split("\n")
     root = yaml.compose(text, yaml.SafeLoader)
     defaults = [Default("_self_")]
