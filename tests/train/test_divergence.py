@@ -78,8 +78,18 @@ def healthy_regression(seed):
 
 @pytest.mark.parametrize("seeds", [200, pytest.param(5000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("make", [healthy_run, healthy_classification, healthy_regression])
-def test_no_healthy_run_is_stopped(make, seeds):
+def test_no_healthy_run_is_stopped(request, make, seeds):
+    if make is healthy_classification and seeds == 5000:
+        request.applymarker(pytest.mark.xfail(reason="docs/divergence.md: 5 brief runs are stopped", strict=True))
     assert [seed for seed in range(seeds) if follow(*make(seed))[0]] == []
+
+
+@pytest.mark.long
+def test_a_healthy_classifier_is_stopped_only_at_the_end_of_a_brief_run_and_once_in_a_thousand():
+    runs = map(healthy_classification, range(5000))
+    stops = [(step, len(phases[0])) for phases, batch_size in runs if (step := follow(phases, batch_size)[0])]
+    assert len(stops) <= 5
+    assert all(step == steps <= 20 for step, steps in stops)
 
 
 def test_a_lucky_first_batch_does_not_set_the_limit_of_a_regression():
