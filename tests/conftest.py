@@ -16,6 +16,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("BERTSCALE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+# As the command does: a thread of torch that spins while it waits takes a core from the tests beside it.
+os.environ.setdefault("GOMP_SPINCOUNT", "300")
+
 collect_ignore = ["cluster"]  # `make cluster-test` names that folder itself
 
 # What `make test-quick` runs, as the beginnings of test ids under tests/. None is long or needs real data.

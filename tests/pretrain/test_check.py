@@ -1,6 +1,7 @@
 """`bertscale check` passes on a sound cluster, and names each planted fault."""
 
 import json
+from unittest import mock
 
 import pytest
 
@@ -53,6 +54,12 @@ def test_the_branches_of_a_gpu_pass(ranks):
     assert failures(report) == {}
 
 
+def check_briefly(*words):
+    """The timed steps come last, and take half of a check's time."""
+    with mock.patch("bertscale.pretrain.check.speed._TIMED_SECONDS", 0):
+        return api.check(*words)
+
+
 @pytest.mark.parametrize(
     ("fault", "failed", "detail"),
     [
@@ -67,7 +74,7 @@ def test_the_branches_of_a_gpu_pass(ranks):
     ],
 )
 def test_a_planted_fault_is_named(ranks, fault, failed, detail):
-    for report in ranks(2).each(planted.with_fault, fault, api.check, *SMALL.split(), "train.precision=bf16"):
+    for report in ranks(2).each(planted.with_fault, fault, check_briefly, *SMALL.split(), "train.precision=bf16"):
         assert not report.passed and detail in failures(report)[failed]
         assert f"FAIL  {failed}" in str(report)
 

@@ -80,6 +80,7 @@ def test_a_rank_that_is_cut_off_during_the_start_ends_the_job_after_the_timeout(
 def test_ranks_wait_beyond_the_timeout_for_one_that_is_at_work(start_job):
     with start_job("faults.timeout=5", "train.steps=1", prepare=stalling(BUILDING, compute)) as job:
         assert job.statuses() == [0, 0], job.log.read_text()
+    assert "stalled" in job.log.read_text()
 
 
 @pytest.mark.parametrize(("phase", "number"), [(MEETING, signal.SIGTERM), (BUILDING, signal.SIGINT)])
