@@ -15,6 +15,12 @@ SMALL = "model=tiny model.hidden_size=32 model.intermediate_size=32 train.batch_
 CHECKS = ["versions", "collectives", "matmul", "attention", "dropout", "gradients", "training step", "save, resume"]
 
 
+def check_briefly(*words):
+    """The timed steps come last, and take half of a check's time."""
+    with mock.patch("bertscale.pretrain.check.speed._TIMED_SECONDS", 0):
+        return api.check(*words)
+
+
 def failures(report):
     assert all(finding.advice for finding in report.checks if not finding.passed)
     return {finding.name: finding.detail for finding in report.checks if not finding.passed}
@@ -40,24 +46,18 @@ def test_a_sound_cluster_passes_and_nothing_is_left_behind(ranks, tmp_path, sett
 def test_a_mirror_is_tried_and_one_that_cannot_be_used_fails(ranks, tmp_path):
     mirror = tmp_path / "mirror"
     mirror.mkdir()
-    [report] = ranks(1).each(api.check, *SMALL.split(), f"checkpoint.mirror={mirror}")
+    [report] = ranks(1).each(check_briefly, *SMALL.split(), f"checkpoint.mirror={mirror}")
     assert report.passed and "pass  mirror" in str(report)
     assert not list(mirror.iterdir())
 
     (mirror / "notes.txt").touch()
-    [report] = ranks(1).each(api.check, *SMALL.split(), f"checkpoint.mirror={mirror}")
+    [report] = ranks(1).each(check_briefly, *SMALL.split(), f"checkpoint.mirror={mirror}")
     assert "holds other files (notes.txt)" in failures(report)["mirror"]
 
 
 def test_the_branches_of_a_gpu_pass(ranks):
-    [report] = ranks(1).each(on_cuda_branches, api.check, *SMALL.split(), "train.precision=bf16")
+    [report] = ranks(1).each(on_cuda_branches, check_briefly, *SMALL.split(), "train.precision=bf16")
     assert failures(report) == {}
-
-
-def check_briefly(*words):
-    """The timed steps come last, and take half of a check's time."""
-    with mock.patch("bertscale.pretrain.check.speed._TIMED_SECONDS", 0):
-        return api.check(*words)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A run goes on from its checkpoint as if it had never stopped, on any cluster, or says why it cannot."""
 
+import itertools
 import json
 import shutil
 
@@ -73,9 +74,16 @@ def assert_continues(train, unbroken, run, size, settings):
     torch.testing.assert_close(*moments, atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("after", range(4))
-@pytest.mark.parametrize("before", range(4))
-@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
+def stage_pair(optimizer, before, after):
+    """`make test` has all of AdamW's pairs, and four of LAMB's, in which each stage saves once and restores once."""
+    is_long = optimizer == "lamb" and after != 3 - before
+    return pytest.param(optimizer, before, after, marks=pytest.mark.long if is_long else ())
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "before", "after"),
+    [stage_pair(*case) for case in itertools.product(["adamw", "lamb"], range(4), range(4))],
+)
 def test_every_pair_of_stages_resumes_from_two_ranks_on_one_and_on_three(
     train, finished, tmp_path, optimizer, before, after
 ):
