@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from bertscale.cli import _limit_spinning
 from tests.ranks import Ranks
 
 pytest_plugins = ["tests.gcs", "tests.s3"]
@@ -16,8 +17,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("BERTSCALE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-# As the command does: a thread of torch that spins while it waits takes a core from the tests beside it.
-os.environ.setdefault("GOMP_SPINCOUNT", "300")
+_limit_spinning()  # or torch's idle threads would take a core from the tests beside them
 
 collect_ignore = ["cluster"]  # `make cluster-test` names that folder itself
 
