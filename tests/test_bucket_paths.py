@@ -13,8 +13,8 @@ from bertscale.readers.inputs import find_inputs
 from bertscale.train.checkpoint import store
 from tests.gcs import Stored
 from tests.pipelines.jobs import shard_bytes
-from tests.release_1.cases import STORED
 from tests.s3 import upload
+from tests.stored.release_1.cases import STORED
 
 RUN = STORED / "runs/bert"
 SHARDS = STORED / "shards"

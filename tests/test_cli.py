@@ -14,7 +14,7 @@ from bertscale.config.train import TrainConfig
 from bertscale.errors import UserError
 from tests.helpers import ROOT, bertscale
 from tests.ranks import Command
-from tests.release_1.cases import STORED
+from tests.stored.release_1.cases import STORED
 
 SLOW_TO_IMPORT = {"torch", "deepspeed", "apache_beam", "wandb", "scipy", "sklearn", "huggingface_hub"}
 SHARDS = STORED / "shards"

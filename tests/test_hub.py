@@ -13,8 +13,8 @@ from bertscale.runtime.cluster import join_cluster
 from bertscale.runtime.hub_commits import build_from_same_commits
 from bertscale.text.tokenizer import load_tokenizer
 from tests.faulty_server import Answer, FaultyServer
-from tests.release_1.cases import STORED
 from tests.s3 import upload
+from tests.stored.release_1.cases import STORED
 
 OLD = "a" * 40
 NEW = "b" * 40

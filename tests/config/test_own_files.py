@@ -22,7 +22,7 @@ from bertscale.errors import UserError
 from bertscale.train.checkpoint.run_folder import write_config
 from tests import tiny
 from tests.helpers import ROOT
-from tests.release_1.cases import KILLED_RUNS, STORED
+from tests.stored.release_1.cases import KILLED_RUNS, STORED
 
 OWN = {
     "experiment/short.yaml": """# @package _global_

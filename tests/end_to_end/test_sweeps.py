@@ -16,7 +16,7 @@ from tests import tiny
 from tests.helpers import ROOT, free_port
 from tests.monitor.stand_in import KEY, serving
 from tests.ranks import Command
-from tests.release_1.cases import BERT, EXACT, STORED, checksums
+from tests.stored.release_1.cases import BERT, EXACT, STORED, checksums
 
 BIN = Path(sys.executable).parent
 

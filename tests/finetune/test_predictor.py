@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from bertscale import api
-from tests.release_1.calls import assert_includes
+from tests.stored.calls import assert_includes
 
 TEXTS = ["we saw Anna in New York", "rain", "one day of rain in Oslo"]
 MASKED = ["we saw [MASK] in [MASK]", "[MASK]", "one day of [MASK] in Oslo"]

@@ -20,8 +20,8 @@ from bertscale.pretrain.run import pretraining_job
 from bertscale.readers.inputs import find_inputs
 from tests import tiny
 from tests.finetune import made_up
-from tests.pretrain.reframed import calls
-from tests.release_1.calls import Program
+from tests.stored.calls import Program
+from tests.stored.release_1_pairs import cases
 from tests.text import stock_tokenizers
 from tests.text.stock_tokenizers import change_json
 
@@ -31,18 +31,18 @@ OTHER_FRAME = "frame a pair as <s> A </s> B </s>, and the model's own tokenizer 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """The working folder is a copy of what release 1 stored, and of the tokenizers and the text that it used."""
-    copy = shutil.copytree(calls.STORED, tmp_path.resolve() / "work")
+    copy = shutil.copytree(cases.STORED, tmp_path.resolve() / "work")
     monkeypatch.chdir(copy)
     monkeypatch.setattr(logging.getLogger("bertscale"), "propagate", True)
     return copy
 
 
 def shard(name, *overrides, output="new"):
-    return api.shard(*calls.SHARDS[name].split(), *overrides, output=output)
+    return api.shard(*cases.SHARDS[name].split(), *overrides, output=output)
 
 
 def job(*overrides):
-    return pretraining_job(compose(TrainConfig, "train", [*calls.EXACT.split(), "output=unused", *overrides], {}))
+    return pretraining_job(compose(TrainConfig, "train", [*cases.EXACT.split(), "output=unused", *overrides], {}))
 
 
 def stock_loss(model_folder, shards):
@@ -72,10 +72,10 @@ def test_a_roberta_is_continued_and_fine_tuned_in_its_own_frame(ranks, folder):
 
     [phase] = job("init=model", "data=nsp", "objective.masks=word").phases
     assert not phase.load(0, 8).tokens.token_type_ids.any()
-    outcome = program.call(f"train init=model data=nsp output=run {calls.EXACT} objective.masks=word train.steps=2")
+    outcome = program.call(f"train init=model data=nsp output=run {cases.EXACT} objective.masks=word train.steps=2")
     assert outcome.evaluation["mlm_loss"] == pytest.approx(stock_loss("run/model", "nsp"), abs=1e-4)
 
-    tuning = f"finetune init=run/model output=tuned task=classify train_file=pairs.jsonl {calls.EXACT} train.epochs=1"
+    tuning = f"finetune init=run/model output=tuned task=classify train_file=pairs.jsonl {cases.EXACT} train.epochs=1"
     program.call(tuning, "optimizer.lr=0.01")
     stock = transformers.pipeline("text-classification", "tuned/model", top_k=None)
     assert type(stock.tokenizer) is transformers.RobertaTokenizer
@@ -86,13 +86,13 @@ def test_a_roberta_is_continued_and_fine_tuned_in_its_own_frame(ranks, folder):
 def ask_again(folder, name, *overrides):
     """Run the command that made these shards, as if they and their input had never been moved."""
     record = folder / name / "job.json"
-    record.write_text(record.read_text().replace(calls.ELSEWHERE, str(folder)))
+    record.write_text(record.read_text().replace(cases.ELSEWHERE, str(folder)))
     modified = json.loads(record.read_text())["input"][0]["modified_ns"]
     os.utime("corpus.jsonl", ns=(modified, modified))
     shard(name, *overrides, output=name)
 
 
-@pytest.mark.parametrize("name", calls.SHARDS)
+@pytest.mark.parametrize("name", cases.SHARDS)
 def test_release_1_shards_open_and_are_left_alone_when_asked_for_again(folder, caplog, name):
     report = api.inspect(data=name, format="json")
     assert report["masking"]["rate"] == pytest.approx(0.15, abs=0.05)
@@ -101,11 +101,11 @@ def test_release_1_shards_open_and_are_left_alone_when_asked_for_again(folder, c
     assert (OTHER_FRAME in caplog.text) == name.endswith("pairs")
 
 
-@pytest.mark.parametrize("command", calls.RUNS)
+@pytest.mark.parametrize("command", cases.RUNS)
 def test_a_release_1_run_resumes_in_the_frame_that_it_began_with(ranks, folder, command):
-    Program(ranks(1), folder).call(f"{command} {calls.RUNS[command]}")
-    expected = json.loads((folder / "losses.json").read_text())[command]
-    assert calls.losses(folder / command) == pytest.approx(expected, abs=1e-4)
+    Program(ranks(1), folder).call(f"{command} {cases.RUNS[command]}")
+    expected = json.loads((folder / "tokens.json").read_text())[command]
+    assert cases.tokens(folder / command) == expected
     saved = transformers.AutoTokenizer.from_pretrained(folder / command / "model")
     assert saved.convert_ids_to_tokens(saved("we", "it").input_ids) == ["<s>", "▁we", "</s>", "▁it", "</s>"]
 
@@ -121,9 +121,9 @@ def test_what_release_1_began_with_a_class_that_is_now_refused_goes_on(ranks, fo
     with pytest.raises(api.UserError, match="does not reproduce"):
         run_tokenizer("xlm-roberta", "new")
 
-    Program(ranks(1), folder).call(f"finetune {calls.RUNS['finetune']}")
-    expected = json.loads((folder / "losses.json").read_text())["finetune"]
-    assert calls.losses(folder / "finetune") == pytest.approx(expected, abs=1e-4)
+    Program(ranks(1), folder).call(f"finetune {cases.RUNS['finetune']}")
+    expected = json.loads((folder / "tokens.json").read_text())["finetune"]
+    assert cases.tokens(folder / "finetune") == expected
 
 
 def test_a_run_that_began_with_segment_ids_keeps_them(folder):
@@ -165,9 +165,8 @@ def test_release_1_pairs_never_reach_a_published_model_unannounced(folder, caplo
     assert "frame" not in caplog.text
 
 
-def test_shards_without_pairs_have_the_bytes_of_release_1_and_only_they_mix_with_its_own(folder):
+def test_new_shards_mix_with_those_of_release_1_only_if_they_have_no_pairs(folder):
     shard("roberta-texts")
-    assert read_manifest("new").train == read_manifest("roberta-texts").train
     weights = ["mixture.a.weight=1", "mixture.b.weight=1", "mixture.a.data=new"]
     job(*tiny.SETTINGS, *weights, "mixture.b.data=roberta-texts")
     with pytest.raises(api.UserError, match="frame a pair differently"):

@@ -19,8 +19,8 @@ from bertscale.train.card.markdown import code, table
 from tests import test_hub, tiny
 from tests.finetune import made_up
 from tests.model.stock import save_stock
-from tests.release_1.cases import STORED
 from tests.shipping.cards import MARKDOWN, read_card, run_example
+from tests.stored.release_1.cases import STORED
 
 SET = "<b>a|b*`:#"
 LABELS = ["<script>alert(1)</script>", "a|b", "`x` ``y``", "[link](http://a.b)", "--- # no", "yes: *z*", "日本語"]

@@ -32,7 +32,7 @@ def test_onnx_gives_the_scores_of_predict_at_any_batch_size_and_length(fine_tune
 
 
 def test_sentence_transformers_gives_the_mean_of_our_hidden_states(tmp_path):
-    folder = api.export(run=ROOT / "tests/release_1/stored/runs/bert", output=tmp_path / "my-model")
+    folder = api.export(run=ROOT / "tests/stored/release_1/files/runs/bert", output=tmp_path / "my-model")
     embeddings = run_python(section("Embeddings"), tmp_path)["embeddings"]
     filler = MaskFiller.load(open_model(str(folder)))
     for text, embedding in zip(["we saw it", "one day of rain"], embeddings, strict=True):

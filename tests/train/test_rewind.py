@@ -17,7 +17,7 @@ from tests import tiny
 from tests.helpers import ROOT
 from tests.ranks import Command
 
-STORED = ROOT / "tests/release_1/stored"
+STORED = ROOT / "tests/stored/release_1/files"
 COMMON = [*tiny.SETTINGS, "train.steps=12", "checkpoint.every=4", "checkpoint.keep=1"]
 
 

@@ -1,4 +1,4 @@
-"""The record of how stored/ was made, by commit ba7bd01. It is never run again: see README.md."""
+"""The record of how files/ was made, by commit ba7bd01. It is never run again: see README.md."""
 
 import json
 import random
@@ -8,8 +8,8 @@ from contextlib import chdir
 from pathlib import Path
 
 from bertscale import api
-from tests.release_1 import cases
-from tests.release_1.cases import checksums, read_curve, read_rows, write_rows
+from tests.stored.release_1 import cases
+from tests.stored.release_1.cases import checksums, read_curve, read_rows, write_rows
 
 ANIMALS = ["otter", "heron", "badger"]
 PEOPLE = ["baker", "sailor", "painter"]

@@ -1,9 +1,9 @@
-"""The calls with which release 1 wrote stored/."""
+"""The calls with which release 1 wrote files/."""
 
 import json
 from pathlib import Path
 
-STORED = Path(__file__).resolve().parent / "stored"
+STORED = Path(__file__).resolve().parent / "files"
 ELSEWHERE = "/release-1"
 EXACT = "train.precision=fp32 train.batch_size=4 train.micro_batch_size=4 train.log_every=1 wandb.mode=disabled"
 
@@ -20,5 +20,6 @@ RUNS = {
 }
 
 
-def losses(run):
-    return [json.loads(line)["train/loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+def tokens(run):
+    """They tell the frame and the order of the examples, and do not depend on dropout's masks."""
+    return [json.loads(line)["train/tokens"] for line in (run / "metrics.jsonl").read_text().splitlines()]

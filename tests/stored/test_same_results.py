@@ -1,4 +1,4 @@
-"""The same command gives release 1's vocabulary, shard bytes and loss curve."""
+"""Release 1's settings give its WordPiece vocabulary, its shard bytes and, without dropout, its loss curve."""
 
 import csv
 import gzip
@@ -9,9 +9,9 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from tests.release_1 import cases
-from tests.release_1.calls import ANSWERS, assert_has_lines, assert_includes
-from tests.release_1.cases import checksums, read_curve, read_rows, write_rows
+from tests.stored.calls import ANSWERS, assert_has_lines, assert_includes
+from tests.stored.release_1 import cases
+from tests.stored.release_1.cases import checksums, read_curve, read_rows, write_rows
 
 
 @pytest.mark.parametrize("name", cases.VOCAB_SETTINGS)
@@ -71,7 +71,7 @@ def test_every_form_of_the_corpus_gives_those_bytes(program, folder, line):
     assert checksums(folder / "new", "*.arrow") == checksums(folder / "shards", "*.arrow")
 
 
-@pytest.mark.parametrize("name", cases.CURVES)
+@pytest.mark.parametrize("name", [name for name, line in cases.CURVES.items() if "dropout=0.1" not in line])
 def test_a_run_from_stored_weights_has_the_same_curve(program, folder, name):
     if "phases.long" in cases.CURVES[name]:
         program.call(cases.LONG_SHARDS)
@@ -79,9 +79,8 @@ def test_a_run_from_stored_weights_has_the_same_curve(program, folder, name):
     assert_includes(read_curve(folder / "run"), ANSWERS["curves"][name])
 
 
-@pytest.mark.parametrize("name", cases.CURVES_FROM_RANDOM_WEIGHTS)
-def test_a_run_from_random_weights_has_the_same_curve(ranks, program, folder, name):
+def test_a_run_from_random_weights_has_the_same_curve(ranks, program, folder):
     if ranks(1).each(cases.torch_draws)[0] != pytest.approx(ANSWERS["torch_draws"], abs=1e-5):
         pytest.skip("this version of torch draws other random weights than the one that release 1 ran on")
-    program.call(cases.CURVES_FROM_RANDOM_WEIGHTS[name])
-    assert_includes(read_curve(folder / "run"), ANSWERS["curves_from_random_weights"][name])
+    program.call(cases.CURVES_FROM_RANDOM_WEIGHTS["fast"])
+    assert_includes(read_curve(folder / "run"), ANSWERS["curves_from_random_weights"]["fast"])

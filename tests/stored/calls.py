@@ -1,4 +1,4 @@
-"""Calling bertscale as a program does, and comparing its answers with those of release 1."""
+"""Calling bertscale as a program does, and comparing its answers with those of an earlier release."""
 
 import io
 import json
@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 
 from bertscale import api
-from tests.release_1.cases import STORED
+from tests.stored.release_1.cases import STORED
 
 ANSWERS = json.loads((STORED / "answers.json").read_text(encoding="utf-8"))
 
@@ -82,6 +82,11 @@ def assert_includes(found, expected, tolerance=1e-4, place="result"):
         assert found == pytest.approx(expected, abs=tolerance, rel=relative), f"{place} is {found}, and was {expected}"
     else:
         assert found == expected, f"{place} is {found!r}, and was {expected!r}"
+
+
+def without_losses(curve):
+    """What is left of a curve where dropout may draw other masks: the schedule, and the order of the examples."""
+    return [{key: row[key] for key in ("step", "train/lr", "train/tokens", "train/examples")} for row in curve]
 
 
 def assert_has_lines(found, expected):

@@ -1,4 +1,4 @@
-"""The record of how stored/ was made, by commit ba7bd01, from the tokenizers of tests/text/stock_tokenizers.py.
+"""The record of how files/ was made, by commit ba7bd01, from the tokenizers of tests/text/stock_tokenizers.py.
 
 That release put every pair in BERT's frame, and left Unigram scores out of a fingerprint. It is never run again.
 """
@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from bertscale import api
-from tests.pretrain.reframed import calls
+from tests.stored.release_1_pairs import cases
 from tests.text import stock_tokenizers
 
 rng = random.Random(0)
@@ -49,17 +49,17 @@ def cut_as_if_killed(run):
 
 
 if __name__ == "__main__":
-    calls.STORED.mkdir()
-    with chdir(calls.STORED):
+    cases.STORED.mkdir()
+    with chdir(cases.STORED):
         make_inputs()
-        for name, line in calls.SHARDS.items():
+        for name, line in cases.SHARDS.items():
             api.shard(*line.split(), f"output={name}")
             job = Path(name, "job.json")
-            job.write_text(job.read_text().replace(str(calls.STORED), calls.ELSEWHERE))
+            job.write_text(job.read_text().replace(str(cases.STORED), cases.ELSEWHERE))
             Path(name, ".lock").unlink(missing_ok=True)
-        losses = {}
-        for command, line in calls.RUNS.items():
+        tokens = {}
+        for command, line in cases.RUNS.items():
             getattr(api, command)(*line.split())
-            losses[command] = calls.losses(Path(command))
+            tokens[command] = cases.tokens(Path(command))
             cut_as_if_killed(Path(command))
-        Path("losses.json").write_text(json.dumps(losses) + "\n")
+        Path("tokens.json").write_text(json.dumps(tokens) + "\n")

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from tests.release_1.calls import Program
-from tests.release_1.cases import STORED
+from tests.stored.calls import Program
+from tests.stored.release_1.cases import STORED
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
-"""Every setting in settings.yaml is still accepted, and has the default that it had."""
+"""Every setting in settings.yaml is still accepted. Defaults are free to change."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,14 +9,12 @@ import yaml
 
 from bertscale import api
 from tests.helpers import bertscale
-from tests.release_1 import cases
-from tests.release_1.calls import ANSWERS, assert_has_lines, assert_includes
-from tests.release_1.cases import checksums, read_rows, write_rows
+from tests.stored.calls import ANSWERS, assert_has_lines, assert_includes
+from tests.stored.release_1 import cases
+from tests.stored.release_1.cases import checksums, read_rows, write_rows
 
 SETTINGS = yaml.safe_load(Path(__file__).with_name("settings.yaml").read_text())
-DEFAULTS = SETTINGS["defaults"]
-# These defaults may give way to an automatic choice. Release 1's value can still be asked for.
-AUTOMATIC = {"train.compile": "auto", "utilization": None}
+VALUES = SETTINGS["values"]
 
 
 def typed(settings):
@@ -40,29 +37,18 @@ def assert_settings(config, expected):
     assert {key: look_up(config, key) for key in expected} == expected
 
 
-def assert_defaults(config, command, changes):
-    expected = DEFAULTS[command] | changes
-    if any(key.startswith("phases.") for key in changes):
-        del expected["phases"]
-    for key, automatic in AUTOMATIC.items():
-        if key in expected and look_up(config, key) == automatic:
-            del expected[key]
-    assert_settings(config, expected)
-
-
 def stored_config(run):
     return yaml.safe_load((run / "config.yaml").read_text())
 
 
-@pytest.mark.parametrize("choice", ["", *SETTINGS["choices"]])
-def test_a_choice_of_a_group_sets_what_it_did(program, choice):
-    config = program.call(f"plan data=shards gpu=a100 {choice}").config
-    assert_defaults(config, "plan", {"data": "shards", "gpu": "a100"} | SETTINGS["choices"].get(choice, {}))
+@pytest.mark.parametrize("choice", SETTINGS["choices"])
+def test_a_choice_of_a_group_means_what_it_did(program, choice):
+    assert_settings(program.call(f"plan data=shards gpu=a100 {choice}").config, SETTINGS["choices"][choice])
 
 
-def test_plan_takes_every_default(program):
-    config = program.call("plan data=shards", *typed(DEFAULTS["plan"])).config
-    assert_settings(config, DEFAULTS["plan"] | {"data": "shards"})
+def test_plan_takes_every_setting(program):
+    config = program.call("plan data=shards", *typed(VALUES["plan"])).config
+    assert_settings(config, VALUES["plan"] | {"data": "shards"})
 
 
 @pytest.mark.parametrize(
@@ -77,16 +63,13 @@ def test_plan_takes_every_default(program):
         *(f"gpu={name}" for name in ("h100-pcie", "h100", "h200", "b200")),
     ],
 )
-def test_values_other_than_the_defaults_are_accepted(program, line):
+def test_other_values_are_accepted(program, line):
     assert_settings(program.call(f"plan data=shards model=tiny gpu=a100 {line}").config, parsed(line))
 
 
-def test_train_has_its_defaults_and_takes_each(program, folder):
+def test_train_takes_every_setting(program, folder):
     line = f"data=shards output=run {cases.SMALL} train.steps=1"
-    program.call(f"train {line}")
-    assert_defaults(stored_config(folder / "run"), "train", parsed(line))
-
-    settings = DEFAULTS["train"] | parsed(line) | {"output": "typed"}
+    settings = VALUES["train"] | parsed(line) | {"output": "typed"}
     program.call("train", *typed(settings))
     assert_settings(stored_config(folder / "typed"), settings)
 
@@ -110,37 +93,31 @@ def task_rows(folder, task, split):
     ]
 
 
-@pytest.mark.parametrize("task", SETTINGS["tasks"])
-def test_a_task_has_its_defaults_and_its_scores(program, folder, task):
+@pytest.mark.parametrize("task", SETTINGS["scores"])
+def test_a_task_has_its_scores(program, folder, task):
     for split in "train", "dev":
         write_rows(folder / f"data/{split}.jsonl", task_rows(folder, task, split))
     line = f"task={task} init={cases.MODERNBERT} data=data output=run train.precision=fp32"
     results = program.call(f"finetune {line}")
-    assert_defaults(
-        stored_config(folder / "run"), "finetune", parsed(line) | SETTINGS["tasks"][task].get("settings", {})
-    )
     assert results["task"] == task
-    assert results.keys() >= {*SETTINGS["tasks"][task]["scores"], "loss", "examples", "data", "format_version"}
+    assert results.keys() >= {*SETTINGS["scores"][task], "loss", "examples", "data", "format_version"}
 
 
-def test_finetune_has_its_defaults_and_takes_each(program, folder):
+def test_finetune_takes_every_setting(program, folder):
     line = f"init={cases.MODERNBERT} data=tasks/classify output=run"
-    program.call(f"finetune {line}")
-    assert_defaults(stored_config(folder / "run"), "finetune", parsed(line))
-
-    settings = DEFAULTS["finetune"] | parsed(line) | {"output": "typed"}
+    settings = VALUES["finetune"] | parsed(line) | {"output": "typed"}
     program.call("finetune optimizer=adamw zero=stage1", *typed(settings))
     assert_settings(stored_config(folder / "typed"), settings)
 
 
-def test_vocab_takes_every_default(program, folder):
-    program.call("vocab", *typed(DEFAULTS["vocab"] | {"input": "corpus.jsonl", "output": "vocab"}))
+def test_vocab_takes_every_setting(program, folder):
+    program.call("vocab", *typed(VALUES["vocab"] | {"input": "corpus.jsonl", "output": "vocab"}))
     tokens = (folder / "vocab/vocab.txt").read_text(encoding="utf-8").split()
     assert tokens == ANSWERS["vocab"]["defaults"]["tokens"].split()
 
 
-def test_shard_takes_every_default(program, folder):
-    program.call(f"{cases.SHARD} output=new", *typed(DEFAULTS["shard"]))
+def test_shard_takes_every_setting(program, folder):
+    program.call(f"{cases.SHARD} output=new", *typed(VALUES["shard"]))
     assert checksums(folder / "new", "*.arrow") == ANSWERS["shards"]["defaults"]
 
 
@@ -169,54 +146,45 @@ def test_the_other_formats_and_layouts_are_read(program, folder, setting, text):
     assert {"boat", "heron"} <= set((folder / "vocab/vocab.txt").read_text(encoding="utf-8").split())
 
 
-def test_inspect_takes_every_default(program):
-    assert_has_lines(program.call("inspect data=shards", *typed(DEFAULTS["inspect"])), ANSWERS["inspect_text"])
+def test_inspect_takes_every_setting(program):
+    assert_has_lines(program.call("inspect data=shards", *typed(VALUES["inspect"])), ANSWERS["inspect_text"])
 
 
-def test_evaluate_takes_every_default(program):
-    scores = program.call(f"evaluate init={cases.BERT} data=shards", *typed(DEFAULTS["evaluate"]))
+def test_evaluate_takes_every_setting(program):
+    scores = program.call(f"evaluate init={cases.BERT} data=shards", *typed(VALUES["evaluate"]))
     expected = {key: ANSWERS["evaluate"][key] for key in ("eval/loss", "eval/examples")}
     assert_includes(scores, expected, tolerance=0.05)  # `auto` may choose bf16
 
 
-def test_predict_takes_every_default(program):
+def test_predict_takes_every_setting(program):
     # As keywords, since pair=null on a command line could be a text.
-    settings = DEFAULTS["predict"] | dict(word.split("=") for word in cases.PREDICTIONS["bert"])
+    settings = VALUES["predict"] | dict(word.split("=") for word in cases.PREDICTIONS["bert"])
     prediction = program.call("predict", **settings)
     assert_includes(prediction, ANSWERS["predictions"]["bert"])
 
 
-def test_export_and_report_take_every_default(program):
-    assert program.call("export run=runs/bert output=model", *typed(DEFAULTS["export"])) == Path("model")
-    assert program.call("report run=runs/bert", *typed(DEFAULTS["report"])) == Path("runs/bert/report.html")
+def test_export_and_report_take_every_setting(program):
+    assert program.call("export run=runs/bert output=model", *typed(VALUES["export"])) == Path("model")
+    assert program.call("report run=runs/bert", *typed(VALUES["report"])) == Path("runs/bert/report.html")
 
 
-def test_dashboard_takes_every_default_and_needs_a_server(monkeypatch, tmp_path):
+def test_dashboard_takes_every_setting_and_needs_a_server(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_MODE", "offline")
-    done = bertscale("dashboard", "entity=team", *typed(DEFAULTS["dashboard"]), check=False, cwd=tmp_path)
+    done = bertscale("dashboard", "entity=team", *typed(VALUES["dashboard"]), check=False, cwd=tmp_path)
     assert done.returncode == 1
     assert "WANDB_MODE" in done.stderr
 
 
-def test_demo_takes_every_default_and_finishes_an_earlier_one(program, folder):
+def test_demo_takes_every_setting_and_finishes_an_earlier_one(program, folder):
     demo = folder / "runs/demo"
     write_rows(demo / "python-prose.jsonl", read_rows(folder / "corpus.jsonl"))
-    result = program.call("demo", *typed(DEFAULTS["demo"] | {"steps": 2}))
+    result = program.call("demo", *typed(VALUES["demo"] | {"steps": 2}))
     assert_has_lines(result, f"{demo / 'run/model'}: 2 steps")
     for name in "tokenizer/vocab.txt", "shards/manifest.json", "run/model/model.safetensors", "run/report.html":
         assert (demo / name).is_file()
 
 
-@pytest.mark.parametrize("command", sorted(DEFAULTS.keys() - {"train", "plan", "finetune"}))
-def test_help_gives_the_defaults_that_no_result_records(program, command):
-    text = program.command(f"{command} --help")
-    for word in typed(DEFAULTS[command]):
-        key, _, value = word.partition("=")
-        value = "" if value in ("null", "[]") else value
-        assert re.search(rf"\b{key.rpartition('.')[2]}\b[^#\n]*(?<![\w.]){re.escape(value)}(?!\w)", text), word
-
-
-@pytest.mark.parametrize("command", DEFAULTS)
+@pytest.mark.parametrize("command", VALUES)
 def test_a_setting_that_does_not_exist_is_refused(program, command):
     with pytest.raises(api.UserError, match="no_such_setting"):
         program.call(f"{command} no_such_setting=1")

@@ -1,13 +1,13 @@
 """The calls that release 1 answered. make.py stored its answers, and the tests make the same calls again.
 
-Paths are relative to a copy of stored/.
+Paths are relative to a copy of files/.
 """
 
 import hashlib
 import json
 from pathlib import Path
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parent / "files"
 ELSEWHERE = "/release-1"  # stands for the folder in which release 1 ran, where it wrote an absolute path
 
 SMALL = "model.num_hidden_layers=2 model.hidden_size=8 model.num_attention_heads=2 model.intermediate_size=12"

@@ -11,9 +11,9 @@ import pytest
 
 from bertscale import api
 from tests.helpers import ROOT, bertscale
-from tests.release_1 import cases
-from tests.release_1.calls import ANSWERS, assert_has_lines, assert_includes
-from tests.release_1.cases import checksums, read_rows, write_rows
+from tests.stored.calls import ANSWERS, assert_has_lines, assert_includes
+from tests.stored.release_1 import cases
+from tests.stored.release_1.cases import checksums, read_rows, write_rows
 
 COMMANDS = {"dashboard", "demo", "evaluate", "export", "finetune", "inspect"}
 COMMANDS |= {"plan", "predict", "report", "shard", "train", "vocab"}

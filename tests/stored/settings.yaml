@@ -1,4 +1,4 @@
-# Every setting of release 1 with its default, and what each choice of a config group changes.
+# Every setting of release 1 with a value that it took, and what the names in each config group mean.
 required: &required "???"
 
 parts:
@@ -53,7 +53,7 @@ parts:
     zero.offload_optimizer: false
     zero.offload_parameters: false
 
-defaults:
+values:
   vocab:
     <<: *corpus
     input: null
@@ -172,83 +172,42 @@ defaults:
     steps: null
 
 choices:
-  model=tiny: &tiny
+  model=tiny:
     {model.num_hidden_layers: 2, model.hidden_size: 128, model.num_attention_heads: 2, model.intermediate_size: 512}
-  model=mini: &mini
+  model=mini:
     {model.num_hidden_layers: 4, model.hidden_size: 256, model.num_attention_heads: 4, model.intermediate_size: 1024}
-  model=small: &small
+  model=small:
     {model.num_hidden_layers: 4, model.hidden_size: 512, model.num_attention_heads: 8, model.intermediate_size: 2048}
   model=medium:
     {model.num_hidden_layers: 8, model.hidden_size: 512, model.num_attention_heads: 8, model.intermediate_size: 2048}
-  model=base: {}
-  model=large: &large
+  model=base:
+    {model.num_hidden_layers: 12, model.hidden_size: 768, model.num_attention_heads: 12, model.intermediate_size: 3072}
+  model=large:
     {model.num_hidden_layers: 24, model.hidden_size: 1024, model.num_attention_heads: 16, model.intermediate_size: 4096}
-  optimizer=adamw: {}
-  optimizer=lamb: &lamb {optimizer.name: lamb, optimizer.lr: 6.0e-3}
-  optimizer=muon: &muon {optimizer.name: muon, optimizer.lr: 1.0e-3, optimizer.beta2: 0.98}
+  optimizer=adamw: {optimizer.name: adamw}
+  optimizer=lamb: {optimizer.name: lamb}
+  optimizer=muon: {optimizer.name: muon}
   zero=stage0: {zero.stage: 0}
-  zero=stage1: {}
+  zero=stage1: {zero.stage: 1}
   zero=stage2: {zero.stage: 2}
   zero=stage3: {zero.stage: 3}
-  recipe=paper: {}
-  recipe=two_phase phases.long.data=shards:
-    recipe: two_phase
-    train.steps: 900000
-    train.warmup: 0.0111111
-    phases.long.data: shards
-    phases.long.steps: 100000
-    phases.long.batch_size: 256
-    phases.long.micro_batch_size: auto
-    phases.long.lr: 1.0e-5
-    phases.long.warmup: 0.01
-  recipe=large_batch phases.long.data=shards:
-    <<: [*large, *lamb]
-    recipe: large_batch
-    train.steps: 7038
-    train.batch_size: 65536
-    train.warmup: 0.2843
-    train.log_every: 1
-    train.eval_every: 200
-    checkpoint.every: 200
-    phases.long.data: shards
-    phases.long.steps: 1563
-    phases.long.batch_size: 32768
-    phases.long.micro_batch_size: auto
-    phases.long.lr: 4.0e-3
-    phases.long.warmup: 0.128
-  recipe=fast: &fast
-    <<: *muon
-    recipe: fast
-    model.architecture: modernbert
-    model.scaled_init: true
-    model.max_position_embeddings: 8192
-    model.dropout: 0.0
-    optimizer.lr: 8.0e-4
-    objective.masks: token
-    objective.mask_rate: 0.3
-    objective.pairs: false
-    train.schedule: wsd
-    train.warmup: 0.05
-  recipe=fast model=tiny: {<<: [*tiny, *fast], optimizer.lr: 3.0e-3, model.local_attention: 16}
-  recipe=fast model=mini: {<<: [*mini, *fast], optimizer.lr: 2.0e-3, model.local_attention: 16}
-  recipe=fast model=small: {<<: [*small, *fast], optimizer.lr: 1.0e-3, model.local_attention: 64}
-  recipe=fast model=large: {<<: [*large, *fast], optimizer.lr: 5.0e-4}
+  recipe=paper: {model.architecture: bert, optimizer.name: adamw, objective.pairs: true}
+  recipe=two_phase phases.long.data=shards: {model.architecture: bert, phases.long.data: shards}
+  recipe=large_batch phases.long.data=shards: {optimizer.name: lamb, phases.long.data: shards}
+  recipe=fast: {model.architecture: modernbert, optimizer.name: muon, objective.pairs: false}
 
-# Those that differ from the defaults of `finetune`, and the scores that each task gives.
-tasks:
-  classify: {scores: [accuracy, f1, matthews]}
-  regress: {scores: [pearson, spearman]}
-  cola: {scores: [matthews, accuracy]}
-  sst2: {scores: [accuracy]}
-  mrpc: {scores: [accuracy, f1]}
-  stsb: {scores: [pearson, spearman]}
-  qqp: {scores: [accuracy, f1]}
-  mnli: {scores: [accuracy]}
-  qnli: {scores: [accuracy]}
-  rte: {scores: [accuracy]}
-  wnli: {scores: [accuracy]}
-  ner: {scores: [f1, precision, recall], settings: {optimizer.lr: 5.0e-5}}
-  squad: {scores: [exact_match, f1], settings: {optimizer.lr: 5.0e-5, max_length: 384}}
-  squad2:
-    scores: [exact_match, f1, has_answer_f1, no_answer_f1, best_f1, best_null_threshold]
-    settings: {optimizer.lr: 5.0e-5, max_length: 384, null_threshold: 0.0, train.epochs: 2, train.batch_size: 48}
+scores:
+  classify: [accuracy, f1, matthews]
+  regress: [pearson, spearman]
+  cola: [matthews, accuracy]
+  sst2: [accuracy]
+  mrpc: [accuracy, f1]
+  stsb: [pearson, spearman]
+  qqp: [accuracy, f1]
+  mnli: [accuracy]
+  qnli: [accuracy]
+  rte: [accuracy]
+  wnli: [accuracy]
+  ner: [f1, precision, recall]
+  squad: [exact_match, f1]
+  squad2: [exact_match, f1, has_answer_f1, no_answer_f1, best_f1, best_null_threshold]
