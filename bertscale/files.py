@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from bertscale.errors import UserError
@@ -36,18 +36,6 @@ def shared(target: Path) -> Iterator[Path]:
     """Yield a path to write a file at that other processes may be writing too. One of them wins, with all its bytes."""
     with _replacing(target, _unique_partial(target)) as partial:
         yield partial
-
-
-def write_if_absent(target: Path, data: bytes) -> None:
-    """Write a file unless it is there. A hard link appears whole, and unlike a rename it replaces nothing."""
-    draft = _unique_partial(target)
-    try:
-        with shared(draft) as partial:
-            partial.write_bytes(data)
-        with suppress(FileExistsError):
-            target.hardlink_to(draft)
-    finally:
-        _delete(draft)
 
 
 def remove(folder: Path) -> None:

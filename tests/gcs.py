@@ -93,7 +93,7 @@ class GcsEmulator(FaultyServer):
         if query["uploadType"] == "multipart":
             boundary = re.search('boundary="(.+)"', request.headers["Content-Type"])[1].encode()
             about, data = (part.split(b"\r\n\r\n", 1)[1][:-2] for part in request.body.split(b"--" + boundary)[1:3])
-            return self._publish(json.loads(about)["name"], data, query)
+            return self._publish(json.loads(about)["name"], data)
         if request.method == "POST":
             self._uploads.append((json.loads(request.body)["name"], bytearray()))
             return Answer(200, headers={"Location": f"{self.url}{request.path}&upload_id={len(self._uploads) - 1}"})
@@ -102,11 +102,9 @@ class GcsEmulator(FaultyServer):
         received[first:] = request.body
         if len(received) < total:
             return Answer(308, headers={"Range": f"bytes=0-{len(received) - 1}"})
-        return self._publish(name, bytes(received), query)
+        return self._publish(name, bytes(received))
 
-    def _publish(self, name, data, query):
-        if query.get("ifGenerationMatch") == "0" and name in self.objects:
-            return self.error(412)
+    def _publish(self, name, data):
         self.objects[name] = Stored(data)
         return _json(self._about(name))
 

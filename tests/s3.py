@@ -41,8 +41,11 @@ class S3Proxy(FaultyServer):
             upstream.close()
 
     def error(self, status):
-        code = {403: "AccessDenied", 503: "SlowDown"}[status]
-        return Answer(status, f"<Error><Code>{code}</Code></Error>".encode())
+        return error(status, {400: "ExpiredToken", 403: "AccessDenied", 503: "SlowDown"}[status])
+
+
+def error(status, code):
+    return Answer(status, f"<Error><Code>{code}</Code></Error>".encode())
 
 
 def client(port):
@@ -94,17 +97,22 @@ def seaweedfs(tmp_path_factory):
                     leftover.unlink()
 
 
+def point_at(server, monkeypatch, **variables):
+    """Send this process and its children to `server` for S3, with no way to find the machine's own credentials."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {"AWS_ENDPOINT_URL": server.url, "AWS_ENDPOINT_URL_S3": server.url, "no_proxy": "127.0.0.1"}
+    settings |= {"AWS_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
+    settings |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"], os.devnull)
+    for name, value in (settings | variables).items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture
 def s3_proxy(seaweedfs, monkeypatch):
     """The proxy through which this process and its children reach S3."""
     with S3Proxy(seaweedfs) as proxy:
-        settings = {"AWS_ENDPOINT_URL": proxy.url, "AWS_ENDPOINT_URL_S3": proxy.url, "no_proxy": "127.0.0.1"}
-        settings |= {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": KEY, "AWS_REGION": "us-east-1"}
-        settings |= {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
-        for name, value in settings.items():
-            monkeypatch.setenv(name, value)
-        for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_MAX_ATTEMPTS"):
-            monkeypatch.delenv(name, raising=False)
+        point_at(proxy, monkeypatch, AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=KEY)
         yield proxy
     storage._connect.cache_clear()
 

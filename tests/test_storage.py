@@ -1,6 +1,8 @@
 """One contract for a folder, S3 and GCS, and how each store's faults are met."""
 
+import base64
 import gzip
+import hashlib
 import itertools
 import logging
 import random
@@ -10,6 +12,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+from urllib.parse import parse_qs, urlsplit
 
 import psutil
 import pytest
@@ -88,13 +91,6 @@ def test_files_are_written_listed_read_and_deleted_alike_everywhere(folder):
     assert not storage.exists(f"{folder}/deep")
 
 
-def test_only_the_first_of_several_writers_creates_a_file(folder):
-    with ThreadPoolExecutor(4) as pool:
-        found = set(pool.map(lambda data: storage.write_if_absent(f"{folder}/owner", data), [b"a", b"b", b"c", b"d"]))
-    assert found == {storage.read_bytes(f"{folder}/owner")}
-    assert list(storage.list_files(folder)) == ["owner"]
-
-
 def test_a_copy_that_its_caller_ends_leaves_nothing(folder, large, tmp_path):
     def end_at_second_part():
         parts = itertools.count()
@@ -167,7 +163,7 @@ def test_every_kind_of_request_survives_a_fault(store, fault, large, tmp_path):
 
     store.server.fault = fail_every_other_time
     storage.upload(large, f"{store.folder}/large")
-    assert storage.write_if_absent(f"{store.folder}/small", b"text") == b"text"
+    storage.write_bytes(f"{store.folder}/small", b"text")
     storage.download(f"{store.folder}/large", tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == large.read_bytes()
     assert list(storage.list_files(store.folder)) == ["large", "small"]
@@ -222,13 +218,58 @@ def test_a_passing_fault_is_logged_once_and_a_lasting_one_ends_the_wait(store, m
     assert not retries.is_waiting_for_store()
 
 
-def test_a_refusal_is_not_tried_again(store):
+def test_a_refusal_is_not_waited_for(store, monkeypatch):
+    monkeypatch.setattr(retries, "_pause", lambda *_: pytest.fail("It was waited for."))
     with pytest.raises(StoreError, match=r"Could not list ..://absent/x/: 404"):
         storage.list_files(f"{store.folder[:5]}absent/x")
     store.server.fault = lambda request: 403
     with pytest.raises(StoreError, match="403"):
         storage.exists(f"{store.folder}/file")
-    assert len(store.server.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [(400, "ThrottlingException"), (400, "RequestTimeoutException"), (400, "BadDigest"), (509, "Unknown")],
+)
+def test_what_boto3_tries_again_is_tried_again(s3_bucket, s3_proxy, monkeypatch, status, code):
+    faults = iter([status])
+    s3_proxy.fault = lambda request: next(faults, None)
+    monkeypatch.setattr(s3_proxy, "error", lambda status: s3.error(status, code))
+    storage.write_bytes(f"{s3_bucket}/file", b"text")
+    assert [exchange.fault for exchange in s3_proxy.requests] == [status, None]
+
+
+def test_every_write_has_the_checksum_that_object_lock_needs(s3_bucket, s3_proxy, large):
+    def require_checksum(request):
+        md5 = base64.b64encode(hashlib.md5(request.body).digest()).decode()
+        return 403 if request.method == "PUT" and request.headers["Content-MD5"] != md5 else None
+
+    s3_proxy.fault = require_checksum
+    storage.write_bytes(f"{s3_bucket}/small", b"text")
+    storage.upload(large, f"{s3_bucket}/large")
+    assert list(storage.list_files(s3_bucket)) == ["large", "small"]
+
+
+def test_a_policy_for_what_is_below_a_folder_is_enough(s3_bucket, s3_proxy, monkeypatch):
+    granted = s3_bucket.removeprefix("s3://bucket/") + "/"
+    forward = s3_proxy.answer
+
+    def answer(request):
+        url = urlsplit(request.path)
+        [name] = parse_qs(url.query).get("prefix", [url.path.removeprefix("/bucket/")])
+        is_granted = name.startswith(granted) and not (url.path.endswith("secret") and request.method != "PUT")
+        found = forward(request) if is_granted else None
+        return found if found and found.status != 404 else s3_proxy.error(403)
+
+    monkeypatch.setattr(s3_proxy, "answer", answer)
+    assert not storage.exists(s3_bucket)
+    storage.write_bytes(f"{s3_bucket}/secret", b"text")
+    assert storage.stat(s3_bucket).type == fs.FileType.Directory
+    with pytest.raises(FileNotFoundError):
+        storage.read_bytes(f"{s3_bucket}/sec")
+    for forbidden in (f"{s3_bucket}/secret", "s3://bucket/other"):
+        with pytest.raises(StoreError, match=f"Could not read {forbidden}: 403 AccessDenied"):
+            storage.exists(forbidden)
 
 
 def test_the_s3_server_listens_on_loopback_alone(seaweedfs):

@@ -3,6 +3,7 @@
 A missing file is a `FileNotFoundError` everywhere. A store that refuses or keeps failing raises `StoreError`.
 """
 
+import errno
 import functools
 import gzip
 import json
@@ -78,9 +79,9 @@ def stat(location: str) -> fs.FileInfo:
         return fs.LocalFileSystem().get_file_info(str(_local(location)))
     bucket, key = resolve(location)
     if key:
-        with suppress(FileNotFoundError), expecting_object(location):
-            return _file_info(location, bucket.head(key))
-    is_folder = bucket.has_prefix(_as_prefix(key)) or not key
+        with suppress(FileNotFoundError):
+            return _file_info(location, _head(bucket, key, location))
+    is_folder = bucket.first_key(_as_prefix(key)) is not None or not key
     return fs.FileInfo(location, fs.FileType.Directory if is_folder else fs.FileType.NotFound)
 
 
@@ -166,22 +167,6 @@ def write_json(location: str, value: Any) -> None:
     write_bytes(location, json.dumps(value, indent=1).encode() + b"\n")
 
 
-def write_if_absent(location: str, data: bytes) -> bytes:
-    """Write a file unless it is there, and return what it holds now. Of several writers at once, one wins."""
-    if not is_remote(location):
-        with _explaining_failed_write(location):
-            files.write_if_absent(_local(location), data)
-        return read_bytes(location)
-    bucket, key = resolve(location)
-    try:
-        bucket.put(key, pa.py_buffer(data), only_if_absent=True)
-    except StoreError as error:
-        if error.status != 412:
-            raise
-        return read_bytes(location)
-    return data
-
-
 def upload(path: Path, location: str, on_progress: OnProgress = lambda: None) -> None:
     """Copy a local file of any size to `location`, where it appears whole or not at all."""
     if not is_remote(location):
@@ -230,10 +215,29 @@ def _file_info(location: str, stored: StoredObject) -> fs.FileInfo:
     return fs.FileInfo(location, fs.FileType.File, size=stored.size, mtime_ns=milliseconds * 1_000_000)
 
 
+def _head(bucket: Bucket, key: str, location: str) -> StoredObject:
+    try:
+        with expecting_object(location):
+            return bucket.head(key)
+    except StoreError as error:
+        if error.status == 403 and _is_listed_as_absent(bucket, key):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location) from error
+        raise
+
+
+def _is_listed_as_absent(bucket: Bucket, key: str) -> bool:
+    """Under a policy for `folder/*`, S3 answers 403 for the key `folder`, and may for a missing one below it."""
+    with suppress(StoreError):
+        return bucket.first_key(key) != key
+    with suppress(StoreError):
+        bucket.first_key(_as_prefix(key))
+        return True
+    return False
+
+
 def _open_object(location: str) -> tuple[RemoteFile, StoredObject]:
     bucket, key = resolve(location)
-    with expecting_object(location):
-        stored = bucket.head(key)
+    stored = _head(bucket, key, location)
     return RemoteFile(ObjectReader(bucket, stored, location), "r"), stored
 
 

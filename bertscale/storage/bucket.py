@@ -36,15 +36,14 @@ class Bucket(Protocol):
 
     def head(self, key: str) -> StoredObject: ...
 
-    def has_prefix(self, prefix: str) -> bool: ...
+    def first_key(self, prefix: str) -> str | None: ...
 
     def list(self, prefix: str, recursive: bool) -> Listing: ...
 
     def read(self, key: str, start: int, end: int) -> bytes:
         """Return the stored bytes from `start` up to `end`, of which there must be at least one."""
 
-    def put(self, key: str, data: pa.Buffer, only_if_absent: bool = False) -> None:
-        """Write an object from memory. With `only_if_absent`, an existing one is a `StoreError` with status 412."""
+    def put(self, key: str, data: pa.Buffer) -> None: ...
 
     def upload(self, key: str, file: pa.NativeFile, on_progress: OnProgress) -> None:
         """Write an object in parts. It appears when the last part has arrived."""

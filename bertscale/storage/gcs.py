@@ -7,19 +7,20 @@ have no marker, and starts a whole download for each ranged read.
 import http.client
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import pyarrow as pa
 import requests
 import urllib3
 from google.api_core.exceptions import GoogleAPICallError
-from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
+from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, RefreshError, TransportError
 from google.cloud.storage import Client
 from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 
 from bertscale.storage import retries
 from bertscale.storage.bucket import PART_BYTES, Listing, OnProgress, StoredObject
-from bertscale.storage.retries import Fault, StoreError
+from bertscale.storage.retries import Fault, Retrier, StoreError
 
 T = TypeVar("T")
 _TIMEOUT = (retries.CONNECT_TIMEOUT, retries.READ_TIMEOUT)
@@ -33,22 +34,28 @@ _NETWORK_ERRORS = (
     urllib3.exceptions.HTTPError,
     TransportError,
 )
+_EXPIRED = (
+    "Google's credentials have expired or are not valid. Renew them, as by `gcloud auth application-default login`: "
+    "a running job reads them again"
+)
 
 
 class GcsBucket:
     def __init__(self, name: str) -> None:
         self._name = name
         self._missing_credentials = ""
-        self._bucket = self._patiently("reach", "", self._connect).bucket(name)
+        self._retrier = Retrier(self._diagnose, self._reload_credentials)
+        self._bucket = self._connect().bucket(name)
 
     def head(self, key: str) -> StoredObject:
         blob = self._bucket.blob(key)
         self._patiently("read", key, lambda: blob.reload(**_ONE_ATTEMPT))
         return _describe(blob)
 
-    def has_prefix(self, prefix: str) -> bool:
-        def send() -> bool:
-            return any(self._bucket.list_blobs(prefix=prefix, max_results=1, **_ONE_ATTEMPT))
+    def first_key(self, prefix: str) -> str | None:
+        def send() -> str | None:
+            blobs = self._bucket.list_blobs(prefix=prefix, max_results=1, **_ONE_ATTEMPT)
+            return next((blob.name for blob in blobs), None)
 
         return self._patiently("list", prefix, send)
 
@@ -67,9 +74,8 @@ class GcsBucket:
 
         return self._patiently("read", key, send)
 
-    def put(self, key: str, data: pa.Buffer, only_if_absent: bool = False) -> None:
-        generation = 0 if only_if_absent else None
-        self._write(key, pa.BufferReader(data), if_generation_match=generation, **self._retry("write", key))
+    def put(self, key: str, data: pa.Buffer) -> None:
+        self._write(key, pa.BufferReader(data), **self._retry("write", key))
 
     def upload(self, key: str, file: pa.NativeFile, on_progress: OnProgress) -> None:
         self._write(key, file, **self._retry("write", key, before_each=on_progress))
@@ -92,6 +98,12 @@ class GcsBucket:
             self._missing_credentials = str(error).rstrip(".")
             return Client.create_anonymous_client()
 
+    def _reload_credentials(self) -> None:
+        """They go into the session, which an upload in parts holds on to. The old stay if there are none just now."""
+        with suppress(DefaultCredentialsError):
+            self._bucket.client._http.credentials = Client(project=None)._http.credentials
+            self._missing_credentials = ""
+
     def _retry(self, verb: str, key: str, before_each: OnProgress = lambda: None) -> dict[str, Any]:
         """Return the options by which a call that makes many requests repeats just the one that failed."""
 
@@ -105,19 +117,26 @@ class GcsBucket:
         return {"timeout": _TIMEOUT, "retry": decorate}
 
     def _patiently(self, verb: str, key: str, send: Callable[[], T]) -> T:
-        return retries.patiently(send, f"{verb} gs://{self._name}/{key}", self._diagnose)
+        return self._retrier.call(send, f"{verb} gs://{self._name}/{key}")
 
     def _diagnose(self, error: Exception) -> Fault | None:
         if isinstance(error, GoogleAPICallError | InvalidResponse) and error.response is not None:
             status = error.response.status_code
             reason = f"{status} {_explanation(error.response)}"
             if status in (401, 403) and self._missing_credentials:
-                reason += f". {self._missing_credentials}"
+                return Fault(f"{reason}. {self._missing_credentials}", status=status, is_refusal=True)
+            if status == 401:
+                return Fault(f"{reason}. {_EXPIRED}", has_expired=True)
             return Fault(reason, status in retries.PASSING_STATUSES, status)
         if isinstance(error, _NETWORK_ERRORS):
             return Fault(str(error), "CERTIFICATE_VERIFY_FAILED" not in str(error))
         if isinstance(error, GoogleAuthError):
-            return Fault(self._missing_credentials or str(error).rstrip("."), error.retryable)
+            if self._missing_credentials:
+                return Fault(self._missing_credentials, is_refusal=True)
+            reason = str(error.args[0]).rstrip(".")
+            if isinstance(error, RefreshError) and not error.retryable:
+                return Fault(f"{reason}. {_EXPIRED}", has_expired=True)
+            return Fault(reason, error.retryable)
         return None
 
 

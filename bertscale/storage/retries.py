@@ -17,7 +17,7 @@ T = TypeVar("T")
 PATIENCE = 300  # seconds for which one request is tried again
 CONNECT_TIMEOUT = 10  # seconds
 READ_TIMEOUT = 60  # seconds of silence on an open connection
-PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+PASSING_STATUSES = {408, 429, 500, 502, 503, 504, 509}
 _FIRST_PAUSE = 0.2  # seconds
 _LONGEST_PAUSE = 10
 _SECONDS_BETWEEN_WARNINGS = 30
@@ -30,15 +30,17 @@ _last_warning = -float("inf")
 class StoreError(UserError):
     """An object store refused a request, or kept failing for longer than it is waited for."""
 
-    status: int | None = None  # of the HTTP answer, if there was one
+    status: int | None = None  # of the HTTP answer, if there was one and it was not about expired credentials
 
 
 class Fault(NamedTuple):
     """What went wrong with one attempt."""
 
     reason: str
-    may_pass: bool
+    may_pass: bool = False
     status: int | None = None
+    is_refusal: bool = False  # other credentials might have been accepted
+    has_expired: bool = False  # the credentials have, so the fault passes if somebody renews them
 
 
 class _ThreadState(threading.local):
@@ -49,31 +51,55 @@ class _ThreadState(threading.local):
 _this_thread = _ThreadState()
 
 
-def patiently(
-    send: Callable[[], T], action: str, diagnose: Callable[[Exception], Fault | None], max_attempts: int | None = None
-) -> T:
-    """Call `send` until it succeeds, for `PATIENCE` seconds or else `max_attempts` times.
+class Retrier:
+    """Sends a bucket's requests. `diagnose` returns None for an exception that is not the store's doing."""
 
-    `action` completes "Could not ". `diagnose` returns None for an exception that is not the store's doing.
-    """
-    started = time.monotonic()
-    attempt = 0
-    with _under_way():
-        while True:
-            attempt += 1
-            try:
-                return send()
-            except Exception as error:
-                fault = diagnose(error)
-                if fault is None:
-                    raise
-                if not fault.may_pass:
-                    raise _store_error(f"Could not {action}: {fault.reason}.", fault) from error
-                waited = time.monotonic() - started
-                is_last = attempt >= max_attempts if max_attempts else waited >= PATIENCE
-                if is_last or not _pause(attempt, f"Could not {action} ({fault.reason})"):
-                    tries = f"attempt {attempt}, after {waited:.0f} s"
-                    raise _store_error(f"Could not {action}: {fault.reason}. Gave up at {tries}.", fault) from error
+    def __init__(
+        self,
+        diagnose: Callable[[Exception], Fault | None],
+        reload_credentials: Callable[[], None],
+        max_attempts: int | None = None,
+    ) -> None:
+        self._diagnose = diagnose
+        self._reload_credentials = reload_credentials
+        self._max_attempts = max_attempts
+        self._has_succeeded = False  # until then no work is at stake, and expired credentials are reported at once
+
+    def call(self, send: Callable[[], T], action: str) -> T:
+        """Call `send` until it succeeds, for `PATIENCE` seconds or `max_attempts`. `action` completes "Could not "."""
+        started = time.monotonic()
+        attempt = 0
+        with _under_way():
+            while True:
+                attempt += 1
+                try:
+                    result = self._attempt(send)
+                except Exception as error:
+                    fault = self._diagnose(error)
+                    if fault is None:
+                        raise
+                    failure = f"Could not {action}: {fault.reason}."
+                    if not (fault.may_pass or (fault.has_expired and self._has_succeeded)):
+                        raise _store_error(failure, fault) from error
+                    waited = time.monotonic() - started
+                    is_last = attempt >= self._max_attempts if self._max_attempts else waited >= PATIENCE
+                    if is_last or not _pause(attempt, f"Could not {action} ({fault.reason})"):
+                        tries = f"attempt {attempt}, after {waited:.0f} s"
+                        raise _store_error(f"{failure} Gave up at {tries}.", fault) from error
+                else:
+                    self._has_succeeded = True
+                    return result
+
+    def _attempt(self, send: Callable[[], T]) -> T:
+        """A refusal counts only after the credentials were looked up again, since any long run outlives its first."""
+        try:
+            return send()
+        except Exception as error:
+            fault = self._diagnose(error)
+            if fault is None or not (fault.is_refusal or fault.has_expired):
+                raise
+        self._reload_credentials()
+        return send()
 
 
 def is_waiting_for_store() -> bool:
