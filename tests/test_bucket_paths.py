@@ -79,12 +79,10 @@ def test_a_key_with_a_doubled_slash_is_read_or_refused(gcs):
         find_inputs(["gs://bucket/in/**/*.txt"])
 
 
-def test_a_delta_table_and_a_file_named_twice_get_a_warning(tmp_path, caplog):
-    for name in ("a.parquet", "_delta_log/0.json"):
-        storage.write_bytes(f"{tmp_path}/table/{name}", b"text")
+def test_a_file_named_twice_gets_a_warning(tmp_path, caplog):
+    storage.write_bytes(f"{tmp_path}/table/a.parquet", b"text")
     assert len(find_inputs([f"{tmp_path}/table", f"{tmp_path}/table/a.parquet"])) == 1
-    delta, twice = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert delta.startswith(f"{tmp_path}/table is a Delta table.")
+    [twice] = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert twice.startswith(f"{tmp_path}/table/a.parquet is named more than once")
 
 

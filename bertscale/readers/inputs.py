@@ -10,6 +10,7 @@ from pyarrow import fs
 
 from bertscale import storage
 from bertscale.errors import UserError
+from bertscale.readers.live_files import stale_files
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +19,7 @@ _BESIDE_A_CORPUS = re.compile(
     r"_SUCCESS|_(common_)?metadata|(README|LICEN[SC]E)(\.\w+)?|dataset_(dict|infos?)\.json|state\.json"
     r"|cache-[0-9a-f]{16}.*\.arrow|Thumbs\.db|desktop\.ini|_(committed|started)_.*|.*_\$folder\$"
 )
-_DELTA_LOG = "_delta_log"
-_FOLDERS_BESIDE_A_CORPUS = {"_temporary", "_spark_metadata", "_change_data", _DELTA_LOG}
+_FOLDERS_BESIDE_A_CORPUS = {"_temporary", "_spark_metadata", "_change_data", "_delta_log"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,10 @@ def _expand(pattern: str) -> dict[str, fs.FileInfo]:
     found = _glob(folder, glob_parts)
     if glob_parts and not found:
         raise UserError(f"The input {pattern} matches no file.")
-    return _without_bookkeeping(found, folder, typed=glob_parts)
+    found = _without_bookkeeping(found, folder, typed=glob_parts)
+    if stale := stale_files(folder, found):
+        log.warning(f"Left out {len(stale):,} file(s) that their folder's own list does not name, as {min(stale)}.")
+    return {location: info for location, info in found.items() if location not in stale}
 
 
 def _without_bookkeeping(found: dict[str, fs.FileInfo], folder: str, typed: list[str]) -> dict[str, fs.FileInfo]:
@@ -90,12 +93,6 @@ def _without_bookkeeping(found: dict[str, fs.FileInfo], folder: str, typed: list
     names = sorted(left_out)
     if names:
         log.info("Not part of the corpus: %s%s", ", ".join(names[:3]), " ..." if len(names) > 3 else "")
-    for name in names:
-        if name.endswith(f"/{_DELTA_LOG}/"):
-            log.warning(
-                f"{name.removesuffix(f'/{_DELTA_LOG}/')} is a Delta table. All its data files are read, with the rows "
-                "that were deleted or replaced since the last VACUUM. To leave those out, export it as Parquet."
-            )
     return kept
 
 
