@@ -3,16 +3,16 @@
     OMP_NUM_THREADS=1 python benchmarks/finetuning.py speed TASKS_FOLDER
     OMP_NUM_THREADS=1 python benchmarks/finetuning.py scores TASKS_FOLDER [--baseline]
     OMP_NUM_THREADS=1 python benchmarks/finetuning.py heads TASKS_FOLDER
-    OMP_NUM_THREADS=1 python benchmarks/finetuning.py multilabel TASKS_FOLDER
+    OMP_NUM_THREADS=1 python benchmarks/finetuning.py multilabel TASKS_FOLDER [--baseline]
 
-The folder holds STS-B, MRPC and SST-2 as GLUE published them, and the files named in HEADS and MULTILABEL.
+The folder holds STS-B, MRPC and SST-2 as GLUE published them, the files named in HEADS, goemotions and ohsumed.
 
 `speed` takes the CPU time of a job on a random sample of rows, less that of a job of one step, so that what remains is
 training alone. The baseline pads each batch to its longest example, and has fused AdamW and our allocator settings.
 Where the processor is quick at bf16 it also runs under autocast, and the ratio is to the faster.
 
 `multilabel` times whole jobs in fp32, from the files to the scores, but for imports. Each side scores the dev set after
-each epoch, at the threshold that gives it the best micro F1 there.
+each epoch and chooses its thresholds there. The scores are those of the test set, which chooses nothing.
 """
 
 import argparse
@@ -71,10 +71,9 @@ HEADS = {
     "ner": HeadRun("wnut17/wnut17train.conll", "wnut17/emerging.dev.conll", ["f1"], epochs=5, lr=5e-4),
     "squad": HeadRun("squad/train-v1.1-head.json", "squad/dev-v1.1.json", ["exact_match", "f1"], epochs=3, lr=5e-4),
 }
-MULTILABEL = {
-    "goemotions": HeadRun("goemotions/train.tsv.gz", "goemotions/dev.tsv.gz", ["micro_f1"], epochs=3, lr=1e-3),
-    "ohsumed": HeadRun("ohsumed/train.jsonl.gz", "ohsumed/test.jsonl.gz", ["micro_f1"], epochs=4, lr=1e-3),
-}
+MULTILABEL_EPOCHS = {"goemotions": 3, "ohsumed": 4}
+MULTILABEL_LR = 1e-3
+Rows = list[tuple[str, list[str]]]  # each text and its labels
 
 
 def rows_of(path: Path) -> list[dict[str, str]]:
@@ -151,54 +150,76 @@ def baseline_logits(model: Any, batches: DataLoader) -> torch.Tensor:
     return torch.cat([model.eval()(**batch).logits for batch in batches])
 
 
-def multilabel_rows(path: Path) -> list[tuple[str, list[str]]]:
-    """Return each text and its labels. GoEmotions is a TSV with no header, and Ohsumed is JSONL."""
+def multilabel_rows(path: Path) -> Rows:
+    """GoEmotions is a TSV with no header, and Ohsumed is JSONL."""
     with gzip.open(path, "rt", encoding="utf-8") as file:
         if ".tsv" in path.suffixes:
             return [(text, labels.split(",")) for text, labels, _ in (line.split("\t") for line in file)]
         return [(row["text"], row["labels"]) for row in map(json.loads, file)]
 
 
-def multilabel_baseline(folder: Path, run: HeadRun) -> dict[str, float]:
-    torch.manual_seed(0)
-    train_rows = multilabel_rows(folder / run.train_file)
-    dev_rows = multilabel_rows(folder / run.eval_file)
-    names = sorted({label for _, labels in train_rows for label in labels})
+def multilabel_splits(folder: Path, task: str) -> dict[str, Rows]:
+    """Ohsumed has no dev set, so its test set is dealt into two."""
+    if task == "goemotions":
+        return {split: multilabel_rows(folder / task / f"{split}.tsv.gz") for split in ("train", "dev", "test")}
+    train, test = (multilabel_rows(folder / task / f"{split}.jsonl.gz") for split in ("train", "test"))
+    return {"train": train, "dev": test[::2], "test": test[1::2]}
+
+
+def multilabel_baseline(splits: dict[str, Rows], names: list[str], epochs: int, seed: int) -> np.ndarray:
+    """Return the labels that the test set is given, as flags, at the threshold with the best micro F1 on dev."""
+    torch.manual_seed(seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         MODEL, num_labels=len(names), problem_type="multi_label_classification"
     )
 
-    def loader(rows: list[tuple[str, list[str]]], shuffle: bool) -> DataLoader:
-        flags = [[float(name in labels) for name in names] for _, labels in rows]
-        return padded_batches(tokenizer, [[text for text, _ in rows]], flags, shuffle)
+    def loader(split: str) -> DataLoader:
+        texts, labels = zip(*splits[split], strict=True)
+        return padded_batches(tokenizer, [list(texts)], flags(labels, names).tolist(), shuffle=split == "train")
 
-    dev = loader(dev_rows, shuffle=False)
+    dev = loader("dev")
     gold = np.array([example["labels"] for example in dev.dataset])
-    for _ in train_baseline(model, loader(train_rows, shuffle=True), run.epochs, run.lr):
+    for _ in train_baseline(model, loader("train"), epochs, MULTILABEL_LR):
         probabilities = baseline_logits(model, dev).sigmoid().numpy()
         precision, recall, thresholds = sklearn_metrics.precision_recall_curve(gold.ravel(), probabilities.ravel())
         threshold = thresholds[np.argmax(precision * recall / np.maximum(precision + recall, 1e-9))]
-        given = probabilities >= threshold
-    return {f"{mean}_f1": 100 * sklearn_metrics.f1_score(gold, given, average=mean) for mean in ("micro", "macro")}
+    return baseline_logits(model, loader("test")).sigmoid().numpy() >= threshold
 
 
-def multilabel(folder: Path, task: str, overrides: Sequence[str]) -> None:
-    run = MULTILABEL[task]
-    settings: dict[str, Any] = {"train_file": folder / run.train_file, "eval_file": folder / run.eval_file}
-    if task == "goemotions":
-        settings |= {"format": "tsv", "text_field": "1", "label_field": "2"}
-    jobs = {
-        "bertscale": lambda: finetune("multilabel", run.epochs, run.lr, "train.precision=fp32", *overrides, **settings),
-        "transformers": lambda: multilabel_baseline(folder, run),
-    }
+def multilabel_ours(
+    splits: dict[str, Rows], names: list[str], epochs: int, seed: int, overrides: Sequence[str]
+) -> np.ndarray:
+    with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as run:
+        for split, rows in splits.items():
+            lines = (json.dumps({"text": text, "labels": labels}) + "\n" for text, labels in rows)
+            Path(data, f"{split}.jsonl").write_text("".join(lines))
+        finetune(
+            "multilabel", epochs, MULTILABEL_LR, "train.precision=fp32", *overrides, data=data, output=run, seed=seed
+        )
+        predictions = Path(run, "predictions/test.jsonl").read_bytes().splitlines()
+    return flags([json.loads(line)["labels"] for line in predictions], names)
+
+
+def flags(label_lists: Sequence[list[str]], names: list[str]) -> np.ndarray:
+    return np.array([[name in labels for name in names] for labels in label_lists], float)
+
+
+def multilabel(folder: Path, task: str, overrides: Sequence[str], with_baseline: bool) -> None:
+    splits = multilabel_splits(folder, task)
+    names = sorted({label for _, labels in splits["train"] for label in labels})
+    gold = flags([labels for _, labels in splits["test"]], names)
+    jobs: dict[str, Callable[..., np.ndarray]] = {"bertscale": functools.partial(multilabel_ours, overrides=overrides)}
+    if with_baseline:
+        jobs["transformers"] = multilabel_baseline
     for module in ("bertscale.finetune.run", "bertscale.train.loop", "transformers.models.bert.modeling_bert"):
         importlib.import_module(module)
-    for name, job in jobs.items():
+    for seed, (name, job) in itertools.product(range(3), jobs.items()):
         started = time.process_time()
-        found = job()
-        listed = f"micro F1 {found['micro_f1']:.1f}, macro F1 {found['macro_f1']:.1f}"
-        print(f"{task}, {name}: {listed}, {time.process_time() - started:.0f} CPU seconds", flush=True)
+        given = job(splits, names, MULTILABEL_EPOCHS[task], seed)
+        micro, macro = (100 * sklearn_metrics.f1_score(gold, given, average=mean) for mean in ("micro", "macro"))
+        listed = f"micro F1 {micro:.1f}, macro F1 {macro:.1f}, {time.process_time() - started:.0f} CPU seconds"
+        print(f"{task}, {name}, seed {seed}: {listed}", flush=True)
 
 
 def cpu_seconds(job: Callable[[float], float], epochs: float) -> float:
@@ -253,20 +274,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=["speed", "scores", "heads", "multilabel"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *HEADS, *MULTILABEL])
+    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *HEADS, *MULTILABEL_EPOCHS])
     parser.add_argument("--steps", type=int, default=30, help="to time; less than an epoch")
     parser.add_argument("--set", nargs="+", default=[], help="more settings for bertscale")
     parser.add_argument("--baseline", action="store_true", help="score transformers too")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for task in arguments.tasks or {"heads": HEADS, "multilabel": MULTILABEL}.get(arguments.measure, TASKS):
+    for task in arguments.tasks or {"heads": HEADS, "multilabel": MULTILABEL_EPOCHS}.get(arguments.measure, TASKS):
         if arguments.measure == "speed":
             speed(arguments.folder, task, arguments.steps, arguments.set)
         elif arguments.measure == "heads":
             heads(arguments.folder, task, arguments.set)
         elif arguments.measure == "multilabel":
-            multilabel(arguments.folder, task, arguments.set)
+            multilabel(arguments.folder, task, arguments.set, arguments.baseline)
         else:
             scores(arguments.folder, task, "bertscale", functools.partial(ours, overrides=arguments.set))
             if arguments.baseline:

@@ -39,6 +39,17 @@ def balanced_weights(examples: Sequence[Example], head: Head) -> torch.Tensor:
     return torch.from_numpy(weights).float()
 
 
+def log_odds(examples: Sequence[Example], weights: torch.Tensor | None) -> torch.Tensor:
+    """Return the best constant logit for each label of a multi-label head, under the loss that has these weights.
+
+    A head that starts at 0 first has to push nearly every logit down. The encoder does that by giving all texts one
+    hidden state, and at a high learning rate it never recovers.
+    """
+    counts = torch.from_numpy(np.array([example.labels[0] for example in examples]).sum(0))
+    odds = counts.clamp(min=0.5) / (len(examples) - counts).clamp(min=0.5)
+    return (odds if weights is None else odds * weights).log()
+
+
 def with_class_weights(load: Load, weights: torch.Tensor) -> Load:
     """The step still divides by its number of examples, so no rank or micro-batch has a say in the gradient."""
     return lambda start, stop: load(start, stop)._replace(class_weights=weights)

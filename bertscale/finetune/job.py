@@ -6,7 +6,7 @@ from typing import Any
 
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.finetune.examples import shuffled
-from bertscale.finetune.imbalance import balanced_weights, with_class_weights
+from bertscale.finetune.imbalance import balanced_weights, log_odds, with_class_weights
 from bertscale.finetune.prepare import Prepared, set_name
 from bertscale.finetune.reading.gold import label_settings
 from bertscale.finetune.scoring.best_epoch import deciding_score, optimism
@@ -57,9 +57,16 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         note = "The scores and the mistakes are those of the best epoch, which was kept. The charts go on to the last."
         return evaluate(*open_exported(model, config, data, cluster), note)
 
+    def build_model() -> TaskModel:
+        model = load_task_model(data.init, encoder_config, data.head, data.keeps_head)
+        if data.head.is_multilabel and examples and not data.keeps_head:
+            model.get_parameter(f"{model.output_name}.bias").detach().copy_(log_odds(examples, class_weights))
+        return model
+
     load = shuffled(examples, config.seed)
-    if config.class_weights:
-        load = with_class_weights(load, balanced_weights(examples, data.head))
+    class_weights = balanced_weights(examples, data.head) if config.class_weights else None
+    if class_weights is not None:
+        load = with_class_weights(load, class_weights)
     steps_per_epoch = len(examples) / train.batch_size
     phase = Phase(
         steps=math.ceil(train.epochs * steps_per_epoch),
@@ -80,7 +87,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         encoder_config=encoder_config,
         objectives={"task": Objective()},
         num_parameters=count_parameters(lambda: TaskModel(encoder_config, data.head)),
-        build_model=lambda: load_task_model(data.init, encoder_config, data.head, data.keeps_head),
+        build_model=build_model,
         save_config_and_tokenizer=lambda config, trained_length, folder: save_task_config_and_tokenizer(
             folder, config, data.tokenizer, data.head, trained_length=trained_length, **fields
         ),
