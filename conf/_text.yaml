@@ -5,5 +5,5 @@ encoding: auto  # UTF-8, or UTF-16 with a byte order mark; name any other, such 
 stride: null  # tokens from one window of a long passage or sentence to the next; a third of max_length, unless set
 max_answer_length: 30  # in tokens
 null_threshold: null  # give no answer where "none" outscores the best span by more than this; 0 for task=squad2
-threshold: null  # the probability from which a multi-label model gives a label. Unless it is set, training chooses
-                 # the one with the best micro F1 on the dev set, and the model keeps it; 0.5 for a model with none
+threshold: null  # the probability from which a multi-label model gives any label. Unless it is set, training chooses
+                 # thresholds on the dev set, and the model keeps them; 0.5 for a model with none

@@ -61,7 +61,7 @@ def collate(examples: Sequence[Example]) -> TaskBatch:
         example_starts = np.repeat(offsets[:-1], [len(positions) for positions in output_positions])
         read = np.concatenate(output_positions) + example_starts
     tokens = pack(np.concatenate(input_ids), offsets, np.array(first_lengths), read)
-    return TaskBatch(tokens, torch.tensor([label for row in labels for label in row]))
+    return TaskBatch(tokens, torch.from_numpy(np.array([label for row in labels for label in row])))
 
 
 def shuffled(examples: Sequence[Example], seed: int) -> Callable[[int, int], TaskBatch]:

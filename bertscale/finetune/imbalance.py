@@ -39,15 +39,14 @@ def balanced_weights(examples: Sequence[Example], head: Head) -> torch.Tensor:
     return torch.from_numpy(weights).float()
 
 
-def log_odds(examples: Sequence[Example], weights: torch.Tensor | None) -> torch.Tensor:
-    """Return the best constant logit for each label of a multi-label head, under the loss that has these weights.
+def log_odds(examples: Sequence[Example]) -> torch.Tensor:
+    """Return the best constant logit for each label of a multi-label head. With balanced weights it would be 0.
 
     A head that starts at 0 first has to push nearly every logit down. The encoder does that by giving all texts one
     hidden state, and at a high learning rate it never recovers.
     """
-    counts = torch.from_numpy(np.array([example.labels[0] for example in examples]).sum(0))
-    odds = counts.clamp(min=0.5) / (len(examples) - counts).clamp(min=0.5)
-    return (odds if weights is None else odds * weights).log()
+    counts = torch.from_numpy(np.sum([example.labels[0] for example in examples], axis=0))
+    return (counts.clamp(min=0.5) / (len(examples) - counts).clamp(min=0.5)).log()
 
 
 def with_class_weights(load: Load, weights: torch.Tensor) -> Load:
@@ -88,7 +87,9 @@ def warn_if_no_better_than_constant(scores: Mapping[str, float], data: Prepared,
         constant = 100 * counts[0] / len(items)
     if scores[name] - constant >= _LEAST_GAIN * (100 - constant):
         return
-    given = ", ".join(repr(label) for label, _ in commonest[:num_given])
+    given = ", ".join(repr(label) for label, _ in commonest[: min(num_given, 5)]) + (
+        " and more" if num_given > 5 else ""
+    )
     logger.warning(
         f"The model does little or no better than giving every text the commonest label{'s' if num_given > 1 else ''}, "
         f"{given}: its {name} is {scores[name]:.1f}, and that would score {constant:.1f}. "

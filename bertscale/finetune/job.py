@@ -10,7 +10,7 @@ from bertscale.finetune.imbalance import balanced_weights, log_odds, with_class_
 from bertscale.finetune.prepare import Prepared, set_name
 from bertscale.finetune.reading.gold import label_settings
 from bertscale.finetune.scoring.best_epoch import deciding_score, optimism
-from bertscale.finetune.scoring.thresholds import USUAL_THRESHOLD, store_threshold
+from bertscale.finetune.scoring.thresholds import Thresholds, store_thresholds
 from bertscale.finetune.set_predictions import open_exported, predict_set
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.model.folder import TASK_KEY
@@ -31,16 +31,20 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     remembered = ("text_field", "pair_field", "has_pairs", "max_length", "stride", "null_threshold")
     fields = {TASK_KEY: {key: getattr(task, key) for key in ("name", *remembered)} | label_settings(task)}
     if data.head.is_multilabel:
-        fields[TASK_KEY]["threshold"] = task.threshold or USUAL_THRESHOLD  # until an evaluation chooses one
+        fields[TASK_KEY]["threshold"] = (task.thresholds or Thresholds()).shared  # until an evaluation chooses one
 
-    def evaluate(run: Evaluator, threshold: float | None = task.threshold, note: str | None = None) -> Evaluation:
+    def evaluate(
+        run: Evaluator, thresholds: Thresholds | None = task.thresholds, note: str | None = None
+    ) -> Evaluation:
         """The first set's scores go by their plain names. With several sets, each score also has its set's name."""
         kind = kind_of_task(task.name)
         metrics: dict[str, float] = {}
         reviews = {}
         for name, split in data.evals.items():
-            threshold = metrics.get("threshold", threshold)  # the first set chooses it for all
-            predictions, loss = predict_set(run, split, Path(config.output), set_name("dev", name), cluster, threshold)
+            # The first set chooses the thresholds for all.
+            predictions, loss, thresholds = predict_set(
+                run, split, Path(config.output), set_name("dev", name), cluster, thresholds
+            )
             reviews[name] = kind.review(split.items, predictions, task, data.head)
             scores = kind.score(split.items, predictions, task)
             scores |= {"loss": loss, "examples": len(split.items)}
@@ -50,7 +54,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         defined = {name: score for name, score in metrics.items() if math.isfinite(score)}
         review = RunReview(reviews, defined, notes=list(filter(None, [note, optimism(config, task)])))
         cluster.on_rank_zero(lambda: write_review(Path(config.output), review))
-        return Evaluation(metrics)
+        return Evaluation(metrics, label_thresholds=thresholds.by_label if thresholds else {})
 
     def evaluate_best(model: Path) -> Evaluation:
         """This also writes the dev set's files again, since they are those of the last epoch."""
@@ -59,14 +63,13 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
 
     def build_model() -> TaskModel:
         model = load_task_model(data.init, encoder_config, data.head, data.keeps_head)
-        if data.head.is_multilabel and examples and not data.keeps_head:
-            model.get_parameter(f"{model.output_name}.bias").detach().copy_(log_odds(examples, class_weights))
+        if data.head.is_multilabel and examples and not (data.keeps_head or config.class_weights):
+            model.get_parameter(f"{model.output_name}.bias").detach().copy_(log_odds(examples))
         return model
 
     load = shuffled(examples, config.seed)
-    class_weights = balanced_weights(examples, data.head) if config.class_weights else None
-    if class_weights is not None:
-        load = with_class_weights(load, class_weights)
+    if config.class_weights:
+        load = with_class_weights(load, balanced_weights(examples, data.head))
     steps_per_epoch = len(examples) / train.batch_size
     phase = Phase(
         steps=math.ceil(train.epochs * steps_per_epoch),
@@ -99,7 +102,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         best_by=deciding_score(config),
         evaluate_best=evaluate_best if config.checkpoint.keep_best else None,
         patience=train.patience,
-        save_evaluation=store_threshold,
+        save_evaluation=store_thresholds,
     )
 
 

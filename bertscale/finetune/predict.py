@@ -20,7 +20,8 @@ from bertscale.finetune.examples import run_model
 from bertscale.finetune.kind import Item, Prediction, warn_of_shortfalls
 from bertscale.finetune.reading.gold import with_gold, with_label_settings
 from bertscale.finetune.reading.items import read_items
-from bertscale.finetune.scoring.prediction_rows import json_line, prediction_rows
+from bertscale.finetune.scoring.prediction_rows import json_line, plain, prediction_rows
+from bertscale.finetune.scoring.thresholds import stored_thresholds
 from bertscale.finetune.settings import TaskSettings, task_settings
 from bertscale.finetune.tasks import classification, kind_of_head
 from bertscale.model.fill_mask import MaskFiller
@@ -121,7 +122,7 @@ class LoadedModel:
         while chunk := list(islice(remaining, self._config.batch_size * _BATCHES_HELD)):
             with explaining_faults():
                 predictions, counts = self._predictor.apply(chunk)
-            yield from as_rows(chunk, predictions, first_number=done) if as_rows else predictions
+            yield from as_rows(chunk, predictions, first_number=done) if as_rows else map(plain, predictions)
             done += len(chunk)
             shortfalls += counts
             if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
@@ -168,7 +169,7 @@ def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> 
     stored = folder.task
     if config.threshold is not None and not (head and head.is_multilabel):
         raise UserError(f"threshold= is a setting of multi-label models, and init={config.init} is not one.")
-    inherited = ["null_threshold", "threshold"]
+    inherited = ["null_threshold"]
     if not config.max_length:
         inherited += ["max_length", "stride"]
     unset: dict[str, Any] = {key: stored.get(key) for key in inherited if getattr(config, key) is None}
@@ -181,6 +182,7 @@ def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> 
         has_pairs=stored.get("has_pairs") if head else False,
         trained_text_field=stored.get("text_field"),
         trained_pair_field=stored.get("pair_field"),
+        thresholds=task.thresholds or stored_thresholds(folder),
         known_tags=head.labels if head else (),
     )
 

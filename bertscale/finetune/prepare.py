@@ -15,7 +15,7 @@ from bertscale.finetune.reading.label_sets import refuse_lists_as_classes
 from bertscale.finetune.reading.set_reader import SetReader
 from bertscale.finetune.reading.splits import Splits, find_splits, fingerprint, hold_out, take_sample
 from bertscale.finetune.run_tokenizer import run_tokenizer
-from bertscale.finetune.scoring.thresholds import USUAL_THRESHOLD, stored_threshold
+from bertscale.finetune.scoring.thresholds import stored_thresholds
 from bertscale.finetune.settings import TaskSettings, task_settings
 from bertscale.finetune.stored_run import stored_identity
 from bertscale.finetune.tasks import kind_of_task
@@ -91,7 +91,7 @@ def prepare(config: FinetuneConfig) -> Prepared:
     labels = kind.labels(labelled_items, task)
     head, keeps_head = choose_head(init, task, labels, trains=config.train.epochs > 0)
     if head.is_multilabel and keeps_head and not config.train.epochs:  # the model is scored as it would predict
-        task = dataclasses.replace(task, threshold=config.threshold or stored_threshold(init) or USUAL_THRESHOLD)
+        task = dataclasses.replace(task, thresholds=task.thresholds or stored_thresholds(init))
     if config.class_weights and not head.classifies_texts:
         raise UserError(f"class_weights= is a setting of text classification, not of task={config.task}.")
     if config.checkpoint.keep_best and not (evals or config.holdout):

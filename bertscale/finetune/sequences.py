@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from bertscale.errors import UserError
 from bertscale.finetune.examples import Example, framed, tokenize
 from bertscale.finetune.glue import GLUE
@@ -29,6 +31,26 @@ class TextItem(Item):
     def shown(self) -> Prediction:
         """Return the fields with which its prediction starts."""
         return {"text": self.text} if self.pair is None else {"text": self.text, "pair": self.pair}
+
+
+class LabelScores(Mapping[str, float]):
+    """A text's probability of each label. It is a view of an array, since a dict takes twenty times the memory."""
+
+    def __init__(self, label_ids: Mapping[str, int], probabilities: np.ndarray) -> None:
+        self.label_ids = label_ids
+        self.probabilities = probabilities
+
+    def __getitem__(self, label: str) -> float:
+        return float(self.probabilities[self.label_ids[label]])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.label_ids)
+
+    def __len__(self) -> int:
+        return len(self.label_ids)
+
+    def as_dict(self) -> dict[str, float]:
+        return dict(zip(self.label_ids, self.probabilities.tolist(), strict=True))
 
 
 def has_pair(item: Item) -> bool:

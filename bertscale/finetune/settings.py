@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bertscale.config.finetune import TextConfig
+from bertscale.finetune.scoring.thresholds import Thresholds
 from bertscale.readers.columns import Column
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class TaskSettings:
     known_tags: tuple[str, ...] = ()  # a model's, by which a CoNLL file is told from running text
     began_in_release_1: bool = False  # such a run is asked nothing new, since it cannot change a setting
     label_delimiter: str | None = None
-    threshold: float | None = None  # of a multi-label model; None: to be chosen on the dev set
+    thresholds: Thresholds | None = None  # of a multi-label model; None: to be chosen on the dev set
 
     def text_column(self, usual_names: Sequence[str]) -> Column:
         return _column("text_field", self.text_field, self.trained_text_field, usual_names)
@@ -68,5 +69,5 @@ def task_settings(name: str, config: TextConfig, positions: int, label_field: st
         stride=config.stride or max_length // 3,
         max_answer_length=config.max_answer_length,
         null_threshold=config.null_threshold,
-        threshold=config.threshold,
+        thresholds=Thresholds(config.threshold) if config.threshold else None,
     )

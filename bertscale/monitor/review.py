@@ -1,7 +1,7 @@
 """`review.json`: where a fine-tuned model is right and wrong on each dev set. The report is made from it."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypedDict
 
@@ -53,7 +53,7 @@ class RunReview:
 
 
 def write_review(run: Path, review: RunReview) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION} | asdict(review), ensure_ascii=False) + "\n"
+    text = json.dumps({"format_version": FORMAT_VERSION} | vars(review), default=vars, ensure_ascii=False) + "\n"
     files.write_text(run / REVIEW, printable(text))  # a file's name may not be Unicode
 
 

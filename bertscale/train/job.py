@@ -11,6 +11,7 @@ from torch import nn
 from bertscale.config.loop import ScheduleName, StepConfig
 from bertscale.model.config import EncoderConfig
 from bertscale.runtime.feed import Evaluator, Load
+from bertscale.train.progress import Progress
 from bertscale.train.schedule import BatchSchedule, Schedule
 
 
@@ -44,6 +45,7 @@ class Teacher:
 class Evaluation:
     metrics: dict[str, float]  # logged under eval/
     fills: list[dict[str, Any]] | None = None  # example predictions, for the report
+    label_thresholds: dict[str, float] = field(default_factory=dict)  # of a multi-label model; not logged
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ class Job:
     evaluate_best: Callable[[Path], Evaluation] | None = None
     patience: int | None = None  # the run ends after this many evaluations in a row with no new best
     # It adds to a model folder, once its config is written, what the model keeps of its latest evaluation.
-    save_evaluation: Callable[[dict[str, float], Path], None] | None = None
+    save_evaluation: Callable[[Progress, Path], None] | None = None
     teacher: Teacher | None = None
 
     @property

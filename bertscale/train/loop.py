@@ -145,6 +145,7 @@ class Loop:
             evaluation = evaluate_at(step, self._setup, self._monitor, self._stop, self._heartbeat)
         if evaluation:
             self._update(evaluation=evaluation.metrics, evaluation_step=step)
+            self._update(label_thresholds=evaluation.label_thresholds)
         return evaluation
 
     # Logging

@@ -17,6 +17,7 @@ class Progress:
     examples: int = 0
     unlogged: dict[str, float] = field(default_factory=dict)  # sums over the steps since the last logged one
     evaluation: dict[str, float] = field(default_factory=dict)  # the latest
+    label_thresholds: dict[str, float] = field(default_factory=dict)  # those that it chose
     evaluation_step: int | None = None
     row_before_evaluation: dict[str, float] | None = None  # the step's metrics, if its evaluation was broken off
     warmup_steps: int = 0  # of the current phase; kept when the phase is extended

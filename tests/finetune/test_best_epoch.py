@@ -83,7 +83,7 @@ def test_the_best_epoch_is_the_model_and_the_results_even_after_a_kill(model, fi
     assert best + 3 == len(losses) < 12
     for name in (*scores_to_choose_by("multilabel"), "threshold"):
         assert results[name] == pytest.approx(tiny.column(whole, f"eval/{name}")[best])
-    assert "the epoch and the threshold" in results["optimistic"]
+    assert "the epoch and the thresholds" in results["optimistic"]
     for row in read_jsonl(whole / "predictions/dev.jsonl")[:2]:
         again = api.predict(init=whole / "model", text=row["text"])
         assert again["scores"] == pytest.approx(row["scores"], abs=1e-5)

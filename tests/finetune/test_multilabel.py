@@ -13,8 +13,12 @@ from pyarrow import parquet
 from sklearn import metrics
 
 from bertscale import api
+from bertscale.config.compose import compose
+from bertscale.config.finetune import FinetuneConfig
 from bertscale.finetune.examples import collate
-from bertscale.finetune.scoring.thresholds import best_threshold, decided
+from bertscale.finetune.job import finetuning_job
+from bertscale.finetune.prepare import prepare
+from bertscale.finetune.scoring.thresholds import Thresholds, choose_thresholds
 from bertscale.finetune.sequences import TextItem
 from bertscale.finetune.tasks import multilabel
 from bertscale.model.heads import load_task_model
@@ -122,27 +126,55 @@ def test_a_column_for_each_label_must_be_there_and_hold_flags(model, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_scores_are_those_of_scikit_learn_and_no_threshold_beats_the_chosen_one(seed):
-    """The first label has no text, and many probabilities are equal."""
+def test_the_scores_are_those_of_scikit_learn_and_no_threshold_beats_a_chosen_one(seed):
+    """The first label has no text, the second has few, and many probabilities are equal."""
     rng = np.random.default_rng(seed)
-    gold = rng.random((40, 5)) < [0, 0.05, 0.2, 0.3, 0.6]
-    probabilities = (0.05 + 0.3 * gold + 0.6 * rng.random(gold.shape)).round(1)
+    gold = rng.random((60, 5)) < [0, 0.05, 0.4, 0.4, 0.6]
+    logits = (gold + rng.normal([0, -1, -2, 0, 1], 0.7, gold.shape)).round(1)
+    probabilities = torch.from_numpy(logits).sigmoid().numpy()
     items = [TextItem("", None, "", None, tuple(np.array(list("abcde"))[row])) for row in gold]
-    predictions = decided(items, [{"scores": dict(zip("abcde", row, strict=True))} for row in probabilities], None)
+    chosen = choose_thresholds("abcde", gold, probabilities)
+    assert list(chosen.by_label) == ["c", "d", "e"]
+
+    def f1(thresholds, average):
+        given = probabilities >= thresholds
+        axis = None if average == "micro" else 0
+        return np.mean(200 * (given & gold).sum(axis) / np.maximum(given.sum(axis) + gold.sum(axis), 1))
+
+    assert f1(chosen.shared, "micro") == max(f1(other, "micro") for other in np.unique(probabilities))
+    for label, own in chosen.by_label.items():
+        tried = [Thresholds(chosen.shared, {label: one}).of("abcde") for one in (own, *np.unique(probabilities))]
+        sums = [f1(thresholds, "micro") + f1(thresholds, "macro") for thresholds in tried]
+        assert sums[0] == pytest.approx(max(sums))
+
+    predictions = multilabel.Decoder(items, dict(zip("abcde", range(5), strict=True)), chosen)(logits)
     ours = multilabel.score(items, predictions, make_task("multilabel"))
-
-    def f1(threshold, average):
-        return 100 * metrics.f1_score(gold, probabilities >= threshold, average=average, zero_division=0)
-
-    threshold = ours["threshold"]
-    assert ours["micro_f1"] == pytest.approx(f1(threshold, "micro"))
-    assert ours["macro_f1"] == pytest.approx(f1(threshold, "macro"))
-    assert ours["exact_match"] == pytest.approx(100 * metrics.accuracy_score(gold, probabilities >= threshold))
-    assert ours["micro_f1"] == pytest.approx(max(f1(other, "micro") for other in np.unique(probabilities)))
+    given = probabilities >= chosen.of("abcde")
+    for average in ("micro", "macro"):
+        expected = metrics.f1_score(gold, given, average=average, zero_division=0)
+        assert ours[f"{average}_f1"] == pytest.approx(100 * expected)
+    assert ours["exact_match"] == pytest.approx(100 * metrics.accuracy_score(gold, given))
+    for row in predictions:
+        own = row.get("label_thresholds", {})
+        assert set(row["labels"]) == {name for name, p in row["scores"].items() if p >= own.get(name, row["threshold"])}
 
 
 def test_a_dev_set_with_no_label_chooses_no_threshold():
-    assert best_threshold(np.zeros((2, 2), bool), np.full((2, 2), 0.1)) == 0.5
+    assert choose_thresholds("ab", np.zeros((2, 2), bool), np.full((2, 2), 0.1)) == Thresholds(0.5, {})
+
+
+@pytest.mark.parametrize(
+    ("labels", "weights", "expected"),
+    [((), None, [0.5, 0.25, 0.059]), ((), "balanced", [0.5, 0.5, 0.5]), (NAMES, None, [0.5, 0.5, 0.5])],
+    ids=["new", "weighted", "kept"],
+)
+def test_a_new_head_starts_at_how_common_each_label_is(model, tmp_path, labels, weights, expected):
+    path = write_table(tmp_path / "a.jsonl", ({"labels": row} for row in [NAMES[:2], NAMES[:1], [], []] * 2))
+    settings = {"init": model("bert", "sequence", tuple(labels), **PUBLISHED) if labels else model()}
+    settings |= {"task": "multilabel", "train_file": path, "holdout": 0, "class_weights": weights, **WITH_NAMES}
+    config = compose(FinetuneConfig, "finetune", ["output=unused"], settings)
+    bias = finetuning_job(config, prepare(config), cluster=None).build_model().classifier.bias
+    assert bias.sigmoid().tolist() == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize("labels", [("happy", "sad", "unsure"), ("happy",)])
@@ -169,19 +201,21 @@ def test_a_threshold_is_refused_for_a_head_that_has_no_use_for_one(model):
         api.predict(init=model("bert", "sequence", ("a", "b")), text="we", threshold=0.3)
 
 
-def test_the_task_is_learned_and_the_model_keeps_the_threshold_of_the_first_dev_set(model, finetune, tmp_path):
+def test_the_task_is_learned_and_the_model_keeps_the_thresholds_of_the_first_dev_set(model, finetune, tmp_path):
     run = tmp_path / "run"
     rng = random.Random(0)
     noise = [row | {"labels": rng.sample(["happy", "sad", "unsure"], 1)} for row in topics(20, 2)]
     train = write_jsonl(tmp_path / "train.jsonl", topics(160))
-    dev = write_jsonl(tmp_path / "dev.jsonl", topics(23, 1))
+    dev = write_jsonl(tmp_path / "dev.jsonl", topics(46, 1))
     other = write_jsonl(tmp_path / "other.jsonl", noise)
     words = ["task=multilabel", "train.batch_size=10", "optimizer.lr=0.005", "model.dropout=0"]
     files = {"train_file": train, "eval_file": [dev, other], "test_file": other}
-    results = finetune(*words, "train.epochs=6", init=model("bert", spread=0.05), output=run, **files)
+    results = finetune(*words, "train.epochs=10", init=model("bert", spread=0.05), output=run, **files)
     assert results["micro_f1"] > 90
     assert results["threshold"] == results["threshold_other"] != 0.5
-    assert "used to choose the threshold." in results["optimistic"]
+    assert "used to choose the thresholds." in results["optimistic"]
+    stored = json.loads((run / "model/config.json").read_text())
+    assert sorted(stored["bertscale_task"]["label_thresholds"]) == ["happy", "sad", "unsure"]
 
     stock = transformers.pipeline("text-classification", str(run / "model"), top_k=None)
     for row in read_jsonl(run / "predictions/test.jsonl")[:3]:
@@ -194,3 +228,11 @@ def test_the_task_is_learned_and_the_model_keeps_the_threshold_of_the_first_dev_
     scored = finetune(*words, "train.epochs=0", init=run / "model", eval_file=other, output=tmp_path / "scored")
     assert (scored["threshold"], scored["micro_f1"]) == (results["threshold"], results["micro_f1_other"])
     assert "optimistic" not in scored
+
+    stored["bertscale_task"]["label_thresholds"] = {"happy": 0.0, "sad": 1.1, "unsure": 1.1}
+    (run / "model/config.json").write_text(json.dumps(stored))
+    assert api.predict(init=run / "model", text="we bad")["labels"] == ["happy"]
+    assert api.predict(init=run / "model", text="we bad", threshold=0.5)["labels"] == ["sad"]
+    finetune(*words, "train.epochs=0", init=run / "model", eval_file=other, output=tmp_path / "again")
+    assert {tuple(row["labels"]) for row in read_jsonl(tmp_path / "again/predictions/dev.jsonl")} == {("happy",)}
+    assert api.predict(init=tmp_path / "again/model", text="we bad")["labels"] == ["happy"]

@@ -6,6 +6,7 @@ import random
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from seqeval import metrics as seqeval
 from sklearn import metrics
@@ -13,7 +14,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 from bertscale import api
 from bertscale.finetune.reading.squad import Question
-from bertscale.finetune.sequences import TextItem
+from bertscale.finetune.sequences import LabelScores, TextItem
 from bertscale.finetune.tags import entities_of
 from bertscale.finetune.tasks import kind_of_task, tagging
 from bertscale.model.heads import Head
@@ -41,6 +42,10 @@ def classified(gold, predicted, labels, scores=None):
     scores = scores or [0.5] * len(gold)
     predictions = [{"label": label, "score": score} for label, score in zip(predicted, scores, strict=True)]
     return review("classify", texts(gold), predictions, labels)
+
+
+def given_labels(labels, probabilities):
+    return {"labels": labels, "scores": LabelScores(dict(zip("abcde", range(5), strict=True)), np.array(probabilities))}
 
 
 def tagged(gold, predicted, labels, is_plain=False):
@@ -97,21 +102,24 @@ def test_classes_are_scored_and_counted_as_scikit_learn_does(tmp_path):
 def test_several_labels_a_text_are_scored_as_scikit_learn_does():
     rng, labels = random.Random(0), list("abcde")
     gold, given = ([rng.sample("abcd", rng.randint(0, 3)) for _ in range(100)] for _ in range(2))
-    predictions = [{"labels": its_labels, "scores": dict.fromkeys(labels, 0.5)} for its_labels in given]
+    predictions = [given_labels(its_labels, [0.5] * 5) for its_labels in given]
     found = review("multilabel", texts(map(tuple, gold)), predictions, labels)
     flags = MultiLabelBinarizer(classes=labels).fit_transform
     assert_equals_report(found.per_class, sklearn_report(flags(gold), flags(given), target_names=labels))
 
 
-def test_a_missed_label_is_paired_with_the_wrong_ones_and_the_worst_decision_ranks_a_text():
+def test_a_missed_label_is_paired_with_the_wrong_ones_and_the_worst_decision_ranks_a_text(tmp_path):
     predictions = [
-        {"labels": ["a", "c"], "scores": {"a": 0.99, "b": 0.4, "c": 0.7}},
-        {"labels": [], "scores": {"a": 0.2, "b": 0.0, "c": 0.0}},
-        {"labels": ["c"], "scores": {"a": 0.0, "b": 0.0, "c": 1.0}},
+        given_labels(["a", "c"], [0.99, 0.4, 0.7]),
+        given_labels([], [0.2, 0, 0]),
+        given_labels(["c"], [0, 0, 1]),
     ]
     found = review("multilabel", texts([("a", "b"), ("a",), ("c",)]), predictions, "abc")
     assert set(found.confusion) == {("a", "a", 1), ("b", "c", 1), ("a", None, 1), ("c", "c", 1)}
     assert [(mistake["row"], mistake["score"]) for mistake in found.mistakes] == [(1, 0.8), (0, 0.7)]
+    assert '<div class="right"><bdi>a</bdi></div><div><bdi>c</bdi></div>' in page_of(
+        tmp_path, dev=found
+    ).source.replace("\n", "")
 
 
 def test_entity_types_are_scored_as_seqeval_does():

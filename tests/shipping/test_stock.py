@@ -31,7 +31,7 @@ def test_several_labels(fine_tuned, family):
     stock = run_example(folder)
     predictions = api.Predictor(init=folder)(TEXTS)
     assert any(ours["labels"] for ours in predictions)
-    assert "The threshold was chosen on the same data" in read_card(folder).text
+    assert "The thresholds were chosen on the same data" in read_card(folder).text
     for text, ours in zip(TEXTS, predictions, strict=True):
         assert stock(text) == [{"label": label, "score": close_to(ours["scores"][label])} for label in ours["labels"]]
 

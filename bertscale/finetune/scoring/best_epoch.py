@@ -56,8 +56,8 @@ def optimism(config: FinetuneConfig, task: TaskSettings) -> str | None:
     chosen = []
     if config.checkpoint.keep_best:
         chosen.append("the epoch")
-    if task.name == "multilabel" and task.threshold is None:
-        chosen.append("the threshold")
+    if task.name == "multilabel" and task.thresholds is None:
+        chosen.append("the thresholds")
     if not chosen:
         return None
     return (

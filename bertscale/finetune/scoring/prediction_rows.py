@@ -5,7 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import to_json
+
 from bertscale.finetune.kind import Item, Prediction
+from bertscale.finetune.sequences import LabelScores
 from bertscale.readers.decoding import decode_cell
 from bertscale.terminal import printable
 
@@ -34,9 +37,19 @@ def has_several_files(items: Sequence[Item]) -> bool:
     return len({item.origin.file for item in items if item.origin}) > 1
 
 
+def plain(prediction: Prediction) -> Prediction:
+    """Return a prediction in Python's own types."""
+    return {name: value.as_dict() if isinstance(value, LabelScores) else value for name, value in prediction.items()}
+
+
 def json_line(row: Prediction) -> str:
-    """A column that is only passed through may hold bytes that did not decode. They are written as escapes."""
-    return printable(json.dumps(row, ensure_ascii=False)) + "\n"
+    """A column that is only passed through may hold bytes that did not decode. They are written as escapes.
+
+    What grows with the number of labels is left to pydantic, which writes it several times as fast as `json`.
+    """
+    bulk = plain({name: row[name] for name in ("labels", "label_thresholds", "scores") if name in row})
+    line = printable(json.dumps({name: row[name] for name in row if name not in bulk}, ensure_ascii=False))
+    return f"{line[:-1]}, {to_json(bulk).decode()[1:]}\n" if bulk else f"{line}\n"
 
 
 def _as_json(cell: Any) -> Any:

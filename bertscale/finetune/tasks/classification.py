@@ -16,7 +16,7 @@ from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.reading.glue_labels import glue_label, warn_of_other_names
 from bertscale.finetune.reading.label_names import Skipped, check_for_unlabelled, declared_labels, label_name
 from bertscale.finetune.scoring.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
-from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
+from bertscale.finetune.sequences import LabelScores, TextItem, encode_texts, read_texts, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
@@ -86,8 +86,13 @@ def encode(items: Sequence[TextItem], task: TaskSettings, head: Head, tokenizer:
     targets = [0 if item.label is None else label_id(item.label, item.place, label_ids) for item in items]
     examples, counts = encode_texts(items, targets, task, head, tokenizer)
 
+    def prediction(item: TextItem, probabilities: np.ndarray) -> Prediction:
+        scores = LabelScores(label_ids, probabilities)
+        label = head.labels[probabilities.argmax()]
+        return item.shown() | {"label": label, "score": scores[label], "scores": scores}
+
     def decode(logits: np.ndarray) -> list[Prediction]:
-        return [_prediction(item, row, head) for item, row in zip(items, softmax(logits).tolist(), strict=True)]
+        return [prediction(item, row) for item, row in zip(items, softmax(logits), strict=True)]
 
     return Encoded(examples, decode, counts)
 
@@ -97,12 +102,6 @@ def label_id(label: str, place: str, label_ids: Mapping[str, int]) -> int:
         known = f"{', '.join(list(label_ids)[:30])}.{did_you_mean(label, label_ids)}".removesuffix(".")
         raise fault(place, f"its label {label!r} is unknown. The model's labels are {known}")
     return label_ids[label]
-
-
-def _prediction(item: TextItem, probabilities: list[float], head: Head) -> Prediction:
-    scores = dict(zip(head.labels, probabilities, strict=True))
-    label = max(scores, key=scores.__getitem__)
-    return item.shown() | {"label": label, "score": max(probabilities), "scores": scores}
 
 
 def score(items: Sequence[TextItem], predictions: Sequence[Prediction], task: TaskSettings) -> dict[str, float]:

@@ -63,7 +63,7 @@ def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
 
 
 def encode(items: Sequence[TextItem], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
-    targets = [item.label or 0.0 for item in items]
+    targets = [np.float32(item.label or 0) for item in items]
     examples, counts = encode_texts(items, targets, task, head, tokenizer)
 
     def decode(logits: np.ndarray) -> list[Prediction]:

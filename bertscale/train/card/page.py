@@ -172,7 +172,7 @@ class Card:
         if self._latest.best_step == self._latest.step:
             sentences.append("They are optimistic, since this step was chosen as the best on the same data.")
         if "threshold" in self._folder.task and "threshold" not in self._settings and self._latest.step:
-            sentences.append("The threshold was chosen on the same data, which makes them optimistic.")
+            sentences.append("The thresholds were chosen on the same data, which makes them optimistic.")
         rows = [[code(name), _number(score)] for name, score in self._scores.items()]
         return [" ".join(sentences), table(["score", "value"], rows)]
 

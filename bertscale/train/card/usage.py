@@ -19,7 +19,7 @@ from transformers import pipeline
 
 {location}
 classifier = pipeline("text-classification", model=MODEL)
-
+{thresholds}
 
 def predict({parameters}):
     scores = classifier({inputs}, truncation=True, top_k=None)
@@ -27,6 +27,11 @@ def predict({parameters}):
 
 
 print(predict({arguments}))
+"""
+
+_THRESHOLDS = """\
+config = classifier.model.config
+thresholds = dict.fromkeys(config.label2id, {threshold}) | config.bertscale_task.get("label_thresholds", {{}})
 """
 
 _TAGGING = """\
@@ -93,15 +98,15 @@ def usage(head: Head | None, fields: dict[str, Any], task: dict[str, Any]) -> Us
 
 
 def _sequence_example(problem_type: str, task: dict[str, Any]) -> str:
-    threshold = task.get("threshold")
     results = {
         "single_label_classification": "scores[0]",
-        "multi_label_classification": f'[one for one in scores if one["score"] >= {threshold}]',
+        "multi_label_classification": '[one for one in scores if one["score"] >= thresholds[one["label"]]]',
         "regression": 'scores[0]["score"]',
     }
     takes_pairs = task["has_pairs"]
     return _SEQUENCE.format(
         location=_LOCATION,
+        thresholds=_THRESHOLDS.format(**task) if problem_type == "multi_label_classification" else "",
         parameters="text, pair" if takes_pairs else "text",
         inputs='{"text": text, "text_pair": pair}' if takes_pairs else "text",
         arguments='"A first text.", "A second text."' if takes_pairs else '"A text."',

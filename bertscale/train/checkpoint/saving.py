@@ -85,7 +85,7 @@ class Saver:
             with files.atomic(folder) as partial:
                 self._job.config_writer(progress.step)(partial)
                 if self._job.save_evaluation:
-                    self._job.save_evaluation(progress.evaluation, partial)
+                    self._job.save_evaluation(progress, partial)
                 checksums = {name: files.checksum(partial / name) for name in files.names_below(partial)}
                 for name in store.TENSOR_FILES:
                     shapes = {key: shape for key, shape in self._shapes.items() if _file_of(key) == name}
