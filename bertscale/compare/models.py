@@ -24,6 +24,7 @@ from bertscale.pretrain.initial_weights import init_weights
 from bertscale.pretrain.run import pretraining_job
 from bertscale.text.tokenizer import load_tokenizer
 from bertscale.train.checkpoint import run_folder, store
+from bertscale.train.checkpoint.stored_run import stored_identity
 
 Weights = Literal["trained", "start of run", "random"]
 
@@ -83,10 +84,10 @@ def _pretraining_run(source: str) -> Path | None:
 def _start_of_run(source: str, run: Path, folder: Path) -> Model:
     """Build the run's model again as its first start did, so that any recipe's initialization is the same."""
     try:
-        config = compose(TrainConfig, "train", settings={"config": run / run_folder.CONFIG})
+        config = compose(TrainConfig, "train", settings={"config": run / run_folder.CONFIG, "checkpoint.mirror": None})
         if config.init:
             _require_same_init(run, config.init)
-        job = pretraining_job(without_scoring(config))
+        job = pretraining_job(without_scoring(config), stored=stored_identity(config))
         job.save_config_and_tokenizer(job.encoder_config, None, folder)
         if not load_tokenizer(str(folder)).has_same_ids(load_tokenizer(source)):
             raise UserError("Its shards now have another tokenizer than the model.")

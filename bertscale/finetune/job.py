@@ -80,9 +80,8 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         max_length=task.max_length,
         load=load,
         evaluate=evaluate if data.evals else None,
-        identity=data.identity | {f"train.{key}": getattr(train, key) for key in ("epochs", "batch_size", "warmup")},
+        identity=data.identity | _identity(config),
         length_setting="train.epochs",
-        optional_identity=_optional_identity(config),
         trained_length=after_training(data.init.trained_length, data.train.encoded.longest),
     )
     return Job(
@@ -106,8 +105,9 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     )
 
 
-def _optional_identity(config: FinetuneConfig) -> dict[str, Any]:
+def _identity(config: FinetuneConfig) -> dict[str, Any]:
     settings = {name: getattr(config, name) for name in ("label_delimiter", "threshold", "class_weights")}
+    settings |= {f"train.{name}": getattr(config.train, name) for name in ("epochs", "batch_size", "warmup")}
     if config.checkpoint.keep_best:  # a run that began without it has lost its earlier epochs
         settings |= {"checkpoint.keep_best": True, "best_by": deciding_score(config)}
-    return {name: value for name, value in settings.items() if value is not None}
+    return settings

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from bertscale.config.finetune import FinetuneConfig
@@ -14,15 +13,15 @@ from bertscale.finetune.kind import Encoded, warn_of_shortfalls
 from bertscale.finetune.reading.label_sets import refuse_lists_as_classes
 from bertscale.finetune.reading.set_reader import SetReader
 from bertscale.finetune.reading.splits import Splits, find_splits, fingerprint, hold_out, take_sample
-from bertscale.finetune.run_tokenizer import run_tokenizer
 from bertscale.finetune.scoring.thresholds import stored_thresholds
 from bertscale.finetune.settings import TaskSettings, task_settings
-from bertscale.finetune.stored_run import stored_identity
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.model.folder import ModelFolder, open_model
 from bertscale.model.heads import Head
 from bertscale.model.trained_length import LengthWatch
-from bertscale.text.tokenizer import Tokenizer
+from bertscale.text.tokenizer import Tokenizer, load_tokenizer
+from bertscale.train.checkpoint.identity import IGNORES_CLASS_NAMES, Identity
+from bertscale.train.checkpoint.stored_run import stored_checkpoint, stored_identity
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ class Prepared:
     train: EncodedSet
     evals: dict[str, EncodedSet]
     tests: dict[str, EncodedSet]
-    identity: dict[str, Any]  # what a resumed run may not change
+    identity: Identity  # what a resumed run may not change
 
     def summary(self) -> dict[str, dict[str, int]]:
         splits = {"train": self.train} | {set_name("dev", name): split for name, split in self.evals.items()}
@@ -69,15 +68,17 @@ def prepare(config: FinetuneConfig) -> Prepared:
     kind = kind_of_task(config.task)
     files = find_splits(config)
     init = open_model(config.init)
-    tokenizer = run_tokenizer(config.init, config.output)
+    stored = stored_identity(config)
+    init_tokenizer = load_tokenizer(config.init, used_in=config.output if stored else None)
+    tokenizer = _tokenizer_of_run(config, init_tokenizer)
     if tokenizer.size > init.config.vocab_size:
         raise UserError(
             f"init={config.init} has {tokenizer.size:,} tokens, and only {init.config.vocab_size:,} embeddings."
         )
     task = task_settings(config.task, config, init.config.max_length, config.label_field)
-    stored = stored_identity(Path(config.output))
+    task = dataclasses.replace(task, is_resumed=bool(stored), reads_class_names=IGNORES_CLASS_NAMES not in stored)
 
-    reader = SetReader(config, task, began_in_release_1=stored is not None and "skip_labels" not in stored)
+    reader = SetReader(config, task)
     train = reader.read("train", files.train, labelled=True)
     evals = {name: reader.read(set_name("dev", name), inputs, labelled=True) for name, inputs in files.eval.items()}
     tests = {name: reader.read(set_name("test", name), inputs, labelled=False) for name, inputs in files.test.items()}
@@ -96,7 +97,7 @@ def prepare(config: FinetuneConfig) -> Prepared:
         raise UserError(f"class_weights= is a setting of text classification, not of task={config.task}.")
     if config.checkpoint.keep_best and not (evals or config.holdout):
         raise UserError("checkpoint.keep_best=true needs a dev set to choose by. Give eval_file=, or set holdout=.")
-    stratify = head.classifies_texts and not evals and (stored is None or _STRATIFIED in stored)
+    stratify = head.classifies_texts and not evals and (not stored or _STRATIFIED in stored)
     if not evals and config.holdout:
         train, evals["dev"] = hold_out(train, config.holdout, stratify)
         logger.info(f"There is no eval_file=, so {len(evals['dev']):,} records are held out to score.")
@@ -111,6 +112,7 @@ def prepare(config: FinetuneConfig) -> Prepared:
         lengths.see(encoded.longest)
         return EncodedSet(items, encoded, sum(reader.skipped.get(what, {}).values()))
 
+    kept = {_STRATIFIED: stratify or None, IGNORES_CLASS_NAMES: stored.get(IGNORES_CLASS_NAMES)}
     prepared = Prepared(
         task=task,
         init=init,
@@ -120,21 +122,28 @@ def prepare(config: FinetuneConfig) -> Prepared:
         train=encode(train if config.train.epochs else [], "train"),
         evals={name: encode(items, set_name("dev", name)) for name, items in evals.items()},
         tests={name: encode(items, set_name("test", name)) for name, items in tests.items()},
-        identity=_identity(config, task, files, init, tokenizer, head) | ({_STRATIFIED: True} if stratify else {}),
+        identity=_identity(config, task, files, init, init_tokenizer, head) | kept,
     )
     _log_sizes(prepared)
     return prepared
 
 
+def _tokenizer_of_run(config: FinetuneConfig, init_tokenizer: Tokenizer) -> Tokenizer:
+    """A run that has begun keeps the tokenizer in its checkpoints, however that of `init` is read by now."""
+    with stored_checkpoint(config) as checkpoint:
+        saved = load_tokenizer(str(checkpoint)) if checkpoint else init_tokenizer
+    if (saved.fingerprint, saved.frame) == (init_tokenizer.fingerprint, init_tokenizer.frame):
+        return init_tokenizer
+    logger.warning(f"The run in {config.output} keeps its tokenizer, which differs from that of init={config.init}.")
+    return saved
+
+
 def _identity(
     config: FinetuneConfig, task: TaskSettings, files: Splits, init: ModelFolder, tokenizer: Tokenizer, head: Head
-) -> dict[str, Any]:
-    # A resumed run is compared only on the keys that it stored, so later settings share those that every run has.
-    encoding = config.encoding if config.format == "auto" else f"{config.encoding}, format={config.format}"
-    limit = f", train_limit={config.train_limit}" if config.train_limit else ""
-    label_settings = {"label_names": list(task.label_names), "skip_labels": sorted(task.skip_labels)}
+) -> Identity:
     return {
-        **({} if task.began_in_release_1 else label_settings),  # their absence marks such a run
+        "label_names": list(task.label_names),
+        "skip_labels": sorted(task.skip_labels),
         "text_field": task.text_field,
         "pair_field": task.pair_field,
         "label_field": task.label_field,
@@ -143,12 +152,13 @@ def _identity(
         "max_answer_length": task.max_answer_length,
         "null_threshold": task.null_threshold,
         "task": task.name,
-        "encoding": encoding,
+        "encoding": config.encoding,
+        "format": config.format,
         "init": init.fingerprint(),
-        "tokenizer": tokenizer.fingerprints.release_1,
-        "tokenizer, with its scores and frame": tokenizer.fingerprint,
+        "tokenizer": tokenizer.fingerprint,
         "labels": list(head.labels),
-        "train_file": fingerprint(files.train) + limit,
+        "train_file": fingerprint(files.train),
+        "train_limit": config.train_limit,
         "eval_file": {name: fingerprint(inputs) for name, inputs in files.eval.items()},
         "holdout": None if files.eval else config.holdout,
     }

@@ -30,7 +30,7 @@ class TaskSettings:
     training_label_names: tuple[str, ...] = ()  # those in the training file; they serve a file that has none
     reads_class_names: bool = True  # False where a model's labels are the numbers themselves
     known_tags: tuple[str, ...] = ()  # a model's, by which a CoNLL file is told from running text
-    began_in_release_1: bool = False  # such a run is asked nothing new, since it cannot change a setting
+    is_resumed: bool = False  # such a run is asked nothing new, since it cannot change a setting
     label_delimiter: str | None = None
     thresholds: Thresholds | None = None  # of a multi-label model; None: to be chosen on the dev set
 

@@ -36,7 +36,7 @@ class Distillation:
         """Only the training batches change, so a held-out score is the same as without a teacher."""
         self._check_length(max(phase.max_length for phase in job.phases))
         first, *later = map(_with_distilled_batches, job.phases)
-        first = dataclasses.replace(first, optional_identity=first.optional_identity | self._identity())
+        first = dataclasses.replace(first, identity=first.identity | self._identity())
         objectives = with_distillation(job.objectives, self.settings.effective_weight)
         teacher = self._teacher(teacher_config(self.folder, job.encoder_config))
         return dataclasses.replace(job, objectives=objectives, phases=[first, *later], teacher=teacher)

@@ -17,6 +17,7 @@ from bertscale.pretrain.evaluate import check_length, phase_scorers
 from bertscale.pretrain.sets import data_key
 from bertscale.pretrain.streams import Streams
 from bertscale.text.tokenizer import Tokenizer
+from bertscale.train.checkpoint.identity import SEPARATE_PHASES, Identity
 from bertscale.train.job import Objective, Phase, SetShare
 from bertscale.train.schedule import BatchSchedule
 
@@ -30,11 +31,12 @@ def pretraining_phases(
     encoder_config: EncoderConfig,
     objectives: dict[str, Objective],
     trained_length: int | None,
+    are_separate: bool,
 ) -> Iterator[Phase]:
     """`encoder_config` and `trained_length` are those of the model before the first phase."""
     next_sentence = "nsp" in objectives
     scorers = phase_scorers(config, sets_by_section, tokenizer, encoder_config, objectives)
-    streams = Streams(config.seed)
+    streams = Streams(config.seed, restarts=are_separate)
     for number, (section, settings) in enumerate(_phase_settings(config, sets_by_section["train"]).items()):
         sets = sets_by_section[section]
         for one in sets:
@@ -48,11 +50,9 @@ def pretraining_phases(
         if settings.steps:
             trained_length = after_training(trained_length, max_length)
         mask_rate = _mask_rate(config, section, settings, trained_on)
-        identity = _identity(section, settings, sets) | {f"phase {number + 1}": section}
-        optional_identity = _optional_identity(config, section, settings, sets)
+        identity = _identity(config, section, settings, sets) | {f"phase {number + 1}": section}
         if number == 0:
-            identity |= _run_identity(config, next_sentence)
-            optional_identity |= _optional_run_identity(config)
+            identity |= _run_identity(config, next_sentence) | {SEPARATE_PHASES: are_separate or None}
         load = training_loader(stream, [config.seed, number], config.objective.masks, mask_rate, objectives, tokenizer)
         match_share = SAMPLE_RATE * (1 - mask_rate) if "match" in objectives else 0.0
         scorer = scorers[section]
@@ -70,7 +70,6 @@ def pretraining_phases(
             evaluate=scorer,
             scored_on=scorer.describe() if scorer else "nothing",
             identity=identity,
-            optional_identity=optional_identity,
             length_setting=f"{section}.steps",
             encoder_config=encoder_config,
             trained_length=trained_length,
@@ -138,16 +137,9 @@ def _shares(stream: MixtureStream) -> list[SetShare]:
     ]
 
 
-def _identity(section: str, settings: PhaseConfig, sets: list[ShardSet]) -> dict[str, Any]:
+def _identity(config: TrainConfig, section: str, settings: PhaseConfig, sets: list[ShardSet]) -> Identity:
     shards = {data_key(section, one): f"shards {one.manifest.fingerprint} of {one.examples:,} examples" for one in sets}
-    names = ("steps", "batch_size", "warmup", "lr")
-    return shards | {phase_key(section, name): getattr(settings, name) for name in names}
-
-
-def _optional_identity(
-    config: TrainConfig, section: str, settings: PhaseConfig, sets: list[ShardSet]
-) -> dict[str, Any]:
-    values: dict[str, Any] = {"mixture_exponent": settings.mixture_exponent}
+    values = {name: getattr(settings, name) for name in ("steps", "batch_size", "warmup", "lr", "mixture_exponent")}
     values["mixture"] = ", ".join(one.name for one in sets if one.name is not None) or None
     values |= {f"mixture.{name}.weight": member.weight for name, member in settings.mixture.items()}
     if section == "train":  # its schedule, mask rate and rotary base are the run's
@@ -157,10 +149,10 @@ def _optional_identity(
         values["schedule"] = settings.schedule
         values["mask_rate"] = settings.mask_rate
         values["global_rope_theta"] = settings.global_rope_theta
-    return {phase_key(section, name): value for name, value in values.items() if value is not None}
+    return shards | {phase_key(section, name): value for name, value in values.items()}
 
 
-def _run_identity(config: TrainConfig, next_sentence: bool) -> dict[str, Any]:
+def _run_identity(config: TrainConfig, next_sentence: bool) -> Identity:
     """Return what decides the whole run's result, beyond the settings that every job has."""
     return {
         "objective.masks": config.objective.masks,
@@ -169,13 +161,7 @@ def _run_identity(config: TrainConfig, next_sentence: bool) -> dict[str, Any]:
         "model.frequency_bias": config.model.frequency_bias,
         "model.scaled_init": config.model.scaled_init,
         "init": config.init,
+        "init_layers": config.init_layers or None,
+        "model.matching_head": (config.model.matching_head and not config.init) or None,
+        "objective.match_weight": config.objective.match_weight or None,
     }
-
-
-def _optional_run_identity(config: TrainConfig) -> dict[str, Any]:
-    values = {
-        "init_layers": config.init_layers,
-        "model.matching_head": config.model.matching_head and not config.init,
-        "objective.match_weight": config.objective.match_weight,
-    }
-    return {key: value for key, value in values.items() if value}

@@ -26,9 +26,8 @@ from bertscale.pretrain.phases import first_stream, pretraining_phases, with_rop
 from bertscale.pretrain.sets import data_key, open_sets
 from bertscale.runtime.hub_commits import build_from_same_commits
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
-from bertscale.train.checkpoint import history
-from bertscale.train.checkpoint.mirror import mirrored_origin
-from bertscale.train.checkpoint.origin import saved_origin
+from bertscale.train.checkpoint.identity import SEPARATE_PHASES, Identity
+from bertscale.train.checkpoint.stored_run import stored_identity, stored_origin
 from bertscale.train.estimates.costs import count_parameters
 from bertscale.train.job import Job
 from bertscale.train.launch import Outcome, launched
@@ -40,8 +39,9 @@ def pretrain(config: TrainConfig, chosen: Collection[str] = ()) -> Outcome:
     """`chosen` has the keys that the user set."""
     with launched(config) as launch:
         # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
-        saved = launch.cluster.on_rank_zero(lambda: _saved_origin(config) if config.init else None)
-        job = build_from_same_commits(launch.cluster, lambda: pretraining_job(config, saved))
+        saved = launch.cluster.on_rank_zero(lambda: stored_origin(config) if config.init else None)
+        stored = launch.cluster.on_rank_zero(lambda: stored_identity(config))
+        job = build_from_same_commits(launch.cluster, lambda: pretraining_job(config, saved, stored))
         if (init := config.init) and not saved:
             fingerprint = launch.cluster.on_rank_zero(lambda: open_model(init).fingerprint())
             job = dataclasses.replace(job, init_fingerprint=fingerprint)
@@ -50,16 +50,10 @@ def pretrain(config: TrainConfig, chosen: Collection[str] = ()) -> Outcome:
         return launch.run(job, dataclasses.replace(config, model=true_settings(config, job.encoder_config)))
 
 
-def _saved_origin(config: TrainConfig) -> Origin | None:
-    run = Path(config.output)
-    if config.checkpoint.mirror:
-        return mirrored_origin(run, config.checkpoint.mirror)
-    return saved_origin(run, history.read(run))
-
-
-def pretraining_job(config: TrainConfig, saved: Origin | None = None) -> Job:
-    """Describe the run for the step loop. `saved` comes from its checkpoints, if it has any."""
-    sets = open_sets(config)
+def pretraining_job(config: TrainConfig, saved: Origin | None = None, stored: Identity | None = None) -> Job:
+    """Describe the run for the step loop. `saved` and `stored` are those of a run that has begun."""
+    are_separate = SEPARATE_PHASES in (stored or {})
+    sets = open_sets(config, are_separate)
     first_data = sets["train"][0].location
     tokenizer = load_shard_tokenizer(first_data)
     init = open_model(config.init) if config.init and not saved else None
@@ -74,7 +68,11 @@ def pretraining_job(config: TrainConfig, saved: Origin | None = None) -> Job:
     next_sentence = config.objective.pairs and all(one.manifest.has_pairs for phase in sets.values() for one in phase)
     objectives = pretraining_objectives(encoder_config, next_sentence, config.objective.match_weight)
     match = "match" in objectives
-    phases = list(pretraining_phases(config, sets, tokenizer, encoder_config, objectives, inheritance.trained_length))
+    phases = list(
+        pretraining_phases(
+            config, sets, tokenizer, encoder_config, objectives, inheritance.trained_length, are_separate
+        )
+    )
 
     def build_model() -> PretrainingModel:
         model = initial_weights.init_weights(encoder_config, next_sentence, match)

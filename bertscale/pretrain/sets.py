@@ -13,7 +13,7 @@ from bertscale.errors import UserError
 logger = logging.getLogger(__name__)
 
 
-def open_sets(config: TrainConfig) -> dict[str, list[ShardSet]]:
+def open_sets(config: TrainConfig, has_separate_phases: bool) -> dict[str, list[ShardSet]]:
     """Return each phase's sets, by the phase's section. They are sorted by name, however they were typed."""
     locations = config.shard_locations()
     manifests = dict(zip(locations, storage.read_each(read_manifest, locations), strict=True))
@@ -28,7 +28,7 @@ def open_sets(config: TrainConfig) -> dict[str, list[ShardSet]]:
     for section, members in sets.items():
         _check_pair_task_of_phase(section, members)
     if config.objective.pairs:
-        _check_pair_task_of_run(sets)
+        _check_pair_task_of_run(sets, has_separate_phases)
     return sets
 
 
@@ -82,14 +82,14 @@ def _check_pair_task_of_phase(section: str, members: list[ShardSet]) -> None:
         raise UserError(f"The sets of a mixture must share a pair task: {mismatch}. Shard them with one pair_task=.")
 
 
-def _check_pair_task_of_run(sets: dict[str, list[ShardSet]]) -> None:
-    """Phases that all use `data=` get only a warning, so that a run which was begun with them can be finished."""
+def _check_pair_task_of_run(sets: dict[str, list[ShardSet]], has_separate_phases: bool) -> None:
+    """A stored run whose phases are separate gets only a warning, so that it can be finished."""
     every_set = [(section, one) for section, members in sets.items() for one in members]
     mismatch = _other_pair_tasks(every_set)
     if mismatch is None:
         return
     remedy = "Shard them with one pair_task=, or set objective.pairs=false."
-    if any(one.name is not None for _, one in every_set):
+    if not has_separate_phases or any(one.name is not None for _, one in every_set):
         raise UserError(f"The phases must share a pair task: {mismatch}. {remedy}")
     if all(one.manifest.has_pairs for _, one in every_set):
         effect = "One head learns both, although their labels mean different things."

@@ -13,22 +13,23 @@ _MIN_CACHED_BLOCKS = 4  # of one set among many
 class Streams:
     """Makes the stream of one phase after another. A set that an earlier phase read goes on where it stopped.
 
-    A set is known by its shards, whatever its name. Until a run has had a mixture, each `data=` starts a new order.
+    A set is known by its shards, whatever its name. `restarts` is for a stored run with `SEPARATE_PHASES`, whose
+    phases each start a new order until one has a mixture.
     """
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, restarts: bool = False) -> None:
         self._seed = seed
         self._phases = 0
-        self._has_had_mixture = False
+        self._restarts = restarts
         self._open_files = OpenFiles()
         self._cursors: dict[tuple[str, int], Cursor] = {}
 
     def next_phase(self, sets: list[ShardSet], batches: BatchSchedule, steps: int) -> MixtureStream:
-        self._has_had_mixture |= sets[0].name is not None
+        self._restarts &= sets[0].name is None
         keys = _keys(sets)
         cursors = []
         for number, key in enumerate(keys):
-            goes_on = self._has_had_mixture and key in self._cursors
+            goes_on = key in self._cursors and not self._restarts
             cursors.append(self._cursors[key] if goes_on else Cursor(self._new_stream(sets, number), 0))
 
         order = MixtureOrder(example_shares(sets), batches.step_around)

@@ -75,8 +75,6 @@ class Phase:
     # except to raise the value under `length_setting`, which says how long the phase is.
     identity: dict[str, Any]
     length_setting: str
-    # More of the identity: settings that are listed only if they are set. A stored run that lacks one ran without it.
-    optional_identity: dict[str, Any] = field(default_factory=dict)
     schedule: ScheduleName | None = None  # in place of train.schedule
     initial_batch_size: int = 0  # it grows to `batch_size` over `batch_warmup_steps`
     batch_warmup_steps: int = 0

@@ -149,3 +149,10 @@ def test_the_sets_share_a_limit_on_open_files(sets, monkeypatch):
     stream = Streams(seed=0).next_phase([ShardSet(one[0], *one, 0.25) for one in sets], BatchSchedule(16), 100)
     stream.read(0, 1600)
     assert psutil.Process().num_fds() - before <= 3
+
+
+def test_phases_of_data_go_on_in_one_order(sets):
+    data = [ShardSet(None, *sets[0], share=1.0)]
+    streams = Streams(seed=0)
+    in_phases = [row for _ in range(3) for row in rows(streams.next_phase(data, BatchSchedule(2), 2).read(0, 4)[0])]
+    assert in_phases == rows(Streams(seed=0).next_phase(data, BatchSchedule(2), 6).read(0, 12)[0])

@@ -17,6 +17,7 @@ from bertscale.finetune.job import finetuning_job
 from bertscale.finetune.reading.splits import hold_out
 from bertscale.finetune.sequences import TextItem
 from bertscale.finetune.tasks import classification
+from bertscale.train.checkpoint.identity import describe_changes
 from tests import tiny
 from tests.finetune.made_up import load_stock, make_task, prepared, write_jsonl, write_task
 
@@ -54,14 +55,15 @@ def test_a_text_with_several_labels_is_held_out_for_its_rarest():
 def test_a_stored_run_keeps_its_hold_out(model, tmp_path, monkeypatch):
     path = write_jsonl(tmp_path / "a.jsonl", SKEWED)
     new = prepared(model(), train_file=path)
-    older_identity = {key: value for key, value in new.identity.items() if "stratified" not in key}
+    newer_identity = {key: value for key, value in new.identity.items() if value is not None}
+    older_identity = {key: value for key, value in newer_identity.items() if "stratified" not in key}
     items = prepared(model(), train_file=path, holdout=0).train.items
     assert hold_out(items, 0.1)[1] != hold_out(items, 0.1, stratify=True)[1]
-    for identity, stratify in ((older_identity, False), (new.identity, True)):
-        monkeypatch.setattr(preparing, "stored_identity", lambda output, identity=identity: identity)
+    for identity, stratify in ((older_identity, False), (newer_identity, True)):
+        monkeypatch.setattr(preparing, "stored_identity", lambda config, identity=identity: identity)
         resumed = prepared(model(), train_file=path)
         assert resumed.evals["dev"].items == hold_out(items, 0.1, stratify)[1]
-        assert resumed.identity == identity
+        assert not describe_changes(identity, resumed.identity)
 
 
 def test_macro_f1_counts_a_class_with_no_dev_record(model, tmp_path, messages):

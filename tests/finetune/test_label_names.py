@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pyarrow as pa
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from bertscale import api
-from bertscale.train.checkpoint.identity import describe_changes
+from bertscale.train.checkpoint.identity import IGNORES_CLASS_NAMES, VERSION, describe_changes
 from bertscale.train.checkpoint.store import checkpoint_folder, write_state
 from bertscale.train.progress import Progress
 from tests.finetune.made_up import CASES, prepared, read, write_jsonl
@@ -192,25 +193,26 @@ def test_a_sentiment_keeps_its_minus_one_and_idle_skip_labels_are_named(model, t
     assert "skip_labels=['none'] has no effect" in messages.text
 
 
-def store_run(output, identity):
-    checkpoint_folder(output, 1).mkdir(parents=True)
+def store_run(output, init, identity):
+    shutil.copytree(init, checkpoint_folder(output, 1))
     write_state(checkpoint_folder(output, 1), Progress(step=1, identity=identity), {})
 
 
 @pytest.mark.parametrize("folder", ["", "seed-0"])
 def test_a_run_of_release_1_keeps_its_labels_and_is_asked_nothing(model, tmp_path, folder):
-    store_run(tmp_path / folder, {"labels": ["0", "1", "2", "-1"]})
+    stored = {"job": "finetune", "encoding": "auto", "train_file": "contents 0", "labels": ["0", "1", "2", "-1"]}
+    store_run(tmp_path / folder, model(), stored)
     data = prepared(model(), train_file=SNLI, output=tmp_path)
     assert data.head.labels == ("0", "1", "2", "-1")
-    assert "skip_labels" not in data.identity  # or its next checkpoint would pass for a later run's
+    assert data.identity[IGNORES_CLASS_NAMES]  # for its next checkpoint to say
     prepared(model(), task="ner", train_file=CASES / "conll-wrong-columns/ids.tsv", output=tmp_path)
-    with pytest.raises(api.UserError, match="began with no label_names= or skip_labels="):
-        prepared(model(), "skip_labels=[-1]", train_file=SNLI, output=tmp_path)
 
 
 def test_a_later_run_resumes_with_its_names_and_may_not_skip_other_rows(model, tmp_path):
     first = prepared(model(), "skip_labels=[-1]", train_file=SNLI, output=tmp_path).identity
-    store_run(tmp_path, first)
+    store_run(
+        tmp_path, model(), {key: value for key, value in first.items() if value is not None} | {"version": VERSION}
+    )
     assert prepared(model(), "skip_labels=[-1]", train_file=SNLI, output=tmp_path).identity == first
     changed = prepared(model(), "skip_labels=[-1,x]", train_file=SNLI, output=tmp_path).identity
     assert list(describe_changes(first, changed)) == ["skip_labels"]

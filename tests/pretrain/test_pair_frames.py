@@ -12,12 +12,15 @@ import transformers
 
 from bertscale import api
 from bertscale.config.compose import compose
+from bertscale.config.finetune import FinetuneConfig
 from bertscale.config.train import TrainConfig
 from bertscale.data.manifest import read_manifest
 from bertscale.data.shards import ShardReader
-from bertscale.finetune.run_tokenizer import run_tokenizer
+from bertscale.finetune.prepare import prepare
 from bertscale.pretrain.run import pretraining_job
 from bertscale.readers.inputs import find_inputs
+from bertscale.train.checkpoint.store import checkpoint_folder, write_state
+from bertscale.train.progress import Progress
 from tests import tiny
 from tests.finetune import made_up
 from tests.stored.calls import Program
@@ -43,6 +46,11 @@ def shard(name, *overrides, output="new"):
 
 def job(*overrides):
     return pretraining_job(compose(TrainConfig, "train", [*cases.EXACT.split(), "output=unused", *overrides], {}))
+
+
+def run_tokenizer(init, output):
+    words = [*cases.RUNS["finetune"].split(), f"init={init}", f"output={output}"]
+    return prepare(compose(FinetuneConfig, "finetune", words)).tokenizer
 
 
 def stock_loss(model_folder, shards):
@@ -136,9 +144,11 @@ def test_a_run_that_began_with_segment_ids_keeps_them(folder):
 
 def test_a_run_that_began_with_no_space_before_its_texts_goes_on_so(folder):
     """Release 1 took `add_prefix_space` from tokenizer.json alone."""
-    shutil.copytree("roberta-pairs/tokenizer", "begun/checkpoints/step-2")
-    change_json(folder / "roberta/tokenizer_config.json", add_prefix_space=True)
-    first_tokens = [run_tokenizer("roberta", output).backend.encode("we").tokens[1] for output in ("begun", "new")]
+    made_up.save_model(folder / "model", "roberta")
+    begun = shutil.copytree("model", checkpoint_folder(folder / "begun", 2))
+    write_state(begun, Progress(step=2), {})
+    change_json(folder / "model/tokenizer_config.json", add_prefix_space=True)
+    first_tokens = [run_tokenizer("model", output).backend.encode("we").tokens[1] for output in ("begun", "new")]
     assert [token.startswith("Ġ") for token in first_tokens] == [False, True]
 
 

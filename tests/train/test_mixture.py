@@ -310,19 +310,12 @@ def test_settings_that_cannot_work_or_would_be_ignored_are_refused(job, settings
         job(settings)
 
 
-@pytest.mark.parametrize(
-    ("settings", "warning"),
-    [
-        ("phases.more.data={sop}", "One head learns both"),
-        ("phases.more.data={none}", "No phase learns a pair task"),
-        ("phases.more.mixture.a.data={none} objective.pairs=false", None),
-    ],
-)
-def test_phases_of_data_with_different_pair_tasks_are_pointed_out(job, monkeypatch, settings, warning):
-    warnings = []
-    monkeypatch.setattr("bertscale.pretrain.sets.logger.warning", warnings.append)
-    job(f"data={{nsp}} {LATER} {settings}")
-    assert [warning in text for text in warnings] == ([True] if warning else [])
+@pytest.mark.parametrize("other", ["{sop}", "{none}"])
+def test_phases_of_data_with_different_pair_tasks_are_refused(job, other):
+    settings = f"data={{nsp}} {LATER} phases.more.data={other}"
+    with pytest.raises(UserError, match=r"must share a pair task.*objective\.pairs=false"):
+        job(settings)
+    assert "nsp" not in job(f"{settings} objective.pairs=false").objectives
 
 
 def test_a_missing_set_is_refused_before_the_job_is_made(words):

@@ -30,8 +30,13 @@ _PROSE = regex.compile(rf"\p{{L}}\S{{0,20}}\s+\S{{1,40}}\s+\S|{UNSPACED_CHARACTE
 
 
 class SetReader:
-    def __init__(self, config: FinetuneConfig, task: TaskSettings, began_in_release_1: bool) -> None:
-        self.task = _with_label_settings(task, config, began_in_release_1)  # it also gains what the first set shows
+    def __init__(self, config: FinetuneConfig, task: TaskSettings) -> None:
+        self.task = replace(  # it also gains what the first set shows
+            task,
+            label_names=tuple(config.label_names or ()),
+            skip_labels=tuple(config.skip_labels or ()),
+            label_delimiter=config.label_delimiter,
+        )
         self.skipped: dict[str, Counter[str]] = {}  # for each set, the rows that were left out, by their label
         self._config = config
         self._label_forms = LabelForms()
@@ -61,22 +66,6 @@ class SetReader:
     def warn_if_none_skipped(self) -> None:
         if self.task.skip_labels and not any(self.skipped.values()):
             logger.warning(f"skip_labels={list(self.task.skip_labels)} has no effect, since no row has such a label.")
-
-
-def _with_label_settings(task: TaskSettings, config: FinetuneConfig, began_in_release_1: bool) -> TaskSettings:
-    """Release 1 read no names of classes, and a run that it began keeps the labels that it had."""
-    if began_in_release_1 and (config.label_names or config.skip_labels):
-        raise UserError(
-            f"The run in {config.output} began with no label_names= or skip_labels=. To use them, name a new output=."
-        )
-    return replace(
-        task,
-        label_names=tuple(config.label_names or ()),
-        skip_labels=tuple(config.skip_labels or ()),
-        label_delimiter=config.label_delimiter,
-        reads_class_names=not began_in_release_1,
-        began_in_release_1=began_in_release_1,
-    )
 
 
 def _warn_of_unread_text(items: Sequence[Item], task_name: str) -> None:

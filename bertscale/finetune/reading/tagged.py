@@ -76,7 +76,7 @@ def _word_column(sample: Sample, task: TaskSettings, labelled: bool) -> str:
     if not named and task.trained_text_field and task.trained_text_field.isdecimal():
         named = task.trained_text_field
     number = named or usual_word_column(sample.source, labelled)
-    if not task.began_in_release_1:
+    if not task.is_resumed:
         columns = ConllColumns(sample.source, labelled)
         if not named:
             columns.refuse_ids_as_words()

@@ -55,7 +55,7 @@ def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
     if declared := declared_labels(items, task):
         return declared
     check_spelling(items)
-    if not task.began_in_release_1:
+    if not task.is_resumed:
         check_for_unlabelled(items, [item.label for item in items])
     counts = Counter(item.label for item in items)
     rare = [item for item in items if counts[item.label] == 1]

@@ -2,25 +2,22 @@
 
 import logging
 import socket
-import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from bertscale import files, storage
 from bertscale.errors import UserError
 from bertscale.locks import LockHeld, locked
-from bertscale.model.inheritance import Origin
 from bertscale.monitor import journal
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.budget import BUDGET
 from bertscale.train.checkpoint import history, room, run_folder, store
+from bertscale.train.checkpoint.identity import Identity
 from bertscale.train.checkpoint.mirror_folder import CLAIM, Claim, MirrorFolder, checkpoint_name, explaining_rights
 from bertscale.train.checkpoint.mirror_link import LINK, read_link, write_link
 from bertscale.train.checkpoint.mirror_place import OTHER_MIRROR, require_apart, require_empty
-from bertscale.train.checkpoint.origin import read_origin, saved_origin
 from bertscale.train.progress import Progress
 
 RECORD = (run_folder.CONFIG, BUDGET, journal.EVENTS, journal.METRICS)
@@ -55,7 +52,7 @@ class Mirror:
     def saved_progress(self) -> list[Progress]:
         return [progress for step in self.steps() if (progress := _progress(self._states[step]))]
 
-    def settings_before_first_checkpoint(self) -> dict[str, Any]:
+    def settings_before_first_checkpoint(self) -> Identity:
         """Return the settings that a job in a blank folder must have, where no checkpoint tells them."""
         return self._claim.settings if self._claim and self._joins_another_run and not self.steps() else {}
 
@@ -111,7 +108,7 @@ class Mirror:
             logger.warning(f"{error} It is kept as {store.set_aside(target, 'damaged')}.")
         return self.read_checkpoint(step)
 
-    def take_over(self, settings: dict[str, Any]) -> None:
+    def take_over(self, settings: Identity) -> None:
         """Become the one job that writes to the mirror. An earlier one that still runs will notice, and stop."""
         if self.folder.read_claim() != self._claim:
             raise UserError(f"Another job has just started on the mirror {self.folder.location}.")
@@ -200,21 +197,6 @@ def is_mirror(location: str) -> bool:
     """A copy of a mirror becomes a run folder once a job has locked it."""
     is_run_folder = not storage.is_remote(location) and Path(location, run_folder.LOCK).exists()
     return not is_run_folder and storage.exists(f"{location.rstrip('/')}/{CLAIM}")
-
-
-def mirrored_origin(run: Path, location: str) -> Origin | None:
-    """Return what a run began with, if its folder or its mirror has a checkpoint."""
-    folder = MirrorFolder(location)
-    rewinds = max(history.read(run), read_rewinds(folder), key=len)
-    if saved := saved_origin(run, rewinds):
-        return saved
-    for step, state in sorted(folder.read_states().items(), reverse=True):
-        if state and not is_abandoned(state, rewinds):
-            with tempfile.TemporaryDirectory(prefix="bertscale-") as scratch, suppress(store.DamagedCheckpoint):
-                copy = Path(scratch, "checkpoint")
-                folder.fetch_folder(checkpoint_name(step), copy, without=store.TENSOR_FILES)
-                return read_origin(copy)
-    return None
 
 
 def read_rewinds(folder: MirrorFolder) -> list[history.Rewind]:

@@ -14,14 +14,14 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from bertscale import files, storage
 from bertscale.errors import UserError, check_format_version
 from bertscale.storage.retries import StoreError
+from bertscale.train.checkpoint.identity import Identity, upgrade
 from bertscale.train.checkpoint.store import STATE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CLAIM = "mirror.json"
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Claim:
     job: str  # an id of one start
     host: str
     folder: str  # the run folder on that host
-    settings: dict[str, Any]  # they tell runs apart until there is a checkpoint
+    settings: Identity  # they tell runs apart until there is a checkpoint
 
 
 def checkpoint_name(step: int) -> str:
@@ -84,7 +84,7 @@ class MirrorFolder:
         try:
             stored = json.loads(content)
             check_format_version(stored.pop("format_version"), FORMAT_VERSION, self._at(CLAIM))
-            return Claim(**stored)
+            return Claim(**stored | {"settings": upgrade(stored["settings"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             remedy = "Copy the mirror to a local folder, and name that as output=, with a new checkpoint.mirror."
             raise UserError(f"{self._at(CLAIM)} is damaged. {remedy}") from error

@@ -3,12 +3,11 @@
 import dataclasses
 import logging
 from pathlib import Path
-from typing import Any
 
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError
 from bertscale.train.checkpoint import run_folder, store
-from bertscale.train.checkpoint.identity import describe_changes, identity
+from bertscale.train.checkpoint.identity import Identity, describe_changes, identity
 from bertscale.train.checkpoint.mirror import Mirror
 from bertscale.train.checkpoint.mirror_link import unlink_mirror
 from bertscale.train.checkpoint.rewind import finish_rewind
@@ -55,13 +54,14 @@ def resume_point(run: Path, job: Job, config: LoopConfig, mirror: Mirror | None)
     return checkpoint
 
 
-def _first_settings(job: Job, config: LoopConfig) -> dict[str, Any]:
+def _first_settings(job: Job, config: LoopConfig) -> Identity:
     """Return the identity that a run begins with, less its length, which a budget in hours measures anew."""
     return {key: value for key, value in identity(job, config, 0).items() if key != job.phases[0].length_setting}
 
 
 def _check_joins_same_run(mirror: Mirror, job: Job, config: LoopConfig) -> None:
-    if changes := describe_changes(mirror.settings_before_first_checkpoint(), _first_settings(job, config)):
+    stored = mirror.settings_before_first_checkpoint()
+    if stored and (changes := describe_changes(stored, _first_settings(job, config))):
         raise UserError(
             f"The mirror {mirror.folder.location} holds a run that was started with other settings or data:\n"
             + "\n".join(changes.values())

@@ -7,7 +7,7 @@ from pathlib import Path
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError
 from bertscale.train.checkpoint import history
-from bertscale.train.checkpoint.identity import describe_changes, identity
+from bertscale.train.checkpoint.identity import describe_changes, identity_of_phases
 from bertscale.train.checkpoint.rewind import rewind_command
 from bertscale.train.job import Job, Phase
 from bertscale.train.progress import Progress
@@ -43,14 +43,19 @@ class _Standing:
         return self.steps_taken == self.length < self.stored_length and any(phase.steps for phase in self.later)
 
 
+def changes_since(progress: Progress, job: Job, config: LoopConfig) -> dict[str, str]:
+    """Describe how a job differs from the run that stored `progress`, in the phases which that run had begun."""
+    begun = [number for number, phase in enumerate(job.phases, 1) if phase.length_setting in progress.identity]
+    return describe_changes(progress.identity, identity_of_phases(job, config, max(begun, default=1)))
+
+
 def check_same_run(run: Path, progress: Progress, job: Job, config: LoopConfig) -> bool:
     """Refuse any change but a longer phase, one that ends here for the next, or a learning rate after a rewind.
 
     Return whether the phase is longer.
     """
     begun = [phase for phase in job.phases if phase.length_setting in progress.identity]
-    unset = {key: None for phase in begun for key in phase.optional_identity}
-    changes = describe_changes(unset | progress.identity, identity(job, config, job.steps))
+    changes = changes_since(progress, job, config)
     if not begun:  # the folder is that of another kind of job
         raise UserError(_refusal(run, progress.step, config, changes))
 

@@ -25,9 +25,10 @@ from bertscale.errors import Diverged, UserError, check_format_version
 from bertscale.model.weight_files import WEIGHTS
 from bertscale.train.checkpoint import room
 from bertscale.train.checkpoint.finishing import finish_model_folder
+from bertscale.train.checkpoint.identity import upgrade
 from bertscale.train.progress import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"
 TENSOR_FILES = (WEIGHTS, OPTIMIZER)
@@ -111,7 +112,8 @@ def parse_state(content: bytes, folder: Path | str) -> State:
     check_format_version(version, FORMAT_VERSION, f"Checkpoint {folder}")
     if checksum != _digest(state):
         raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: its {STATE} does not match its checksum.")
-    return State(Progress.from_stored(state["progress"]), state["files"])
+    progress = Progress.from_stored(state["progress"])
+    return State(dataclasses.replace(progress, identity=upgrade(progress.identity)), state["files"])
 
 
 def state_bytes(folder: Path) -> bytes:

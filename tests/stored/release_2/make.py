@@ -58,7 +58,9 @@ def tidy():
         path.unlink()
     for name in "events.jsonl", "job.json", "mirror.json", "review.json", "answers.json", "comparison.json":
         for path in Path().rglob(name):
-            path.write_text(path.read_text().replace(str(Path.cwd()), cases.ELSEWHERE))
+            path.write_text(
+                path.read_text().replace(str(Path.cwd()), cases.ELSEWHERE).replace(sys.executable, "python")
+            )
 
 
 if __name__ == "__main__":
