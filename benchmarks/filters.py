@@ -43,7 +43,7 @@ def judge(documents: Sequence[Document]) -> tuple[dict[str, Reasons], float]:
     reasons: dict[str, Reasons] = {name: [] for name in FILTERS}
     start = time.process_time()
     for batch in in_batches(documents, BATCH_CHARS):
-        words = Words.of([document.text for document in batch])
+        words = Words.of([document.paragraphs for document in batch])
         for name, find in FILTERS.items():
             drops = find(words, config.limits(name))
             reasons[name] += [drops[index].reason if index in drops else None for index in range(len(batch))]
@@ -75,7 +75,7 @@ def main() -> None:
     megabytes = sum(len(text.encode()) for text in texts) / 1e6
     print(f"{megabytes:.1f} MB. Per CPU second: {megabytes / seconds:.1f}, datatrove {megabytes / peer['seconds']:.2f}")
 
-    is_english = [detect_language(document.text) == "en" for document in documents]
+    is_english = [detect_language(document.paragraphs) == "en" for document in documents]
     everything = range(len(texts))
     english = [index for index in everything if is_english[index]]
     for side in (ours, theirs):

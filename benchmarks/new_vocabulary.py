@@ -41,7 +41,7 @@ def measure(corpus: str, work: Path, algorithm: str, size: int, steps: int) -> I
     tokenizer = work / "tokenizer"
     shards = work / "shards"
     if not tokenizer.exists():
-        bertscale.api.vocab(input=corpus, output=tokenizer, algorithm=algorithm, size=size)
+        bertscale.api.vocab(input=corpus, output=tokenizer, algorithm=algorithm, size=size, lowercase=True)
     bertscale.api.shard(*SHARDING.split(), input=corpus, output=shards, tokenizer=tokenizer)
     moved = bertscale.api.train(*MOVING.split(), init=MODEL, data=shards, output=work / "run").model
 

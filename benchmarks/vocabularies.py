@@ -45,7 +45,7 @@ def main() -> None:
         corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         for algorithm in ("wordpiece", "bpe", "unigram"):
             output = Path(folder, algorithm)
-            settings = [f"algorithm={algorithm}", f"size={options.size}"]
+            settings = [f"algorithm={algorithm}", f"size={options.size}", "lowercase=true"]
             cost = measure("vocab", f"input={corpus}", f"output={output}", *settings)
             tokenizer = tokenizers.Tokenizer.from_file(str(output / "tokenizer.json"))
             fit = characters_per_token(tokenizer, held_out)

@@ -116,7 +116,9 @@ def _read_sample(files: Sequence[InputFile], config: VocabConfig, subject: str) 
     """Return a sample of the files, and words for what was read. `subject` names the files in a refusal."""
     tally = Tally()
     file_parts = [FilePart(source) for source in detect(files, config)]
-    sample = sample_corpus(read_documents(file_parts, config, tally), config.sample_bytes)
+    documents = read_documents(file_parts, config, tally)
+    texts = (document.paragraphs if config.algorithm == "wordpiece" else document.text for document in documents)
+    sample = sample_corpus(texts, config.sample_bytes)
     for fault in tally.faults:
         log.warning("Skipped %s.", fault)
     if not sample.texts:
@@ -127,17 +129,18 @@ def _read_sample(files: Sequence[InputFile], config: VocabConfig, subject: str) 
 
 def _measure(tokenizer: Tokenizer, sample: CorpusSample, prefix: str = "") -> _Fit:
     """Tokenize the start of a sample, and warn of the text that is lost. Each warning starts with `prefix`."""
-    measured = sample.fill(min(sample.size, _MEASURED_BYTES))
-    lines = [line for text in measured for line in text.decode().split("\n")]
+    texts = [text.decode() for text in sample.fill(min(sample.size, _MEASURED_BYTES))]
+    split = [text.split("\n") for text in texts]
+    lines = [line for of_text in split for line in of_text]
     encoder = CorpusEncoder(tokenizer)
-    ids, lengths, words = encoder.encode(lines)
+    ids, lengths, words = encoder.encode_documents(texts, split)
     characters = lost_text.LostTextCounter(encoder, tokenizer.unk_id)
     characters.add(lines, ids, lengths)
     for warning in lost_text.find_warnings(characters.counts):
         log.warning(prefix + warning)
     return _Fit(
         tokens_per_word=len(ids) / max(words.sum(), 1),
-        characters_per_token=sum(map(len, lines)) / max(len(ids), 1),
+        characters_per_token=sum(map(len, texts if encoder.reads_spaces else lines)) / max(len(ids), 1),
         lost=lost_text.lost_share(characters.counts),
     )
 

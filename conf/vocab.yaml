@@ -10,7 +10,7 @@ output: ???  # a new folder
 algorithm: wordpiece  # as BERT has; or bpe or unigram, which are made of bytes and so lose no text in any language
 size: 30522  # tokens, the five special ones included
 normalize: none  # nfc reads a letter and its accent alike, however they are stored; nfkc also folds ligatures and widths
-lowercase: true
+lowercase: null  # unless set, true for wordpiece or with language=, and otherwise false
 language: null  # one that is lower-cased by rules of its own: tr or az (dotted and dotless i), or el (final sigma)
 strip_accents: false  # true, as in English BERT, destroys the vowel signs of Indic scripts and splits Korean syllables
 min_frequency: 2  # how often two word pieces must occur together to be merged

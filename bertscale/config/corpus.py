@@ -64,7 +64,7 @@ class VocabConfig(ReadConfig):
     algorithm: Literal["wordpiece", "bpe", "unigram"]
     size: Annotated[int, Ge(16), Le(10_000_000)]
     normalize: Literal["none", "nfc", "nfkc"]
-    lowercase: bool
+    lowercase: bool | None
     language: Literal["tr", "az", "el"] | None
     strip_accents: bool
     min_frequency: Count
@@ -84,13 +84,19 @@ class VocabConfig(ReadConfig):
         check_mixture("", self.mixture, self.mixture_exponent)
         if appends and (self.algorithm != "wordpiece" or self.normalize != "none" or self.language):
             raise UserError("base= keeps its own way to read text, so leave algorithm=, normalize= and language= out.")
-        if self.language and not self.lowercase:
+        if self.language and not self.lowers_case:
             raise UserError(f"language={self.language} only says how to lower-case, and lowercase=false. Leave it out.")
         if self.algorithm != "wordpiece" and self.size < _BYTES_AND_SPECIAL_TOKENS:
             raise UserError(
                 f"algorithm={self.algorithm} has a token for each byte, so size= must be at least "
                 f"{_BYTES_AND_SPECIAL_TOKENS}."
             )
+
+    @property
+    def lowers_case(self) -> bool:
+        if self.lowercase is None:
+            return self.algorithm == "wordpiece" or bool(self.language)
+        return self.lowercase
 
     @property
     def sample_bytes(self) -> int:

@@ -38,8 +38,9 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Document:
-    text: str  # one paragraph per line, with no blank lines
-    key: bytes  # 16 bytes that depend on the text alone
+    text: str  # as it was written
+    paragraphs: str  # the same without blank lines, or white space at the ends of lines
+    key: bytes  # 16 bytes that depend on the paragraphs alone, so that every tokenizer holds out the same documents
     place: Place | None = field(default=None, compare=False)
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the record's others, if asked for
 
@@ -125,7 +126,7 @@ def _read_part(file_part: FilePart, config: ReadConfig, tally: Tally, with_field
             continue
         if document is None:
             tally.dropped["not_an_article"] += 1
-        elif not document.text:
+        elif not document.paragraphs:
             tally.dropped["empty"] += 1
         else:
             yield document
@@ -185,7 +186,6 @@ def _records(file_part: FilePart, byte_range: ByteRange | None, limit: int, with
 
 
 def make_document(text: str, place: Place | None = None, fields: Mapping[str, Any] | None = None) -> Document:
-    """White space at the ends of lines differs between formats and means nothing, so it is no part of a document."""
-    lines = text.lstrip(BOM).replace("\r", "\n").split("\n")
-    text = "\n".join(filter(None, map(str.strip, lines)))
-    return Document(text, hashlib.sha256(text.encode()).digest()[:16], place, fields or {})
+    text = text.lstrip(BOM)
+    paragraphs = plain.paragraphs_of(text)
+    return Document(text, paragraphs, hashlib.sha256(paragraphs.encode()).digest()[:16], place, fields or {})

@@ -16,7 +16,7 @@ from bertscale.readers.formats import Sample, read_sample
 from bertscale.readers.header import find_header
 from bertscale.readers.headerless import numbered_table, refuse_columns_as_prose
 from bertscale.readers.inputs import InputFile
-from bertscale.readers.layout import LayoutClues, common_layout, layout_clues
+from bertscale.readers.layout import LayoutClues, choose_layouts, layout_clues
 from bertscale.readers.source import BadFile, Source
 from bertscale.readers.tables import choose_dialect, split_header
 from bertscale.readers.text_field import arrow_text_field, json_text_field
@@ -35,9 +35,8 @@ def detect(files: Sequence[InputFile], config: ReadConfig) -> list[Source]:
     """Recognise every file, and log what was found. This fails before any long work does."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         found = list(pool.map(lambda file: _detect_or_skip(file, config), files))
-    undecided = [clues for _, clues in found if clues and not clues.layout]
-    shared_layout = common_layout(undecided) if undecided else None
-    sources = [replace(source, layout=clues.layout or shared_layout) if clues else source for source, clues in found]
+    layouts = choose_layouts([clues for _, clues in found if clues])
+    sources = [replace(source, layout=layouts.get(source.file, source.layout)) for source, _ in found]
     if config.layout not in ("auto", "lines"):
         sources = _with_layout_of_rows(sources, config)
     if config.text_field and not any(source.format in _TABLES for source in sources):

@@ -12,6 +12,11 @@ from bertscale.readers.wiki import site_namespaces
 
 _SAMPLE_BYTES = 1 << 18
 _MAGIC = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}
+# None of these is also a common language's code, by which parallel corpora are named: .cs, .ml, .pl, .sh and .sv are.
+_SOURCE_SUFFIX = re.compile(
+    r"asm|bash|bat|c|cc|cjs|clj|cmake|cpp|css|cuh?|cxx|dart|erl|exs?|f90|go|gradle|groovy|h|hpp|hs|ini|java|jl|jsx?|kts?"
+    r"|lisp|lua|m|mjs|nim|php|proto|ps1|py[ix]?|r|rb|rs|scala|scss|sol|sql|swift|tf|toml|tsx?|vue|ya?ml|zig|zsh"
+)
 _WARC_START = r"WARC/\d+\.\d+\s"
 
 
@@ -52,7 +57,8 @@ def read_sample(file: InputFile, format: str, encoding: str) -> Sample:
     if not is_whole and "\n" in text.strip():
         text = text.rstrip().rpartition("\n")[0]
     if format == "auto":
-        source = replace(source, format=_markup_format(text.lstrip(), last_suffix(file)))
+        format = "text" if has_source_suffix(file) else _markup_format(text.lstrip(), last_suffix(file))
+        source = replace(source, format=format)
     if source.format == "mediawiki":
         source = replace(source, namespaces=site_namespaces(text))
     return Sample(source, text, is_whole)
@@ -66,6 +72,10 @@ def last_suffix(file: InputFile) -> str:
     """Return "csv" for data.csv and for data.CSV.gz."""
     uncompressed = re.sub(r"\.(gz|bz2|xz|zstd?)$", "", file.location.lower())
     return uncompressed.rpartition(".")[2]
+
+
+def has_source_suffix(file: InputFile) -> bool:
+    return bool(_SOURCE_SUFFIX.fullmatch(last_suffix(file)))
 
 
 def _markup_format(text: str, suffix: str) -> str:

@@ -7,12 +7,14 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from bertscale.errors import UserError
-from bertscale.readers.formats import Sample
+from bertscale.readers.formats import Sample, has_source_suffix, last_suffix
 from bertscale.readers.inputs import InputFile
 from bertscale.readers.plain import CHAPTER, WIKITEXT_TITLE
 from bertscale.text.sentences import SENTENCE_END, split_sentences
 
 _LINES_TRIED = 200
+_SIGN_OF_CODE = re.compile(r"[{};:]$|\w\(|\s=\s")
+_MARKUP_SUFFIXES = ("md", "markdown", "mdx", "rst", "tex")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,9 @@ def layout_clues(sample: Sample) -> LayoutClues:
     is_wrapped = _is_wrapped([line for block in blocks for line in block[:-1]]) and one_sentence_share < 0.95
     has_chapters = sum(bool(CHAPTER.match(block[0])) for block in blocks) > 1 and len(lines) < 1.5 * len(blocks)
     layout = None
-    if titles > 2 or WIKITEXT_TITLE.match(lines[0]):
+    if _is_source_code(sample):
+        layout = "file"
+    elif titles > 2 or WIKITEXT_TITLE.match(lines[0]):
         layout = "wikitext"
     elif is_wrapped or has_chapters:
         layout = "book"
@@ -51,6 +55,16 @@ def layout_clues(sample: Sample) -> LayoutClues:
         line_chars=median(map(len, lines)),
         one_sentence_share=one_sentence_share,
     )
+
+
+def _is_source_code(sample: Sample) -> bool:
+    """Tell code by its suffix, by "#!", or by many indented lines together with many that prose seldom has."""
+    if has_source_suffix(sample.source.file) or sample.text.startswith("#!"):
+        return True
+    lines = [line.rstrip() for line in sample.text.split("\n", _LINES_TRIED)[:_LINES_TRIED] if line.strip()]
+    indented_share = fmean(line.startswith(("  ", "\t")) for line in lines)
+    code_share = fmean(len(line) < 200 and bool(_SIGN_OF_CODE.search(line)) for line in lines)
+    return indented_share >= 0.2 and code_share >= 0.35
 
 
 def _is_one_sentence(line: str) -> bool:
@@ -67,7 +81,17 @@ def _is_wrapped(inner_lines: list[str]) -> bool:
     return 20 <= width <= 130 and full_share > 0.6 and closed_share < 0.4
 
 
-def common_layout(files: Sequence[LayoutClues]) -> str:
+def choose_layouts(files: Sequence[LayoutClues]) -> dict[InputFile, str]:
+    """Where most of several files are code or markup, they are a repository, in which each small file is a document."""
+    is_source = [clues.layout == "file" or last_suffix(clues.file) in _MARKUP_SUFFIXES for clues in files]
+    is_repository = len(files) > 1 and fmean(is_source) > 0.5
+    layouts = {clues.file: "file" if is_repository and clues.is_whole else clues.layout for clues in files}
+    undecided = [clues for clues in files if not layouts[clues.file]]
+    shared_layout = _common_layout(undecided) if undecided else ""
+    return {file: layout or shared_layout for file, layout in layouts.items()}
+
+
+def _common_layout(files: Sequence[LayoutClues]) -> str:
     """Choose one layout for all the files that do not show their own, judging by the typical one of them."""
     lines = median(clues.lines for clues in files)
     blocks = median(clues.blocks for clues in files)

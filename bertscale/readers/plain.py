@@ -52,14 +52,23 @@ def _chapters(lines: Iterable[Line], limit: int) -> Iterator[Line]:
 
 
 def plain_text(record: str, layout: str | None) -> str:
-    """Undo what the layout did to a document: a book's hard wrapping, or WikiText's marks."""
+    """Undo what the layout did to a document: the line breaks that part it from others, hard wrapping, or marks."""
+    if layout == "file":
+        return record
     if layout == "book":
-        paragraphs = re.split(r"\n\s*\n", record)
+        paragraphs = re.split(r"\n\s*\n", record.strip())
         return "\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
     if layout == "wikitext":
         with_bare_headings = re.sub(r"(?m)^ *= .*", lambda line: _bare_heading(line[0]), record)
-        return re.sub(r" @([-,.])@ ", r"\1", with_bare_headings)
-    return record
+        return paragraphs_of(re.sub(r" @([-,.])@ ", r"\1", with_bare_headings))
+    last_line_end = record.find("\n", len(record.rstrip()))
+    return record if last_line_end < 0 else record[:last_line_end]
+
+
+def paragraphs_of(text: str) -> str:
+    """Leave out blank lines, and the white space at the ends of the others."""
+    paragraphs = "\n".join(filter(None, map(str.strip, text.replace("\r", "\n").split("\n"))))
+    return text if paragraphs == text else paragraphs  # a long text is then held once
 
 
 def _bare_heading(line: str) -> str:

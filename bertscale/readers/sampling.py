@@ -4,13 +4,12 @@ A sample depends on the distinct documents alone, not on their order or format. 
 least memory, and sizes are in bytes.
 """
 
+import hashlib
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
-
-from bertscale.readers.corpus import Document
 
 _BYTES_TO_HOLD_A_DOCUMENT = 200
 _NUM_KEYS = 1 << 128
@@ -43,16 +42,17 @@ class CorpusSample:
             size -= len(text)
 
 
-def sample_corpus(documents: Iterable[Document], budget: int) -> CorpusSample:
+def sample_corpus(documents: Iterable[str], budget: int) -> CorpusSample:
     """Keep the distinct documents with the lowest keys that fit in `budget` bytes."""
     texts: dict[int, bytes] = {}
     highest_first: list[int] = []
     held = 0
     cutoff = _NUM_KEYS  # no key from here on can be in the sample
     for document in documents:
-        key = int.from_bytes(document.key)
+        text = document.encode()
+        key = int.from_bytes(hashlib.sha256(text).digest()[:16])
         if key < cutoff and key not in texts:
-            texts[key] = document.text.encode()
+            texts[key] = text
             heapq.heappush(highest_first, -key)
             held += _memory(texts[key])
             while held > budget and len(texts) > 1:

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 from bertscale.readers.json_records import parse_json
 from bertscale.readers.lines import BOM, Line, group_lines
+from bertscale.readers.plain import paragraphs_of
 from bertscale.readers.source import BadRecord
 from bertscale.readers.wiki_markup import prose
 
@@ -39,7 +40,7 @@ def _tagged_doc(record: str) -> tuple[str, str]:
     if not opening or not record.endswith("</doc>"):
         raise BadRecord("this is not a whole <doc> ... </doc>")
     title = re.search(r' title="(.*)"', opening[0])
-    return title[1] if title else "", record[opening.end() :].removesuffix("</doc>")
+    return title[1] if title else "", record[opening.end() :].removesuffix("</doc>").strip("\n")
 
 
 def _json_doc(record: str) -> tuple[str, str]:
@@ -95,4 +96,4 @@ def article_text(record: str, namespaces: Collection[str]) -> str | None:
     is_redirect = page.find("redirect") is not None or markup[:9].upper() == "#REDIRECT"
     if is_redirect or page.findtext("ns", "0") != "0":
         return None
-    return prose(markup, namespaces)
+    return paragraphs_of(prose(markup, namespaces))

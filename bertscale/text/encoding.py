@@ -1,8 +1,8 @@
-"""Sentences to token ids, several times as fast as encoding each sentence, and with the same ids."""
+"""Documents to the token ids of their whole text, with the places where their sentences end."""
 
 import json
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, repeat
 
 import numpy as np
@@ -12,6 +12,7 @@ import tokenizers
 
 from bertscale.text.normalization import is_berts_after_first_steps
 from bertscale.text.ragged import offsets_of, take_rows
+from bertscale.text.sentences import sentence_ends
 from bertscale.text.tokenizer import Tokenizer
 
 IdsAndLengths = tuple[np.ndarray, np.ndarray]  # the ids of several texts end to end, and how many each text has
@@ -20,6 +21,8 @@ _BATCH_SENTENCES = 16_000
 _WORDS_PER_CALL = 2_000
 _CACHE_WORDS = 200_000
 _CACHE_IDS = 1_000_000
+_WINDOW_CHARS = 50_000  # `tokenizers` needs over a hundred bytes for each character that it is given at once
+_OVERLAP_CHARS = 1_000
 
 
 class CorpusEncoder:
@@ -34,6 +37,7 @@ class CorpusEncoder:
         backend.encode_special_tokens = True
         if isinstance(backend.model, tokenizers.models.Unigram):
             _hide_special_pieces(backend)
+        backend.post_processor = None  # RoBERTa's would move the offsets off the white space
         self.backend = backend
         added = [token.content for token in backend.get_added_tokens_decoder().values() if not token.special]
         self._words = None
@@ -46,22 +50,61 @@ class CorpusEncoder:
 
     @property
     def reads_spaces(self) -> bool:
-        """Say whether ids may depend on the white space around a sentence, as those of byte-level BPE do."""
-        return self._words is None
+        """Say whether white space may do more than part words. If not, a document's paragraphs are all that is read."""
+        return not isinstance(self.backend.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
 
     def encode(self, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return all the ids end to end, and for each sentence its number of ids and of space-separated words."""
-        starts = range(0, max(len(sentences), 1), _BATCH_SENTENCES)
-        batches = [self._encode_batch(sentences[start : start + _BATCH_SENTENCES]) for start in starts]
-        ids, lengths, words = (np.concatenate(column) for column in zip(*batches, strict=True))
-        return ids, lengths, words
-
-    def _encode_batch(self, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        words = _split(sentences)
-        is_word = pc.binary_length(words.values).to_numpy() > 0  # two spaces in a row leave an empty string
-        num_words = np.diff(offsets_of(is_word)[words.offsets.to_numpy()])
-        ids, lengths = self._words.encode(words) if self._words else self._encode_with_backend(list(sentences))
+        """Encode each on its own. Return the ids end to end, and for each its number of ids and of spaced words."""
+        batches = []
+        for batch in _in_batches(sentences):
+            words = _split(batch)
+            ids, lengths = self._words.encode(words) if self._words else self._encode_with_backend(list(batch))
+            batches.append((ids, lengths, _count_words(words)))
+        ids, lengths, num_words = (np.concatenate(column) for column in zip(*batches, strict=True))
         return ids, lengths, num_words
+
+    def encode_documents(
+        self, texts: Sequence[str], split: Sequence[Sequence[str]]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return what `encode` does for the sentences in `split`, but with the ids that each whole text has."""
+        sentences = list(chain.from_iterable(split))
+        if not self.reads_spaces:
+            return self.encode(sentences)
+        all_ids = []
+        lengths = []
+        for text, its_sentences in zip(texts, split, strict=True):
+            ids, starts = map(np.concatenate, zip(*self._encode_in_windows(text), strict=True))
+            cuts = np.searchsorted(starts, list(sentence_ends(text, its_sentences[:-1])))
+            all_ids.append(ids)
+            lengths.append(np.diff(cuts, prepend=0, append=len(ids)))
+        num_words = [_count_words(_split(batch)) for batch in _in_batches(sentences)]
+        return np.concatenate(all_ids), np.concatenate(lengths), np.concatenate(num_words)
+
+    def _encode_in_windows(self, text: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield what `_encode_window` gives, in parts that join up to the whole text's.
+
+        Only the tokens near a window's edge differ from those. So windows overlap, and are joined where both have the
+        start of a token, as near to the middle of the overlap as can be.
+        """
+        ids, starts = self._encode_window(text, 0)
+        end = _WINDOW_CHARS
+        while end < len(text):
+            start = int(starts[starts >= end - _OVERLAP_CHARS].min(initial=end))
+            next_ids, next_starts = self._encode_window(text, start)
+            shared = np.append(np.intersect1d(starts, next_starts), start)
+            joint = shared[np.abs(shared - (start + end) // 2).argmin()]
+            yield ids[starts < joint], starts[starts < joint]
+            ids, starts = next_ids[next_starts >= joint], next_starts[next_starts >= joint]
+            end = start + _WINDOW_CHARS
+        yield ids, starts
+
+    def _encode_window(self, text: str, start: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids, and where each token starts in the text. Tokens that share a character share their start."""
+        encoding = self.backend.encode(text[start : start + _WINDOW_CHARS], add_special_tokens=False)
+        offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32)
+        starts, ends = offsets[0::2], offsets[1::2]
+        starts[1:][starts[1:] < ends[:-1]] = 0
+        return np.array(encoding.ids, np.uint32), start + np.maximum.accumulate(starts)
 
     def _encode_in_parts(self, words: list[str]) -> IdsAndLengths:
         text = _as_lines(words)
@@ -102,6 +145,16 @@ def _hide_special_pieces(backend: tokenizers.Tokenizer) -> None:
 def _as_lines(words: list[str]) -> str:
     """Put each word on a line. A line break inside one becomes a space, which is what BERT's tokenizer reads it as."""
     return "\n".join([word.replace("\n", " ") for word in words])
+
+
+def _in_batches(sentences: Sequence[str]) -> Iterator[Sequence[str]]:
+    for start in range(0, max(len(sentences), 1), _BATCH_SENTENCES):
+        yield sentences[start : start + _BATCH_SENTENCES]
+
+
+def _count_words(words: pa.ListArray) -> np.ndarray:
+    is_word = pc.binary_length(words.values).to_numpy() > 0  # two spaces in a row leave an empty string
+    return np.diff(offsets_of(is_word)[words.offsets.to_numpy()])
 
 
 def _split(texts: Sequence[str]) -> pa.ListArray:

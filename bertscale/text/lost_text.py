@@ -4,9 +4,10 @@ A count of [UNK] tokens cannot do this: one of them may stand for a whole senten
 """
 
 import functools
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from bertscale.text.ragged import offsets_of
 
 _JOINERS = "\u200c\u200d"
 _TURKISH_LETTERS = "\u0130\u0131"  # the dotted capital I and the dotless small one
+_INDENTATION = re.compile(r"\n([ \t]{2,}+|\t)(?=\S)")
 _CACHED_WORDS = 50_000
 
 # Each of these counts is of characters that are gone from the ids.
-_LOST = ("not_in_vocabulary", "in_long_runs", "in_other_form", "joiners", "marks", "invisible")
+_LOST = ("not_in_vocabulary", "in_long_runs", "in_other_form", "joiners", "marks", "invisible", "indentation")
 
 _LOSSLESS = "`bertscale vocab algorithm=bpe` or `algorithm=unigram`"
 _NFC = "Train the tokenizer with `bertscale vocab normalize=nfc`, or convert the files to the form that it knows."
@@ -49,6 +51,7 @@ _WARNINGS = {
         "are invisible or stand for undecodable bytes, and are deleted. Check encoding=, or keep them with "
         f"{_LOSSLESS}.",
     ),
+    "indentation": (0.02, f"indent their lines, which this tokenizer cannot express. For code, {_LOSSLESS} can."),
     "turkish_letters": (
         0.005,
         "are Turkish letters, whose capitals are lower-cased by English rules. "
@@ -58,7 +61,7 @@ _WARNINGS = {
 
 
 class LostTextCounter:
-    """Its `counts` are of characters other than white space: `all` of them, and those under each cause."""
+    """Its `counts` are of `all` characters, and of those under each cause. Only lost white space counts."""
 
     def __init__(self, encoder: CorpusEncoder, unk_id: int) -> None:
         self.counts = Counter[str]()
@@ -67,6 +70,8 @@ class LostTextCounter:
         self._unk_id = unk_id
         self._longest_word = getattr(self._backend.model, "max_input_chars_per_word", None)
         self._tells_forms_apart = self._normalized("e\u0301") != self._normalized("\u00e9")
+        indented, flush = self._backend.encode_batch_fast(["a\n    a", "a\n  a"], add_special_tokens=False)
+        self._drops_indentation = indented.ids == flush.ids
         self._cause_of_character = functools.cache(self._find_cause_of_character)
         self._unknown_in_word = functools.lru_cache(_CACHED_WORDS)(self._find_unknown_in_word)
 
@@ -82,6 +87,12 @@ class LostTextCounter:
             for cause, characters in self._unknown_in_word(word):
                 counts[cause] += characters * times
         self.counts += counts
+
+    def add_indentation(self, texts: Iterable[str]) -> None:
+        """Count what the sentences of these texts do not show."""
+        if self._drops_indentation:
+            lost = sum(len(indentation) for text in texts for indentation in _INDENTATION.findall(text))
+            self.counts += Counter(all=lost, indentation=lost)
 
     def _count_characters(self, text: str) -> Counter[str]:
         points = np.frombuffer(text.encode("utf-32-le"), np.uint32)

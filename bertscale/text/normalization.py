@@ -16,7 +16,7 @@ _SPECIAL_CASING = {"tr": _DOTTED_AND_DOTLESS_I, "az": _DOTTED_AND_DOTLESS_I, "el
 
 def wordpiece_normalizer(config: VocabConfig) -> normalizers.Normalizer:
     """Return BERT's normalizer, which also drops invisible characters and puts spaces around ideographs."""
-    bert = normalizers.BertNormalizer(lowercase=config.lowercase, strip_accents=config.strip_accents)
+    bert = normalizers.BertNormalizer(lowercase=config.lowers_case, strip_accents=config.strip_accents)
     steps = _first_steps(config)
     return normalizers.Sequence([*steps, bert]) if steps else bert
 
@@ -26,7 +26,7 @@ def byte_level_normalizer(config: VocabConfig) -> normalizers.Normalizer:
     steps = _first_steps(config)
     if config.strip_accents:
         steps += [normalizers.NFD(), normalizers.Replace(Regex(r"\p{Mn}"), "")]
-    if config.lowercase:
+    if config.lowers_case:
         steps.append(normalizers.Lowercase())
     return normalizers.Sequence(steps)
 

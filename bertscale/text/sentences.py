@@ -1,7 +1,7 @@
 """Splitting a document into sentences."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import sentencex
 
@@ -21,15 +21,12 @@ def split_sentences(document: str, language: str) -> list[str]:
     return sentences
 
 
-def with_spaces(document: str, sentences: list[str]) -> list[str]:
-    """Give each sentence the white space before it, so that how A ends never tells how its true B must start."""
-    spaced = []
-    start = 0
-    for sentence in filter(None, map(str.strip, sentences)):
-        end = document.index(sentence, start) + len(sentence)
-        spaced.append(document[start:end])
-        start = end
-    return spaced
+def sentence_ends(document: str, sentences: Iterable[str]) -> Iterator[int]:
+    """Find where each sentence ends. White space goes with the next, so how A ends never tells how B must start."""
+    end = 0
+    for sentence in map(str.strip, sentences):
+        end = document.index(sentence, end) + len(sentence)
+        yield end
 
 
 def _split_in_windows(paragraph: str, language: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bertscale.data.build.documents import longest_sentence, tokenize_documents
 from bertscale.data.build.pairs import Bucket, assemble, make_pairs
 from bertscale.data.randomness import draw
-from bertscale.readers.corpus import Document
+from bertscale.readers.corpus import make_document
 from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.frames import Frame
 from bertscale.text.lost_text import LostTextCounter
@@ -112,7 +112,7 @@ def test_a_random_b_never_comes_from_a_copy_of_the_document():
 def test_long_or_unpunctuated_text_is_cut_between_words_and_not_thrown_away(max_length, words, punctuated):
     text = sentence(random.Random(0), words)
     text = text if punctuated else text.replace(",", "").rstrip(".")
-    documents = [Document("\x00", b"0" * 16), Document(text, b"1" * 16)]
+    documents = [make_document("\x00"), make_document(text)]
     encoder = CorpusEncoder(TOKENIZER)
     longest = longest_sentence(max_length, "nsp", BERT)
     table = tokenize_documents(documents, TOKENIZER, encoder, "en", longest, LostTextCounter(encoder, TOKENIZER.unk_id))

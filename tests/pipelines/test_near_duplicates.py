@@ -60,7 +60,7 @@ def test_on_real_pages_what_is_kept_agrees_with_exact_jaccard(tmp_path, words, r
     spills = [pa.ipc.open_file(path).read_all() for path in tmp_path.glob("scratch/*/kept/*.arrow")]
     kept_keys = {key.to_bytes(8) for spill in spills for key in spill["key"].to_pylist()}
     rows = map(json.loads, gzip.decompress(corpus.read_bytes()).splitlines())
-    page_of = {make_document(row["text"]).text: row["page"] for row in rows if row["text"].strip()}
+    page_of = {make_document(row["text"]).paragraphs: row["page"] for row in rows if row["text"].strip()}
     kept = {text for text in page_of if make_document(text).key[:8] in kept_keys}
     assert len(kept) == read_manifest(str(tmp_path)).counts["documents"]["used"]
 

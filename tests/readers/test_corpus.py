@@ -24,11 +24,15 @@ TEXTS[3] = 'She said "naïve; 中文", twice. Then\ta tab.\nहिन्दी &
 DEFAULTS = {"format": "auto", "layout": "auto", "text_field": None, "encoding": "auto", "on_bad_record": "stop"}
 
 
-def read(*paths, parts=1, tally=None, **settings):
+def read_whole(*paths, parts=1, tally=None, **settings):
     config = ReadConfig(**{**DEFAULTS, "max_record_mb": 64, **settings})
     sources = detect(find_inputs([str(path) for path in paths]), config)
     pieces = [FilePart(source, part, parts) for source in sources for part in range(parts)]
-    return [document.text for document in read_documents(pieces, config, tally or Tally())]
+    return list(read_documents(pieces, config, tally or Tally()))
+
+
+def read(*paths, **settings):
+    return [document.paragraphs for document in read_whole(*paths, **settings)]
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -31,7 +31,7 @@ def documents_of(
 
 
 def as_corpus(path, *settings, **named_settings):
-    return [document.text for document in documents_of(path, *settings, **named_settings)]
+    return [document.paragraphs for document in documents_of(path, *settings, **named_settings)]
 
 
 def as_records(path, text_field=None, format="auto", encoding="auto"):

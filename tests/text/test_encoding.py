@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bertscale.text import encoding
 from bertscale.text.encoding import CorpusEncoder
-from bertscale.text.sentences import split_sentences, with_spaces
+from bertscale.text.sentences import sentence_ends, split_sentences
 from bertscale.text.tokenizer import load_tokenizer
 from tests.helpers import BERT_BASE
 
@@ -82,4 +82,4 @@ def test_sentences_end_where_each_script_ends_them(language, sentences):
 def test_splitting_loses_no_character(text, repeats, language):
     sentences = split_sentences(text * repeats, language)
     assert "".join("".join(sentences).split()) == "".join((text * repeats).split())
-    assert "".join(with_spaces(text * repeats, sentences)) == (text * repeats).rstrip()
+    assert max(sentence_ends(text * repeats, sentences), default=0) == len((text * repeats).rstrip())

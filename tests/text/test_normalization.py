@@ -15,11 +15,15 @@ from tests.text.vocabularies import COMPOSED, DECOMPOSED, TURKISH, ids_of, texts
 @pytest.mark.parametrize(
     ("options", "text", "expected"),
     [
-        ("normalize=nfc", texts_of(DECOMPOSED)[0].replace(".", ""), texts_of(COMPOSED)[0].replace(".", "").lower()),
+        (
+            "normalize=nfc lowercase=true",
+            texts_of(DECOMPOSED)[0].replace(".", ""),
+            texts_of(COMPOSED)[0].replace(".", "").lower(),
+        ),
         ("normalize=nfkc lowercase=false", "\ufb01n \uff21\u00b2 e\u0301", "fin A2 \u00e9"),
         ("language=tr", "\u0130LK I\u0307LK IRMAK", "ilk ilk \u0131rmak"),
         ("language=el", "ΣΟΦΟΣ Σ ΟΔΟΣ", "ΣΟΦΟΣ Σ ΟΔΟΣ".lower()),
-        ("strip_accents=true normalize=nfc", "Caf\u00e9 cafe\u0301", "cafe cafe"),
+        ("strip_accents=true normalize=nfc lowercase=true", "Caf\u00e9 cafe\u0301", "cafe cafe"),
         ("lowercase=false", "Caf\u00e9 cafe\u0301", "Caf\u00e9 cafe\u0301"),
     ],
     ids=["nfc", "nfkc", "turkish", "greek", "accents", "nothing"],

@@ -1,4 +1,3 @@
-import hashlib
 import json
 import random
 
@@ -9,7 +8,6 @@ from transformers import AutoTokenizer
 
 from bertscale import api
 from bertscale.errors import UserError
-from bertscale.readers.corpus import Document
 from bertscale.readers.sampling import mix, sample_corpus
 from bertscale.text.tokenizer import load_tokenizer
 from tests.helpers import bertscale
@@ -151,8 +149,7 @@ def test_a_mixture_that_is_not_clear_is_refused(tmp_path, languages, words, mess
 def test_each_corpus_fills_its_share_of_the_bytes_to_within_a_character(corpora, budget):
     samples = {}
     for number, (texts, _) in enumerate(corpora):
-        keyed = [Document(text, hashlib.md5(text.encode()).digest()) for text in texts]
-        samples[str(number)] = sample_corpus(keyed, 10**6)
+        samples[str(number)] = sample_corpus(texts, 10**6)
     total_weight = sum(weight for _, weight in corpora)
     shares = {str(number): weight / total_weight for number, (_, weight) in enumerate(corpora)}
     total = min(budget, sum(len(text.encode()) for texts, _ in corpora for text in texts))

@@ -1,6 +1,8 @@
 """Tokenized documents, as the Arrow tables that pass between the stages of sharding."""
 
+import zlib
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +14,7 @@ from bertscale.text.encoding import CorpusEncoder
 from bertscale.text.frames import Frame
 from bertscale.text.lost_text import LostTextCounter
 from bertscale.text.ragged import offsets_of, ranges
-from bertscale.text.sentences import SENTENCE_END, split_sentences, with_spaces
+from bertscale.text.sentences import SENTENCE_END, split_sentences
 from bertscale.text.tokenizer import Tokenizer
 
 _UNPUNCTUATED_TOKENS = 24  # a document with no sentence end at all is cut up when it is longer than this
@@ -37,12 +39,11 @@ def tokenize_documents(
     characters: LostTextCounter,
 ) -> pa.Table:
     """Return a row for each document that has any token. No sentence is empty, or has more than `longest` tokens."""
-    split = [split_sentences(document.text, language) for document in documents]
-    if encoder.reads_spaces:
-        split = [with_spaces(document.text, sentences) for document, sentences in zip(documents, split, strict=True)]
-    all_sentences = [sentence for sentences in split for sentence in sentences]
-    ids, lengths, words = encoder.encode(all_sentences)
-    characters.add(all_sentences, ids, lengths)
+    texts = [document.text for document in documents]
+    split = [split_sentences(document.paragraphs, language) for document in documents]
+    ids, lengths, words = encoder.encode_documents(texts, split)
+    characters.add([sentence for sentences in split for sentence in sentences], ids, lengths)
+    characters.add_indentation(document.text for document in documents if document.text != document.paragraphs)
     num_sentences = np.array([len(sentences) for sentences in split], np.int64)
     first_sentences = offsets_of(num_sentences)  # (documents + 1,)
     bounds = offsets_of(lengths)  # (sentences + 1,) where each starts in ids
@@ -55,6 +56,8 @@ def tokenize_documents(
 
     sentences = pa.LargeListArray.from_arrays(piece_bounds, ids.astype(id_dtype(tokenizer.size)))
     keys = np.frombuffer(b"".join(document.key for document in documents), ">u8").astype(np.uint64)
+    if encoder.reads_spaces:  # texts that differ only in white space are duplicates only if their ids are the same
+        keys[1::2] ^= np.array([zlib.crc32(ids[start:end].data) for start, end in pairwise(document_bounds)], np.uint64)
     table = pa.table(
         {
             "key": keys[0::2],  # decides the document's split and bucket

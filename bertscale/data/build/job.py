@@ -19,6 +19,7 @@ from bertscale.readers.corpus import FilePart, split, text_bytes
 from bertscale.readers.source import Source
 
 T = TypeVar("T")
+REVISION = 2  # of how text becomes examples. Raise it with any change to that, so that no older work is reused
 ONE_KEY = 0  # the references that a stage returns under this key all go to one call of the next
 FAN_OUT = 1000  # the most readers of one scratch file
 _MIN_TASK_BYTES = 1 << 21
@@ -93,6 +94,7 @@ def plan_job(
     # Every setting that changes the result of tokenizing must be here, or a restart would reuse stale spills.
     depends_on = [
         __version__,
+        REVISION,
         versions,
         fingerprint,
         spill_tokens,

@@ -21,8 +21,8 @@ _MATCHES = pa.schema({"key": pa.uint64(), "key_tail": pa.uint64(), "similarity":
 
 def band_table(documents: Sequence[Document], tokenized: pa.Table, threshold: float) -> pa.Table:
     """Return a row for each band of each document in `tokenized` that has a word. Its key is the band's hash."""
-    text_of = {document.key: document.text for document in documents}
-    ngrams = minhash.shingles([text_of[key.tobytes()] for key in _whole_keys(tokenized)])
+    text_of = {int.from_bytes(document.key[:8]): document.paragraphs for document in documents}
+    ngrams = minhash.shingles([text_of[key] for key in tokenized["key"].to_pylist()])
     has_words = np.diff(ngrams.offsets) > 0
     signatures = minhash.signatures(ngrams)[has_words]
     sketches = np.repeat(minhash.sketches(signatures), minhash.NUM_BANDS, axis=0)  # (rows, 32)
@@ -99,7 +99,7 @@ def _batches(tables: Iterable[pa.Table], rows_at_once: int) -> Iterator[list[pa.
 
 
 def _whole_keys(table: pa.Table) -> np.ndarray:
-    """Join `key` and `key_tail` into the 16 bytes of `Document.key`, which sort as the two columns do."""
+    """Join `key` and `key_tail` into 16 bytes, which sort as the two columns do."""
     halves = np.stack([table["key"].to_numpy(), table["key_tail"].to_numpy()], axis=1)
     return halves.astype(">u8").view("V16").ravel()
 

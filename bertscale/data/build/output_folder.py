@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bertscale import storage
-from bertscale.data.build.job import ShardingJob
+from bertscale.data.build.job import REVISION, ShardingJob
 from bertscale.data.manifest import JOB, MANIFEST, SPLITS
 from bertscale.errors import UserError, check_format_version
 from bertscale.files import PARTIAL
@@ -52,6 +52,7 @@ def _record_of(job: ShardingJob, files: Sequence[InputFile]) -> JobRecord:
     return {
         "format_version": FORMAT_VERSION,
         "name": job.name,
+        "revision": REVISION,
         "settings": {"tokenizer": job.tokenizer_fingerprint, **job.recipe(), **reading},
         "input": [asdict(file) for file in files],
     }
@@ -65,6 +66,11 @@ def _prepare(job: ShardingJob, record: JobRecord) -> bool:
     elif storage.exists(f"{job.output}/{MANIFEST}"):
         if changes := _describe_changes(earlier, record):
             raise UserError(f"{job.config.output} holds finished shards, and {changes}. Name another output=.")
+        if earlier.get("revision") != REVISION:
+            logger.warning(
+                f"Another release of bertscale made the shards in {job.config.output}, and they are left as they are. "
+                "To get this release's handling of white space, source files and filters, name another output=."
+            )
         return True
     elif earlier["name"] != job.name:
         changes = _describe_changes(earlier, record) or "bertscale or a library that it uses has changed"

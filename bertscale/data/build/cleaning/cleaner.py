@@ -77,7 +77,7 @@ class Cleaner:
 
     def _count(self, document: Document, drop: Drop) -> None:
         self._dropped[drop.reason] += 1
-        self.examples.add(drop.reason, document.key, drop.passage or document.text, drop.note)
+        self.examples.add(drop.reason, document.key, drop.passage or document.paragraphs, drop.note)
 
 
 def check_filters(config: CleaningConfig) -> None:
@@ -89,4 +89,4 @@ def check_filters(config: CleaningConfig) -> None:
 
 
 def _texts(documents: Iterable[Document]) -> list[str]:
-    return [document.text for document in documents]
+    return [document.paragraphs for document in documents]

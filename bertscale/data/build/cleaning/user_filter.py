@@ -37,7 +37,7 @@ class UserFilter:
         if not is_unicode(result):
             raise self._failure(document, "returned text that is not valid Unicode")
         rewritten = make_document(result, document.place, document.fields)
-        return rewritten if rewritten.text else None
+        return rewritten if rewritten.paragraphs else None
 
     def _failure(self, document: Document, what: str) -> UserError:
         return UserError(f"{document.place}: the filter {self._name} {what}. The text starts {document.text[:60]!r}.")

@@ -73,7 +73,7 @@ def _load_bucket(job: ShardingJob, keys: KeyRange, listing: str, tokenizer: Toke
         found += len(table)
         # Copies are dropped as they come, so a page that a crawl met a million times takes no more memory than another.
         tables.append(table.filter(is_new) if job.config.dedupe and not all(is_new) else table)
-    if len(seen) < (2 if job.config.pair_task == "nsp" else 1):
+    if len({key for key, _ in seen}) < (2 if job.config.pair_task == "nsp" else 1):
         raise UserError("By rare chance a bucket got too few documents. Raise shard_tokens= and run again.")
     table = pa.concat_tables(tables).sort_by(BY_KEY)
     del tables, seen
