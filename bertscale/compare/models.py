@@ -84,7 +84,8 @@ def _pretraining_run(source: str) -> Path | None:
 def _start_of_run(source: str, run: Path, folder: Path) -> Model:
     """Build the run's model again as its first start did, so that any recipe's initialization is the same."""
     try:
-        config = compose(TrainConfig, "train", settings={"config": run / run_folder.CONFIG, "checkpoint.mirror": None})
+        settings = {"config": run / run_folder.CONFIG, "output": run, "checkpoint.mirror": None}
+        config = compose(TrainConfig, "train", settings=settings)
         if config.init:
             _require_same_init(run, config.init)
         job = pretraining_job(without_scoring(config), stored=stored_identity(config))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from bertscale.config import interpolation, values
+from bertscale.config import interpolation, saved_run, values
 from bertscale.config.arguments import Arguments, Word, parse_arguments, parse_word
 from bertscale.config.schema import type_of
 from bertscale.config.sources import Sources
@@ -39,9 +39,12 @@ def compose(
         raise UserError("--multirun is for the commands `bertscale train` and `bertscale finetune`.")
     merged = merge(schema, command, arguments, settings or {})
     merged = {key: setting for key, setting in merged.items() if not key.startswith(SWEEP_SECTION)}
+    merged = saved_run.with_own_folder(merged)
     if arguments.cfg:
         raise ShowSettings(_as_yaml(schema, _with_own_dropout(merged), arguments))
     resolved = _with_own_dropout(_resolve(schema, merged))
+    if command == "train":
+        saved_run.refuse_mirror_of_another_run(resolved)
     return _validate(schema, command, resolved, _unanswered(merged) if command == "train" else [])
 
 

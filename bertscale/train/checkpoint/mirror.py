@@ -114,7 +114,7 @@ class Mirror:
             raise UserError(f"Another job has just started on the mirror {self.folder.location}.")
         run_id = self._claim.run if self._claim else self._run_id or uuid.uuid4().hex
         write_link(self.run, run_id, self.folder.location)
-        claim = Claim(run_id, uuid.uuid4().hex, socket.gethostname(), str(self.run), settings)
+        claim = Claim(run_id, uuid.uuid4().hex, socket.gethostname(), str(self.run), settings, self.folder.location)
         with explaining_rights():
             self.folder.write_claim(claim)
             if self._claim is None:  # the record must be overwritten before each checkpoint, so show that it can be

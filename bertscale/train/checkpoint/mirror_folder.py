@@ -41,6 +41,7 @@ class Claim:
     host: str
     folder: str  # the run folder on that host
     settings: Identity  # they tell runs apart until there is a checkpoint
+    location: str | None = None  # the mirror's own, which tells it from a copy; version 1 has none
 
 
 def checkpoint_name(step: int) -> str:

@@ -9,6 +9,7 @@ from bertscale.errors import UserError
 from bertscale.train.checkpoint import run_folder, store
 from bertscale.train.checkpoint.identity import Identity, describe_changes, identity
 from bertscale.train.checkpoint.mirror import Mirror
+from bertscale.train.checkpoint.mirror_folder import CLAIM
 from bertscale.train.checkpoint.mirror_link import unlink_mirror
 from bertscale.train.checkpoint.rewind import finish_rewind
 from bertscale.train.checkpoint.same_run import check_same_run
@@ -45,6 +46,7 @@ def resume_point(run: Path, job: Job, config: LoopConfig, mirror: Mirror | None)
         raise UserError(
             f"{run} holds a finished model but no checkpoint. To train on, use init={run}/model and a new output=."
         )
+    (run / CLAIM).unlink(missing_ok=True)  # of a mirror that was copied; with it, a job could mirror to this folder
     run_folder.write_config(run, config)
     if mirror:
         mirror.take_over(_first_settings(job, config))

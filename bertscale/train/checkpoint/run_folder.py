@@ -4,7 +4,7 @@ import dataclasses
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ import yaml
 
 from bertscale import files
 from bertscale.config.loop import LoopConfig
+from bertscale.config.saved_run import CONFIG
 from bertscale.config.sources import FORMAT_VERSION
 from bertscale.errors import UserError, check_format_version
 from bertscale.locks import LockHeld, locked
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.checkpoint import room
+from bertscale.train.checkpoint.mirror_folder import CLAIM, MirrorFolder
 
-CONFIG = "config.yaml"
 LOCK = ".lock"
 _SECONDS_TO_APPEAR = 70  # NFS may remember for a minute that a file is absent
 
@@ -49,6 +50,7 @@ def lock(output: str) -> Iterator[tuple[Path, str]]:
     """Yield the run folder, and the token that its lock file holds meanwhile."""
     require_file_system(output)
     run = Path(output).resolve()
+    _refuse_mirror(run)
     if not (run / LOCK).exists() and not holds_run(run):
         files.require_empty(run)
     run.mkdir(parents=True, exist_ok=True)
@@ -63,6 +65,22 @@ def lock(output: str) -> Iterator[tuple[Path, str]]:
         for folder in (run, run / "checkpoints"):
             files.sweep(folder)
         yield run, token
+
+
+def _refuse_mirror(run: Path) -> None:
+    """A copy of a mirror may become a run folder. The mirror itself is written by a job that takes no lock on it."""
+    if not (run / CLAIM).is_file():
+        return
+    settings = _stored_config(run) or {}
+    location = settings.get("checkpoint", {}).get("mirror")
+    with suppress(UserError):  # the way out of a damaged claim is a copy
+        claim = MirrorFolder(str(run)).read_claim()
+        location = (claim and claim.location) or location
+    if location and Path(location).resolve() == run:
+        raise UserError(
+            f"output={run} is the mirror of a run. To go on with that run, name its own folder or an empty one as "
+            f"output=, with checkpoint.mirror={run}."
+        )
 
 
 def _await_token(run: Path, token: str, patience: float) -> None:

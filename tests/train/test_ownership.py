@@ -1,0 +1,73 @@
+"""A command writes only to the run that it names, and never over a finished model or a user's file."""
+
+import shutil
+
+import pytest
+
+from bertscale.config.compose import compose
+from bertscale.config.train import TrainConfig
+from bertscale.errors import UserError
+from bertscale.train.checkpoint.store import saved_steps
+from tests import tiny
+from tests.stored.calls import Program
+from tests.stored.release_1.cases import checksums
+
+COMMON = [*tiny.SETTINGS, "zero.stage=0", "train.steps=6", "checkpoint.every=2", "checkpoint.keep=1"]
+
+
+@pytest.fixture
+def train(ranks, shards, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda line: Program(ranks(1), tmp_path).call("train", *COMMON, f"data={shards}", *line.split())
+
+
+@pytest.fixture
+def from_file(ranks, tmp_path):
+    return lambda line: Program(ranks(1), tmp_path).call(f"train config={line}")
+
+
+def test_a_run_is_the_folder_that_holds_its_config(train, from_file, tmp_path):
+    train("output=first")
+    original = checksums(tmp_path / "first")
+    shutil.copytree("first", "fork")
+    assert from_file("fork/config.yaml train.steps=8").model == tmp_path / "fork/model"
+    assert checksums(tmp_path / "first") == original
+
+    shutil.move("first", "moved")
+    assert from_file("moved/config.yaml").model == tmp_path / "moved/model"
+    assert not (tmp_path / "first").exists()
+
+    (tmp_path / "notes").mkdir()
+    for copy in "notes/config.yaml", "moved/mine.yaml":
+        assert compose(TrainConfig, "train", [f"config={shutil.copy('moved/config.yaml', copy)}"]).output == "moved"
+
+
+def test_a_repeat_or_a_copy_does_not_inherit_the_mirror(train, from_file, tmp_path):
+    train("output=run checkpoint.mirror=m")
+    mirrored = checksums(tmp_path / "m")
+    shutil.copytree("run", "fork")
+    shutil.copy("run/config.yaml", "saved.yaml")
+    for line in "run/config.yaml output=again", "fork/config.yaml", "saved.yaml output=b", "m/config.yaml output=b":
+        with pytest.raises(UserError, match=r"the mirror of the run in run\. .*checkpoint\.mirror= with a new place"):
+            from_file(f"{line} train.steps=8")
+    from_file("run/config.yaml output=again checkpoint.mirror=null train.steps=3")
+    assert checksums(tmp_path / "m") == mirrored
+
+    shutil.move("run", "moved")
+    assert compose(TrainConfig, "train", ["config=moved/config.yaml"]).checkpoint.mirror == "m"
+    shutil.rmtree("moved")
+    assert from_file("m/config.yaml").model == tmp_path / "run/model"
+    assert saved_steps(tmp_path / "run") == [6], "it was fetched, and no step was taken"
+
+
+def test_a_mirror_is_no_output_and_a_copy_of_it_stops_being_a_mirror(train, tmp_path):
+    train("output=run checkpoint.mirror=m")
+    mirrored = checksums(tmp_path / "m")
+    with pytest.raises(UserError, match="is the mirror of a run"):
+        train("output=m train.steps=8")
+    assert checksums(tmp_path / "m") == mirrored
+
+    shutil.copytree("m", "copy")
+    assert train("output=copy train.steps=8").steps == 8
+    with pytest.raises(UserError, match="holds other files"):
+        train("output=run checkpoint.mirror=copy")
