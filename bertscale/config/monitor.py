@@ -15,6 +15,7 @@ class WandbConfig:
     entity: Name | None
     name: Name | None
     log_model: bool
+    examples: bool
     stall_minutes: Positive
 
 

@@ -39,6 +39,7 @@ class UploaderArgs:
     project: str
     entity: str | None
     log_model: bool
+    examples: bool
     last_step: int  # the last row of metrics.jsonl at launch; W&B may hold later ones from before a restart
     launch_time: float
     trainer_pid: int
@@ -70,6 +71,7 @@ class Uploader:
             project=self._config.project,
             entity=self._config.entity,
             log_model=self._config.log_model,
+            examples=self._config.examples,
             last_step=last_step,
             launch_time=time.time(),
             trainer_pid=os.getpid(),

@@ -119,7 +119,7 @@ def _upload(run: wandb.Run, args: UploaderArgs, start: Row, last_row: Row, train
 
     def read_events() -> None:
         for event in events.new_rows():
-            if event["event"] == "fills" and event["step"] > sent_until:
+            if event["event"] == "fills" and args.examples and event["step"] > sent_until:
                 fills[event["step"]] = event["fills"]
             elif event["event"] == "alert" and event["time"] > alerted_until:
                 run.alert(event["title"], f"At step {event['step']:,}: {event['text']}", "WARN", wait_duration=300)

@@ -12,8 +12,8 @@ WANDB_CORE = Path(find_spec("wandb").origin).parent / "bin" / "wandb-core"
 FILL = {"text": "the [MASK] sat on the [MASK]", "expected": ["cat", "mat"], "predicted": ["dog", "mat"]}
 
 
-def monitor(run, mode="disabled", *, log_model=False, stall_minutes=5, **options):
-    config = WandbConfig(mode, "project", None, None, log_model, stall_minutes)
+def monitor(run, mode="disabled", *, log_model=False, examples=False, stall_minutes=5, **options):
+    config = WandbConfig(mode, "project", None, None, log_model, examples, stall_minutes)
     usual = {
         "job": "pretrain",
         "settings": {"optimizer": {"lr": 0.001}},

@@ -29,7 +29,7 @@ def resumed(tmp_path_factory):
     run, log = folder / "run", folder / "log"
     words = ["train", f"data={tiny.make_shards(folder / 'shards')}", f"output={run}", *tiny.SETTINGS]
     words += [f"train.steps={STEPS}", "train.eval_every=6", "checkpoint.every=10", "wandb.mode=auto"]
-    words += ["objective.match_weight=0.2"]  # so that the run has every loss that a panel shows
+    words += ["wandb.examples=true", "objective.match_weight=0.2"]  # so that the run has every loss that a panel shows
     env = os.environ | {"OMP_NUM_THREADS": "1", "WANDB_API_KEY": KEY, "WANDB_CACHE_DIR": str(folder / "cache")}
     env["WANDB_MODE"] = "offline"
 

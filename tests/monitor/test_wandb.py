@@ -51,7 +51,7 @@ def sync_as_told(said, written_in, moved_to):
 
 def test_each_offline_start_adds_only_its_own_rows_and_all_sync_as_one_run_from_elsewhere(tmp_path, said, server):
     folder = tmp_path / "a run"
-    with monitor(folder, "offline") as first:
+    with monitor(folder, "offline", examples=True) as first:
         log_steps(first, 1, 14)
         first.log(15, {"train/loss": 0.1}, [FILL])
     (first_log,) = folder.glob("wandb/offline-run-*/*.wandb")
@@ -94,10 +94,19 @@ def test_what_a_dead_node_did_not_flush_is_written_by_the_next_start(tmp_path, s
     assert without_wandb_keys(server.history(run_id)) == read_lines(tmp_path / "metrics.jsonl")
 
 
+def test_no_text_of_the_corpus_reaches_wandb_unless_it_is_asked_for(tmp_path):
+    with monitor(tmp_path, "offline") as run:
+        run.log(1, {"eval/loss": 1.0}, [FILL])
+        run.finish(None)
+    assert offline_rows(tmp_path) == [{"step": 1, "eval/loss": 1.0}]
+    assert not [path for path in tmp_path.glob("wandb/**/*") if path.is_file() and b"sat on the" in path.read_bytes()]
+    assert "sat on the" in (tmp_path / "report.html").read_text()
+
+
 def test_settings_facts_masks_alerts_and_the_model_reach_wandb(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "model.safetensors").write_bytes(b"weights")
-    with monitor(tmp_path, "auto", log_model=True, facts={"data": {"documents": 7}}) as run:
+    with monitor(tmp_path, "auto", log_model=True, examples=True, facts={"data": {"documents": 7}}) as run:
         run.log(1, {"train/loss": math.inf}, [FILL])
         run.finish(tmp_path / "model")
 
