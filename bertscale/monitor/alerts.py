@@ -26,9 +26,13 @@ class Alert:
 
 
 class MetricAlerts:
-    """Checks each logged row against the rows before it, starting from those of an earlier start."""
+    """Checks each logged row against the rows before it, starting from those of an earlier start.
 
-    def __init__(self, earlier: Iterable[Row]) -> None:
+    Fine-tuning has no use for `spikes`: a few rare or heavily weighted examples make the loss of a healthy step.
+    """
+
+    def __init__(self, earlier: Iterable[Row], spikes: bool = True) -> None:
+        self._reports_spikes = spikes
         self._losses: deque[float] = deque(maxlen=WINDOW)
         self._skipped = 0
         self._ongoing: set[str] = set()
@@ -54,7 +58,7 @@ class MetricAlerts:
 
     def _spike(self, row: Row) -> str | None:
         loss = row["train/loss"]
-        if len(self._losses) < WINDOW // 2 or not math.isfinite(loss):
+        if not self._reports_spikes or len(self._losses) < WINDOW // 2 or not math.isfinite(loss):
             return None
         usual = statistics.median(self._losses)
         std = MAD_TO_STD * statistics.median(abs(earlier - usual) for earlier in self._losses)

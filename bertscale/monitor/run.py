@@ -53,7 +53,7 @@ class Monitor:
         journal.drop_after(run, journal.kept_until(start_step))  # the later steps are about to be run again
         rows = journal.recent_metrics(run)
         self._last_logged = rows[-1]["step"] if rows else -1
-        self._metric_alerts = MetricAlerts(rows)
+        self._metric_alerts = MetricAlerts(rows, spikes=job != "finetune")
 
         with ExitStack() as stack:
             self._metrics = journal.Writer(run / journal.METRICS)

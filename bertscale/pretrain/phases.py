@@ -69,6 +69,7 @@ def pretraining_phases(
             load=load,
             evaluate=scorer,
             scored_on=scorer.describe() if scorer else "nothing",
+            held_out=scorer.validation.held_out if scorer else None,
             identity=identity,
             length_setting=f"{section}.steps",
             encoder_config=encoder_config,

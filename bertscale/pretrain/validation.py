@@ -1,6 +1,8 @@
 """Scoring a model on the held-out examples of one set of shards, or of several."""
 
+import hashlib
 import itertools
+import json
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ from bertscale.pretrain.batches import collate
 from bertscale.runtime.feed import Evaluator
 from bertscale.text.tokenizer import Tokenizer
 from bertscale.train import metrics
-from bertscale.train.job import Evaluation, Objective, loss_weights
+from bertscale.train.job import Evaluation, HeldOut, Objective, loss_weights
 
 NUM_FILLS = 8
 _CACHED_BLOCKS = 16  # a set is read once, in order
@@ -32,6 +34,18 @@ class Validation:
     pair_tasks: Collection[str | None]  # those that the model's pair head may have learnt
     _open_files: OpenFiles = field(default_factory=OpenFiles)
 
+    @property
+    def held_out(self) -> HeldOut | None:
+        """This leaves out the sets that are only scored, which the model is free to forget."""
+        parts = [(one.manifest.fingerprint, one.share, self._count(one)) for one in self.sets if one.share]
+        if not parts:
+            return None
+        fingerprint = hashlib.sha256(json.dumps(sorted(parts)).encode()).hexdigest()[:16]
+        return HeldOut(fingerprint, "mlm_loss", math.log(self.tokenizer.size))
+
+    def _count(self, shard_set: ShardSet) -> int:
+        return min(self.cap, sum(file.rows for file in shard_set.manifest.validation))
+
     def score(self, run: Evaluator, max_length: int) -> Evaluation:
         """The micro-batches of `run` are sized for examples of `max_length` tokens."""
         results = [self._score_set(shard_set, run, max_length) for shard_set in self.sets]
@@ -44,7 +58,7 @@ class Validation:
 
     def _score_set(self, shard_set: ShardSet, run: Evaluator, max_length: int) -> Evaluation:
         manifest = shard_set.manifest
-        count = min(self.cap, sum(file.rows for file in manifest.validation))
+        count = self._count(shard_set)
         stream = ExampleStream(shard_set.location, manifest.validation, [], self._open_files, _CACHED_BLOCKS)
 
         def load(start: int, stop: int) -> PretrainingBatch:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from bertscale.config.loop import LoopConfig
 from bertscale.train import metrics
-from bertscale.train.job import Job, loss_weights
+from bertscale.train.job import Evaluation, HeldOut, Job, loss_weights
+from bertscale.train.loss_watch import HeldOutWatch
 from bertscale.train.metrics import StepResult
 from bertscale.train.progress import Progress
 
@@ -36,7 +37,30 @@ def after_step(progress: Progress, result: StepResult, job: Job, config: LoopCon
     progress = _marking_kept_step(progress, job, config)
     loss = metrics.means(result.sums, loss_weights(job.objectives))["loss"]
     watch = progress.loss_watch.after(loss, last_checkpoint, batch_size, job.is_regression)
-    return replace(progress, loss_watch=watch)
+    return replace(
+        progress, loss_watch=watch, held_out_watch=progress.held_out_watch.noting_checkpoint(last_checkpoint)
+    )
+
+
+def noting_baseline(progress: Progress, held_out: HeldOut | None, evaluation: Evaluation | None) -> Progress:
+    """Watch another held-out text, from the model's score on it. A new model needs none: it guesses."""
+    if held_out is None:
+        return replace(progress, held_out_watch=HeldOutWatch())
+    if evaluation is None:
+        return replace(progress, held_out_watch=HeldOutWatch(held_out.fingerprint, best=held_out.uniform_loss))
+    # A model whose vocabulary or layers were just changed may start worse than guessing, and is given time to recover.
+    watch = HeldOutWatch(held_out.fingerprint, best=2 * held_out.uniform_loss, passed_at=progress.step)
+    if (loss := evaluation.metrics[held_out.metric]) < watch.best:
+        watch = watch.after(loss, progress.step)
+    return replace(progress, held_out_watch=watch)
+
+
+def noting_held_out_loss(progress: Progress, job: Job) -> Progress:
+    held_out = job.phase_at(progress.step).held_out
+    if held_out is None or held_out.fingerprint != progress.held_out_watch.text:
+        return progress
+    watch = progress.held_out_watch.after(progress.evaluation[held_out.metric], progress.step)
+    return replace(progress, held_out_watch=watch)
 
 
 def noting_best(progress: Progress, job: Job, keep_best: bool) -> Progress:

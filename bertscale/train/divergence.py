@@ -13,28 +13,31 @@ from bertscale.train.progress import Progress
 _AUTO_SHARE = 0.05
 _AUTO_MIN_STEPS = 50
 _AUTO_MAX_STEPS = 2000
+_BEYOND_OVERCONFIDENCE = 20  # a cross-entropy that no classifier reaches by learning its training set by heart
 
 
 def has_diverged(progress: Progress, job: Job, config: LoopConfig) -> bool:
-    """Say whether the loss has been high for too long, or is still high when no step is left to bring it back."""
+    """Say whether a loss has been high for too long, or is still high when no step is left to bring it back."""
     allowed = config.faults.max_high_steps
-    if allowed is None:
+    if allowed is None or progress.step == 0:
         return False
     if allowed == "auto":
         allowed = min(max(round(_AUTO_SHARE * job.steps), _AUTO_MIN_STEPS), _AUTO_MAX_STEPS)
-    watch = progress.loss_watch
+    onset = _worse_since(progress)
+    if onset and (job.ends_phase(progress.step) or progress.step - onset >= allowed):
+        return True
     if progress.step < job.steps:
-        return watch.high_steps >= allowed
-    return watch.is_in_spike and not _scores_well(progress, job)
+        return progress.loss_watch.high_steps >= allowed
+    return _is_ruined_classifier(progress, job) or (progress.loss_watch.is_in_spike and not _scores_well(progress, job))
 
 
-def high_loss_alert(progress: Progress) -> Alert:
-    return Alert(progress.step, "Divergence", f"{_rise(progress)}, so the run stops.")
+def high_loss_alert(progress: Progress, job: Job) -> Alert:
+    return Alert(progress.step, "Divergence", f"{_rise(progress, job)}, so the run stops.")
 
 
 def high_loss_error(progress: Progress, job: Job, config: LoopConfig) -> Diverged:
     return Diverged(
-        f"The run has diverged, and stops at step {progress.step:,} with no model exported: {_rise(progress)}.\n"
+        f"The run has diverged, and stops at step {progress.step:,} with no model exported: {_rise(progress, job)}.\n"
         f"{_how_to_go_back(progress, job, config)}\n"
         "If this loss is what you expect, go on from where it stopped by adding faults.max_high_steps=null."
     )
@@ -47,12 +50,31 @@ def not_finite_error(steps_in_a_row: int, progress: Progress, job: Job, config: 
     )
 
 
-def _rise(progress: Progress) -> str:
+def _worse_since(progress: Progress) -> int | None:
+    """Only an evaluation of this very step is evidence: the loss may have come back since an earlier one."""
+    return progress.held_out_watch.worse_since if progress.evaluation_step == progress.step else None
+
+
+def _rise(progress: Progress, job: Job) -> str:
     watch = progress.loss_watch
+    held_out = job.phase_at(progress.step).held_out
+    if held_out and _worse_since(progress):
+        best, best_step = progress.held_out_watch.best, progress.held_out_watch.best_step
+        earlier = f"it was {best:.3g} at step {best_step or 0:,}"
+        if best_step is None:
+            earlier = f"uniform guessing has {held_out.uniform_loss:.3g}"
+        return f"the held-out loss is {progress.evaluation[held_out.metric]:.3g}, and {earlier}"
+    if not watch.high_steps:
+        return f"the held-out loss is {progress.evaluation['loss']:.3g}, which is far worse than uniform guessing"
     onset = progress.step - watch.high_steps + 1
     if watch.limit is None:
         return f"the loss has not been finite since step {onset:,}"
     return f"the loss was about {watch.best:.3g}, and has been above {watch.limit:.3g} since step {onset:,}"
+
+
+def _is_ruined_classifier(progress: Progress, job: Job) -> bool:
+    is_scored = job.kind == "finetune" and not job.is_regression and progress.evaluation_step == progress.step
+    return is_scored and not progress.evaluation["loss"] <= _BEYOND_OVERCONFIDENCE
 
 
 def _scores_well(progress: Progress, job: Job) -> bool:
@@ -66,14 +88,13 @@ def _scores_well(progress: Progress, job: Job) -> bool:
 
 
 def _how_to_go_back(progress: Progress, job: Job, config: LoopConfig) -> str:
-    watch = progress.loss_watch
-    phase = job.phases[job.locate(progress.step - watch.high_steps).phase]  # whose update did the harm
-    where = "the last good checkpoint" if watch.good_checkpoint else "the start, since no checkpoint is from before"
-    command = rewind_command(config.output, watch.good_checkpoint)
+    phase = job.phases[job.locate(progress.step - progress.loss_watch.high_steps).phase]  # whose update did the harm
+    step = progress.good_checkpoint
+    where = "the last good checkpoint" if step else "the start, since no checkpoint is from before"
+    command = rewind_command(config.output, step)
     if config.checkpoint.mirror:
-        command += f"\nor, if that folder is gone:\n  {rewind_command(config.checkpoint.mirror, watch.good_checkpoint)}"
-    return (
-        f"Go back to {where}:\n"
-        f"  {command}\n"
-        f"Then start the run as before, with a lower {phase.lr_setting} than {phase.lr:g}."
-    )
+        command += f"\nor, if that folder is gone:\n  {rewind_command(config.checkpoint.mirror, step)}"
+    advice = f"Then start the run as before, with a lower {phase.lr_setting} than {phase.lr:g}."
+    if progress.held_out_watch.worse_since and progress.loss_watch.is_at_best:
+        advice += " If the training loss went on falling, the model has overfitted: it needs more text or fewer steps."
+    return f"Go back to {where}:\n  {command}\n{advice}"

@@ -49,6 +49,15 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """The held-out text of a phase's own data, on which a sound model does not get much worse."""
+
+    fingerprint: str  # phases that have the same one score the same examples, with the same weights
+    metric: str  # its loss, among an evaluation's metrics
+    uniform_loss: float  # that of guessing
+
+
+@dataclass(frozen=True)
 class SetShare:
     """A named set of a phase's mixture."""
 
@@ -81,6 +90,7 @@ class Phase:
     encoder_config: EncoderConfig | None = None  # in place of the job's, from which it differs in no weight's shape
     trained_length: int | None = None  # the longest example of the model's training up to here, if that is known
     scored_on: str = ""  # all ranks must agree on it, but a resumed run may change it
+    held_out: HeldOut | None = None  # a classifier has none: its held-out loss may climb while its scores improve
     # The rest is for estimates and warnings.
     output_share: float = 1.0  # the share of the tokens whose last hidden state is used
     logits_per_token: float = 0.0

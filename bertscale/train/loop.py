@@ -61,7 +61,9 @@ class Loop:
     def train(self) -> Progress:
         """Go on to the job's last step, or to where its patience ends. That step is evaluated and saved."""
         if self._job.eval_at_start and self._progress.step == 0 < self._job.steps:
-            self._log({}, self._evaluate())
+            evaluation = self._evaluate()
+            self._log({}, evaluation)
+            self._progress = bookkeeping.noting_baseline(self._progress, self._job.phase_at(0).held_out, evaluation)
         if self._progress.row_before_evaluation:
             self._make_up_evaluation(self._progress.row_before_evaluation)
         if bookkeeping.is_out_of_patience(self._progress, self._job):
@@ -76,6 +78,7 @@ class Loop:
 
     def _take(self, steps: range, feed: Feed) -> None:
         for step in steps:
+            self._score_new_held_out_text(step)
             result = self._step(step, feed)
             self._stop_if_not_finite()
             if "fail" in result.requests:
@@ -124,12 +127,24 @@ class Loop:
         is_due = self._job.ends_phase(step) or step % self._job.eval_every == 0
         return is_due and self._job.phase_at(step).evaluate is not None
 
+    def _score_new_held_out_text(self, step: int) -> None:
+        """Before the first step on other data, find the loss that later evaluations are compared with."""
+        held_out = self._job.phase_at(step).held_out
+        if self._progress.held_out_watch.text == (held_out.fingerprint if held_out else None):
+            return
+        evaluation = None
+        if held_out and (step > 1 or self._job.init):
+            self._encoder.config = self._job.encoder_config_at(step)
+            evaluation = self._score(step)
+        self._progress = bookkeeping.noting_baseline(self._progress, held_out, evaluation)
+
     def _evaluate_and_log(self, row: dict[str, float]) -> None:
         """If the evaluation is broken off, the checkpoint keeps the step's row, for the next start to log."""
         self._update(row_before_evaluation=row)
         evaluation = self._evaluate()
         self._update(row_before_evaluation=None)
         if evaluation:
+            self._progress = bookkeeping.noting_held_out_loss(self._progress, self._job)
             self._progress = bookkeeping.noting_best(self._progress, self._job, self._config.checkpoint.keep_best)
         self._log(row, evaluation)
 
@@ -141,12 +156,16 @@ class Loop:
 
     def _evaluate(self) -> Evaluation | None:
         step = self._progress.step
-        with interruptions.saving_if_broken_off(step, self._job, self._save_if_new):
-            evaluation = evaluate_at(step, self._setup, self._monitor, self._stop, self._heartbeat)
+        evaluation = self._score(step)
         if evaluation:
             self._update(evaluation=evaluation.metrics, evaluation_step=step)
             self._update(label_thresholds=evaluation.label_thresholds)
         return evaluation
+
+    def _score(self, step: int) -> Evaluation | None:
+        """Score the model as it is now, on what the phase of `step` is scored on."""
+        with interruptions.saving_if_broken_off(self._progress.step, self._job, self._save_if_new):
+            return evaluate_at(step, self._setup, self._monitor, self._stop, self._heartbeat)
 
     # Logging
 
@@ -186,7 +205,7 @@ class Loop:
         if not self._has_diverged():
             return
         if self._monitor:
-            self._monitor.alert(divergence.high_loss_alert(self._progress))
+            self._monitor.alert(divergence.high_loss_alert(self._progress, self._job))
         self._save()
         raise divergence.high_loss_error(self._progress, self._job, self._config)
 

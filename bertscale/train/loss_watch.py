@@ -1,6 +1,7 @@
 """Telling a loss that has risen from one that is only noisy. docs/divergence.md gives the rule in words.
 
-It reads only each step's loss over all ranks, which every rank has, so all come to the same verdict with no message.
+The held-out loss is the evidence, and the training loss covers the steps between evaluations. Every rank has both, so
+all come to the same verdict with no message.
 """
 
 import dataclasses
@@ -20,11 +21,12 @@ _MARGIN_SHARE = 0.2  # of that level
 _REGRESSION_MARGIN_SHARE = 4
 _REGRESSION_SETTLING_EXAMPLES = 32
 _GOOD_MARGIN = 0.1  # a checkpoint is good while the running mean is this near the best level, or within the noise
+_HELD_OUT_MARGIN = 1.0  # the same examples are scored each time, so no margin is needed for noise
 
 
 @dataclass(frozen=True)
 class LossWatch:
-    """What the losses so far have shown. Checkpoints store these fields by name."""
+    """What the training losses so far have shown. Checkpoints store these fields by name."""
 
     # The losses since the phase began:
     count: int = 0
@@ -96,3 +98,25 @@ class LossWatch:
         if self.limit is not None and limit >= self.limit:
             return self
         return dataclasses.replace(self, best=self.mean, best_std=std, limit=limit)
+
+
+@dataclass(frozen=True)
+class HeldOutWatch:
+    """What the evaluations on one held-out text have shown. Checkpoints store these fields by name."""
+
+    text: str | None = None  # its fingerprint
+    best: float = 0.0
+    best_step: int | None = None  # None while no score has beaten the bound that uniform guessing sets
+    passed_at: int = 0  # the latest step whose loss was near the best
+    worse_since: int | None = None  # the first of the evaluations in a row, up to the latest, that were far worse
+    good_checkpoint: int = 0  # the newest that is no later than `passed_at`
+
+    def after(self, loss: float, step: int) -> Self:
+        if loss <= self.best:
+            return dataclasses.replace(self, best=loss, best_step=step, passed_at=step, worse_since=None)
+        if loss <= self.best + max(_HELD_OUT_MARGIN, _MARGIN_SHARE * self.best):
+            return dataclasses.replace(self, passed_at=step, worse_since=None)
+        return dataclasses.replace(self, worse_since=self.worse_since or step)
+
+    def noting_checkpoint(self, step: int) -> Self:
+        return dataclasses.replace(self, good_checkpoint=step) if step <= self.passed_at else self

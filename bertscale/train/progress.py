@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from bertscale.train.loss_watch import LossWatch
+from bertscale.train.loss_watch import HeldOutWatch, LossWatch
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Progress:
     provenance: dict[str, Any] = field(default_factory=dict)  # the origin and the data's size, for the model card
     micro_batch_sizes: dict[str, int] = field(default_factory=dict)  # what `auto` chose, by what it was chosen for
     loss_watch: LossWatch = field(default_factory=LossWatch)
+    held_out_watch: HeldOutWatch = field(default_factory=HeldOutWatch)
     milestones: list[int] = field(default_factory=list)  # steps that are kept whatever a later start's settings are
     best_step: int | None = None  # under checkpoint.keep_best, the step with the best evaluation of its phase
     best_loss: float | None = None
@@ -34,9 +35,22 @@ class Progress:
     best_score: float | None = None  # where a job goes by a score, and not by the loss
     rewinds: int = 0  # how often the run had been rewound when it took this step
 
+    @property
+    def is_far_from_best(self) -> bool:
+        """Say whether the training loss or the held-out loss gives reason to distrust this step's weights."""
+        return self.loss_watch.is_in_spike or self.held_out_watch.worse_since is not None
+
+    @property
+    def good_checkpoint(self) -> int:
+        """This is the newest one that neither loss speaks against, or 0."""
+        if self.held_out_watch.worse_since is None:
+            return self.loss_watch.good_checkpoint
+        return min(self.loss_watch.good_checkpoint, self.held_out_watch.good_checkpoint)
+
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         """Undo `dataclasses.asdict`. A field that an earlier release did not store has its default."""
         fields = dict(stored)
         fields["loss_watch"] = LossWatch(**stored.get("loss_watch", {}))
+        fields["held_out_watch"] = HeldOutWatch(**stored.get("held_out_watch", {}))
         return cls(**fields)

@@ -54,3 +54,11 @@ def test_a_stall_is_raised_while_the_loop_is_stuck_and_once_for_each(tmp_path, s
             wait_for(lambda step=step: step in stalls())
     assert [step for step in stalls() if step] == [1, 2]
     assert "Stall at step 2" in said.text
+
+
+@pytest.mark.parametrize(("job", "expected"), [("pretrain", ["Loss spike"]), ("finetune", [])])
+def test_a_batch_with_a_heavily_weighted_example_is_no_spike_in_fine_tuning(tmp_path, job, expected):
+    with monitor(tmp_path, job=job) as run:
+        for step, loss in enumerate([0.3] * 15 + [1.9, 0.3], 1):
+            run.log(step, {"train/loss": loss})
+    assert [alert["title"] for alert in events(tmp_path, "alert")] == expected

@@ -12,12 +12,13 @@ import pytest
 from bertscale.config.loop import CheckpointConfig
 from bertscale.train.checkpoint.retention import Retention, retention_at
 from bertscale.train.divergence import has_diverged
+from bertscale.train.loss_watch import HeldOutWatch
 from bertscale.train.progress import Progress
 
 
 def follow(phases, batch_size=256, is_regression=False, allowed="auto", every=20, held_out=None, teacher=None):
     """Take a run through these losses, a list for each phase. Return the step that stops it, and the kept steps."""
-    job = SimpleNamespace(steps=sum(map(len, phases)), teacher=teacher)
+    job = SimpleNamespace(steps=sum(map(len, phases)), teacher=teacher, kind="pretrain")
     job.phases = [SimpleNamespace(steps=len(losses), evaluate=held_out) for losses in phases]
     config = SimpleNamespace(faults=SimpleNamespace(max_high_steps=allowed))
     checkpoints = CheckpointConfig(**dict.fromkeys(CheckpointConfig.__annotations__) | {"keep": 1})
@@ -145,6 +146,48 @@ def test_odd_batches_at_the_very_end_do_not_stop_a_run_that_scores_well():
 def test_a_held_out_loss_does_not_vouch_for_a_run_whose_own_loss_is_a_teachers():
     """At a high temperature the distillation loss is above the cross-entropy of any wreck."""
     assert follow([[20] * 40 + [60] * 5], held_out=9.0, teacher=object())[0] == 45
+
+
+def follow_evaluations(losses, every=30):
+    """Return the step that stops a run whose training loss stays level, and the kept steps."""
+    job = SimpleNamespace(steps=every * len(losses), kind="pretrain")
+    job.phases = [SimpleNamespace(steps=job.steps)]
+    job.ends_phase = job.steps.__eq__
+    config = SimpleNamespace(faults=SimpleNamespace(max_high_steps="auto"))
+    checkpoints = CheckpointConfig(**dict.fromkeys(CheckpointConfig.__annotations__) | {"keep": 1})
+    watch = HeldOutWatch("text", best=10.3)
+    saved = set()
+    for step, loss in zip(itertools.count(every, every), losses):
+        watch = watch.after(loss, step)
+        progress = Progress(step=step, evaluation_step=step, held_out_watch=watch)
+        saved = retention_at(progress, job, checkpoints).kept({*saved, step})
+        if has_diverged(progress, job, config):
+            return step, sorted(saved)
+    return None, sorted(saved)
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        ([4.3, 7.9], (60, [30, 60])),
+        ([1.5, 1.4, 2.9], (90, [60, 90])),
+        ([3, math.nan], (60, [30, 60])),
+        ([13], (30, [30])),
+        ([3, 3.4, 3.8, 4.2], (120, [90, 120])),
+        ([3, 8, 8, 8, 8, 8], (120, [30, 120])),
+        ([3, 8, 8, 3.1, 8, 2.9], (None, [180])),
+        ([3, 3.9], (None, [60])),
+    ],
+)
+def test_a_held_out_loss_that_stays_or_ends_far_above_its_best_stops_the_run(losses, expected):
+    assert follow_evaluations(losses) == expected
+
+
+@pytest.mark.parametrize(("loss", "stops"), [(0.7, False), (6, False), (61, True), (math.nan, True)])
+def test_a_classifier_may_be_overconfident_but_not_wrecked_by_its_last_step(loss, stops):
+    job = SimpleNamespace(steps=9, kind="finetune", is_regression=False)
+    progress = Progress(step=9, evaluation_step=9, evaluation={"loss": loss})
+    assert has_diverged(progress, job, SimpleNamespace(faults=SimpleNamespace(max_high_steps="auto"))) == stops
 
 
 def test_the_watch_is_stored_exactly_and_as_plain_json():

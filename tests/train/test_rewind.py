@@ -6,10 +6,12 @@ import os
 import re
 import shlex
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from bertscale import api
+from bertscale.data.shards import write_shards
 from bertscale.errors import Diverged, UserError
 from bertscale.locks import locked
 from bertscale.train.checkpoint.store import saved_steps
@@ -99,6 +101,56 @@ def test_a_run_that_ends_high_before_its_patience_is_up_exports_nothing(train, s
         assert not (tmp_path / "model").exists()
     assert train(tmp_path, *words, "faults.max_high_steps=null").steps == 17
     assert saved_steps(tmp_path) == [17, 12]
+
+
+@pytest.mark.parametrize("other_data", [False, True])
+def test_a_wreck_in_the_last_step_of_a_phase_stops_the_run_there(train, shards, tmp_path, other_data):
+    """No training loss shows it, and the next phase would take the wreck's loss for its level."""
+    data = tiny.make_shards(tmp_path / "other", seed=1) if other_data else shards
+    run = tmp_path / "run"
+    later = [word.replace(".late.", ".later.") for word in second_phase(shards, 1e-4)]
+    for _ in range(2):
+        with pytest.raises(Diverged, match=r"stops at step 13 .*held-out loss is .*\n.*\n.*step=12\n.*phases.late.lr"):
+            train(run, *second_phase(data, 3, steps=1), *later)
+    assert saved_steps(run) == [13, 12] and not (run / "model").exists()
+    with pytest.raises(UserError, match=r"The last good one is step=12\."):
+        api.export(run=run, output=tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def skilled(train, tmp_path_factory):
+    """Return a model that is far better than guessing on text of a few words, that text, and text of other words."""
+    folder = tmp_path_factory.mktemp("skilled")
+    for name, words in (("own", slice(0, 3)), ("other", slice(3, 6))):
+        ids = tiny.TOKENIZER.ordinary_ids[words]
+        few = SimpleNamespace(ordinary_ids=ids, cls_id=2, sep_id=3, mask_id=4)
+        train_rows, held_out = (tiny.make_examples([16] * 20, seed=seed, tokenizer=few) for seed in (0, 1))
+        write_shards(folder / name, tiny.TOKENIZER, 24, [train_rows], [held_out])
+    train(folder / "run", f"data={folder}/own", "train.steps=30")
+    return folder / "run/model", folder / "own", folder / "other"
+
+
+def test_a_continued_model_is_held_to_its_score_before_the_run(train, skilled, tmp_path):
+    """Weight decay erases it, so that it ends by guessing, with a training loss that is never high."""
+    model, own, _ = skilled
+    words = [f"init={model}", f"data={own}", "train.steps=2", "train.warmup=0", "optimizer.weight_decay=100"]
+    with pytest.raises(Diverged, match=r"the held-out loss is [2-4]\.\d+, and it was 1\.\d+ at step 0"):
+        train(tmp_path, *words)
+    assert tiny.column(tmp_path, "step") == [1, 2], "only train.eval_at_start logs that score"
+    assert train(tmp_path, *words, "faults.max_high_steps=null").model.is_dir()
+
+
+def test_forgetting_text_that_is_only_scored_is_no_divergence(train, skilled, tmp_path):
+    model, own, other = skilled
+    words = [f"init={model}", f"data={other}", f"validation.old={own}", "train.steps=30", "train.eval_at_start=true"]
+    assert train(tmp_path, *words).model.is_dir()
+    before, after = tiny.column(tmp_path, "eval/old/mlm_loss")
+    assert after > before + 1.5
+
+
+def test_a_new_model_that_ends_far_worse_than_guessing_is_no_success(train, tmp_path):
+    with pytest.raises(Diverged, match=r"uniform guessing has 4\.11"):  # the logarithm of 61 tokens
+        train(tmp_path, "train.steps=1", "optimizer.lr=3")
 
 
 def test_a_first_phase_that_blows_up_at_once_goes_back_to_the_start(train, healthy, shards, tmp_path):

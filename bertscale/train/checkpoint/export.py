@@ -57,9 +57,8 @@ def _latest_unless_diverged(run: Path) -> Path:
 
 
 def _refuse_if_diverged(run: Path, which: str, progress: Progress) -> None:
-    watch = progress.loss_watch
-    if watch.is_in_spike:
-        good = f"The last good one is step={watch.good_checkpoint}. " if watch.good_checkpoint else ""
+    if progress.is_far_from_best:
+        good = f"The last good one is step={progress.good_checkpoint}. " if progress.good_checkpoint else ""
         raise UserError(
             f"The {which} checkpoint of run={run} was saved while the loss was far above its best. "
             f"{good}To export the {which} all the same, set step={progress.step}."

@@ -37,7 +37,7 @@ def retention_at(progress: Progress, job: Job, config: CheckpointConfig) -> Rete
     phase_ends = itertools.accumulate(phase.steps for phase in job.phases)
     steps = [*progress.milestones, *phase_ends, progress.before_decay, progress.best_step]
     watch = progress.loss_watch
-    good_steps = set(watch.good_before_spikes)
+    good_steps = {*watch.good_before_spikes, progress.held_out_watch.passed_at}
     # No step follows the run's last checkpoint to vouch for it, so there its own step does.
     has_ended_well = progress.step == job.steps and watch.is_at_best
     if not has_ended_well:

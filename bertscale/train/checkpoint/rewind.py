@@ -91,7 +91,7 @@ def rewind_folder(run: Path, step: int | None, mirrored: Sequence[Progress] = ()
     if step is None or (step > 0 and not store.checkpoint_folder(run, step).is_dir()):
         problem = "Say which step= to go back to." if step is None else f"The run has no checkpoint of step {step}."
         raise UserError(f"{problem} {_choices(saved)}")
-    if step > 0 and store.verify(store.checkpoint_folder(run, step)).loss_watch.is_in_spike:
+    if step > 0 and store.verify(store.checkpoint_folder(run, step)).is_far_from_best:
         logger.warning(f"The loss was already high at step {step:,}. {_choices(saved)}")
     numbers = [*(earlier.number for earlier in history.read(run)), *(progress.rewinds for progress in saved)]
     latest = Rewind(number=max(numbers, default=0) + 1, step=step, time=time.time())
@@ -129,9 +129,9 @@ def _saved_progress(run: Path) -> list[Progress]:
 def _choices(saved: list[Progress]) -> str:
     steps = ", ".join(str(progress.step) for progress in reversed(saved)) or "none"
     choices = f"The kept steps are: {steps}; step=0 starts afresh."
-    if not saved or not saved[0].loss_watch.is_in_spike:
+    if not saved or not saved[0].is_far_from_best:
         return choices
-    bound = saved[0].loss_watch.good_checkpoint  # a slow mirror may lack this very one
+    bound = saved[0].good_checkpoint  # a slow mirror may lack this very one
     good = max((progress.step for progress in saved if progress.step <= bound), default=0)
     return f"{choices} The last good one is step={good}."
 
