@@ -194,10 +194,15 @@ def _bin_lengths(lengths: np.ndarray, max_length: int) -> dict[str, int]:
 
 
 def _decode(example: Examples, tokenizer: Tokenizer) -> dict[str, Any]:
-    tokens = [tokenizer.tokens[index] for index in example.input_ids]
-    for position, label in zip(example.masked_positions, example.masked_labels, strict=True):
-        tokens[position] = f"{{{tokens[position]}→{tokenizer.tokens[label]}}}"
-    return {"text": " ".join(tokens), "next_sentence_label": int(example.next_sentence_label[0])}
+    ids = example.input_ids.tolist()
+    parts = []
+    start = 0
+    for position, label in zip(example.masked_positions.tolist(), example.masked_labels.tolist(), strict=True):
+        target = f"{{{tokenizer.spell([ids[position]])}→{tokenizer.spell([label])}}}"
+        parts += [tokenizer.spell(ids[start:position]), target]
+        start = position + 1
+    text = ("" if tokenizer.is_byte_level else " ").join(filter(None, [*parts, tokenizer.spell(ids[start:])]))
+    return {"text": text, "next_sentence_label": int(example.next_sentence_label[0])}
 
 
 def _detail_lines(report: dict[str, Any]) -> list[str]:

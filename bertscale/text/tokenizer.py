@@ -30,6 +30,11 @@ SPECIAL_NAMES = {
     "sep": ("[SEP]", "</s>"),
     "mask": ("[MASK]", "<mask>"),
 }
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# In a byte-level token a printable byte stands for itself, and the others, in order, are the characters from 256 on.
+_PRINTABLE = [ord(character) for character in pre_tokenizers.ByteLevel.alphabet() if ord(character) < 256]
+_OTHER_BYTES = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_OTHER_BYTES)}
 
 
 @dataclass(frozen=True)
@@ -136,6 +141,22 @@ class Tokenizer:
         """Decode with special tokens."""
         return added_words.decode(self.backend, ids)
 
+    @cached_property
+    def is_byte_level(self) -> bool:
+        return "ByteLevel" in str(self.backend.decoder)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """Show tokens to a reader. Byte-level ones become text, with `\\xd0` for a byte that is no whole character."""
+        tokens = [self.tokens[index] for index in ids]
+        if not self.is_byte_level:
+            return " ".join(tokens)
+        data = b"".join(token.encode() if token in self._added else _bytes_of(token) for token in tokens)
+        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], data.decode(errors="backslashreplace"))
+
+    @cached_property
+    def _added(self) -> set[str]:
+        return {token.content for token in self.backend.get_added_tokens_decoder().values()}
+
     def with_words(self, words: Sequence[str]) -> "Tokenizer":
         """Return a copy in which each of `words` is one token where it stands alone. Known words keep their ids."""
         return replace(self, backend=added_words.add_words(self.backend, words, self.unk_id))
@@ -157,6 +178,10 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         for name, data in self.files(max_length).items():
             (folder / name).write_bytes(data)
+
+
+def _bytes_of(token: str) -> bytes:
+    return bytes(_BYTE_OF.get(character, ord("?")) for character in token)
 
 
 def wordpiece(tokens: Sequence[str], config: Mapping[str, Any]) -> Tokenizer:

@@ -1,0 +1,30 @@
+"""Byte-level tokens are shown to a reader as text."""
+
+import pytest
+
+from bertscale import api
+from bertscale.text.tokenizer import load_tokenizer
+from tests.text import stock_tokenizers
+from tests.text.corpora import jsonl, write
+
+RUSSIAN = "Город стоит на реке.\n\tМост очень стар."
+
+
+@pytest.fixture(scope="module")
+def roberta(tmp_path_factory):
+    return stock_tokenizers.save("roberta", tmp_path_factory.mktemp("roberta"))
+
+
+def test_bytes_are_spelt_as_text_unless_they_are_part_of_a_character_or_control_a_terminal(roberta):
+    tokenizer = load_tokenizer(roberta).with_words(["é-1"])
+    text = f"{RUSSIAN} é-1 " + "".join(map(chr, range(0xA0, 0x800)))
+    assert tokenizer.spell(tokenizer.backend.encode(text).ids) == f"<s>{text}</s>"
+    assert tokenizer.spell(tokenizer.backend.encode("\x1b[2J Г").ids[1:-2]) == r"\x1b[2J \xd0"
+
+
+def test_inspect_shows_examples_as_text(tmp_path, roberta):
+    corpus = write(tmp_path / "c.jsonl", jsonl([RUSSIAN]))
+    api.shard("pair_task=none", "mask_rate=0.01", input=corpus, output=tmp_path / "s", tokenizer=roberta)
+    [example] = api.inspect(data=tmp_path / "s", format="json")["examples"]
+    assert sum(word in example["text"] for word in RUSSIAN.split()) >= 6
+    assert example["text"].count("→") == 1
