@@ -82,12 +82,16 @@ def _pretraining_run(source: str) -> Path | None:
 
 
 def _start_of_run(source: str, run: Path, folder: Path) -> Model:
-    """Build the run's model again as its first start did, so that any recipe's initialization is the same."""
+    """Return the model that the run continued, or build a new one again as its first start did."""
     try:
         settings = {"config": run / run_folder.CONFIG, "output": run, "checkpoint.mirror": None}
         config = compose(TrainConfig, "train", settings=settings)
         if config.init:
             _require_same_init(run, config.init)
+            description = f"the model that its run continued, init={config.init}"
+            return Model(
+                f"{source}, before its run", config.init, fingerprint(config.init), "start of run", description
+            )
         job = pretraining_job(without_scoring(config), stored=stored_identity(config))
         job.save_config_and_tokenizer(job.encoder_config, None, folder)
         if not load_tokenizer(str(folder)).has_same_ids(load_tokenizer(source)):
@@ -99,9 +103,8 @@ def _start_of_run(source: str, run: Path, folder: Path) -> Model:
             f"The weights that {run} began with cannot be built again from its {run_folder.CONFIG}. {error}\n"
             "Run this where its paths hold, or compare a copy of the model with random weights, or set untrained=false."
         ) from error
-    name = f"{source}, before its run" if config.init else f"{source}, untrained"
-    description = "the weights that its run began with" + (f", from init={config.init}" if config.init else "")
-    return Model(name, str(folder), fingerprint(str(folder)), "start of run", description)
+    description = "the weights that its run began with"
+    return Model(f"{source}, untrained", str(folder), fingerprint(str(folder)), "start of run", description)
 
 
 def _require_same_init(run: Path, init: str) -> None:

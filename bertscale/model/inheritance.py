@@ -5,14 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from bertscale.errors import UserError
 from bertscale.hub import find_file
 from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import ModelFolder
+from bertscale.model.names import stored_name
 from bertscale.model.sentence_modules import read_sentence_modules
 
 # These fields of `config.json` say how stock code is to build a head, and not every family's config has them.
 _HEAD_FIELDS = ("classifier_dropout",)
+_STORED_PAIR_HEAD = (".pooler.", ".seq_relationship.")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,16 @@ class Origin(NamedTuple):
 
     config: EncoderConfig
     inheritance: Inheritance
+
+
+def untrained_weights(folder: ModelFolder, next_sentence: bool) -> dict[str, torch.Tensor]:
+    """Return the pooler and the pair head, unless the run trains them. Classifiers and embedders read that pooler."""
+    trained = tuple(stored_name(f"{module}.", folder.config) for module in ("pooler.dense", "nsp") if next_sentence)
+    return {
+        name: weight.to(torch.float32, copy=True).contiguous()
+        for name, weight in folder.weights().items()
+        if any(part in name for part in _STORED_PAIR_HEAD) and not name.startswith(trained)
+    }
 
 
 def _tokenizer_limit(folder: ModelFolder) -> int | None:

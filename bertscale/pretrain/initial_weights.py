@@ -9,7 +9,7 @@ from bertscale.data.mixture import MixtureStream
 from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import ModelFolder, load_weights
 from bertscale.model.initialization import initialize
-from bertscale.model.names import TRAINING_ONLY, VOCABULARY_WEIGHTS, has_stock_weight, stored_name
+from bertscale.model.names import TRAINING_ONLY, VOCABULARY_WEIGHTS, stored_name
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain.new_vocabulary import moved_weights
 from bertscale.pretrain.own_settings import describe_shape
@@ -55,11 +55,6 @@ def load_pretrained(
     if layers:
         weights = init.config.weights_of_layers(weights, layers)
 
-    if has_stock_weight(weights, "pooler.dense.weight", init.config) and not model.next_sentence:
-        logger.warning(
-            f"With no pair task the pooler of init={init.source} is dropped, and fine-tuning will start a new one. "
-            "To keep it, train with objective.pairs=true on shards that have pairs."
-        )
     if model.next_sentence and stored_name("nsp.weight", init.config).startswith(TRAINING_ONLY):
         logger.warning(
             f"A {init.config.model_type} model has no pair head, so a new one is trained, and left out of "

@@ -14,7 +14,7 @@ from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
 from bertscale.model.families import new_encoder_config
 from bertscale.model.folder import ModelFolder, open_model, save_config_and_tokenizer
-from bertscale.model.inheritance import Inheritance, Origin
+from bertscale.model.inheritance import Inheritance, Origin, untrained_weights
 from bertscale.model.pretraining import PretrainingModel
 from bertscale.pretrain import initial_weights
 from bertscale.pretrain.distillation import open_distillation
@@ -44,7 +44,8 @@ def pretrain(config: TrainConfig, chosen: Collection[str] = ()) -> Outcome:
         job = build_from_same_commits(launch.cluster, lambda: pretraining_job(config, saved, stored))
         if (init := config.init) and not saved:
             fingerprint = launch.cluster.on_rank_zero(lambda: open_model(init).fingerprint())
-            job = dataclasses.replace(job, init_fingerprint=fingerprint)
+            carried = launch.cluster.on_rank_zero(lambda: untrained_weights(open_model(init), "nsp" in job.objectives))
+            job = dataclasses.replace(job, init_fingerprint=fingerprint, carried_weights=carried)
         for warning in unused_settings_warnings(config, job.encoder_config, chosen):
             logger.warning(warning)
         return launch.run(job, dataclasses.replace(config, model=true_settings(config, job.encoder_config)))

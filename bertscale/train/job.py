@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from bertscale.config.loop import ScheduleName, StepConfig
 from bertscale.model.config import EncoderConfig
@@ -134,6 +134,8 @@ class Job:
     eval_every: int
     init: str | None
     init_fingerprint: str | None = None  # of those weights at the run's first start, for its checkpoints to record
+    # Weights that no step trains, by their stored names. Rank 0 writes them into each checkpoint as they are.
+    carried_weights: dict[str, Tensor] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)  # for W&B and the report
     eval_at_start: bool = False
     is_regression: bool = False  # then the loss has any scale, and must rise further to count as high

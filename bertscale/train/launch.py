@@ -91,6 +91,7 @@ class Launch:
             cluster.on_rank_zero(lambda: budget.store_pace(run, pace))
         if checkpoint:
             progress = checkpoint.progress
+            job = dataclasses.replace(job, carried_weights=restoring.carried_weights(checkpoint))
             if divergence.has_diverged(progress, job, config):
                 raise divergence.high_loss_error(progress, job, config)
         rewinds = cluster.on_rank_zero(lambda: history.read(run))

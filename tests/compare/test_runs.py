@@ -234,7 +234,7 @@ def test_the_model_before_its_run_is_refused_once_init_holds_other_weights(tmp_p
     for steps in (1, 2):
         trained = api.train(*words, f"train.steps={steps}", init=init, output=tmp_path / "run").model
     _, before = open_models([str(trained)], True, tmp_path / "scratch")
-    assert before.name.endswith("before its run")
+    assert before.name.endswith("before its run") and before.source == str(init)
     change_weights(tmp_path)
     with pytest.raises(api.UserError, match="now holds other weights"):
         open_models([str(trained)], True, tmp_path / "again")

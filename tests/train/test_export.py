@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import transformers
 
 from bertscale import api
 from bertscale.errors import UserError
@@ -114,3 +115,21 @@ def test_a_best_step_that_is_no_longer_kept_is_explained(run, tmp_path):
     api.rewind(run=copy, step=20)
     with pytest.raises(UserError, match=rf"The best step, {best}, is not in .*before the run was rewound.*: step-20\."):
         api.export(run=copy, output=tmp_path / "model", step="best")
+
+
+def test_a_pooler_that_no_pair_task_trains_is_carried_through_a_resume_and_an_average(ranks, shards, start, tmp_path):
+    init = shutil.copytree(start, tmp_path / "init")
+    words = [*tiny.SETTINGS, f"data={shards}", f"init={init}", "objective.pairs=false", "train.steps=3"]
+    words += ["checkpoint.every=1", "zero.stage=3"]
+    ranks(2).each(api.train, *words, f"output={tmp_path}/run")
+    shutil.rmtree(init)
+    resumed = tiny.rewind(tmp_path / "run", 1, tmp_path / "resumed")
+    ranks(2).each(api.train, *words, f"output={resumed}")
+    tiny.assert_identical(resumed, tmp_path / "run")
+
+    given = oracle.load(start)
+    for folder in (resumed / "model", api.export(run=resumed, output=tmp_path / "mean", step=[1, 2, 3])):
+        model = transformers.BertForPreTraining.from_pretrained(folder)
+        for name in ("bert.pooler.dense.weight", "bert.pooler.dense.bias", "cls.seq_relationship.weight"):
+            assert model.get_parameter(name).equal(given.get_parameter(name))
+        assert not model.bert.embeddings.LayerNorm.bias.equal(given.bert.embeddings.LayerNorm.bias)

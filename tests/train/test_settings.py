@@ -119,7 +119,6 @@ def test_a_bert_is_saved_with_a_tokenizer_that_marks_the_segments_it_was_trained
     ("settings", "warning"),
     [
         ("recipe=fast init={start} model.hidden_size=20", "has another width. It is 0.01"),
-        ("objective.pairs=false init={start}", "the pooler of init="),
         ("recipe=two_phase train.tokens=100 phases.long.data={data} phases.long.steps=2", "phases add 2 more"),
     ],
 )

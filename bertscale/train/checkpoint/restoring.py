@@ -22,6 +22,12 @@ def read_on_rank_zero(cluster: Cluster, read: Callable[[], Checkpoint | None]) -
     return checkpoint or (Checkpoint(progress, {}) if progress else None)
 
 
+def carried_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Return the weights that the optimizer does not know. They are copies, since a view would hold its whole file."""
+    trained = {key.partition("/")[2] for key in checkpoint.tensors if is_moment(key)}
+    return {key: tensor.clone() for key, tensor in checkpoint.tensors.items() if not (is_moment(key) or key in trained)}
+
+
 def restore_weights(checkpoint: Checkpoint, model: nn.Module, cluster: Cluster) -> None:
     """Call this before the engine takes the model over."""
     for name, parameter in stored_parameters(model).items():

@@ -31,7 +31,7 @@ class Saver:
 
     def __init__(self, engine: Engine, job: Job, heartbeat: Callable[[], None]) -> None:
         self._cluster = engine.cluster
-        self._shapes = engine.state.shapes
+        self._shapes = engine.state.shapes | {name: tuple(one.shape) for name, one in job.carried_weights.items()}
         self._copy = HostCopy(engine.state, is_held=engine.cluster.is_rank_zero)
         self._job = job
         self._heartbeat = heartbeat
@@ -96,9 +96,10 @@ class Saver:
         afterwards()
 
     def _tensors(self, keys: Iterable[str]) -> Iterator[Tensor]:
+        carried = self._job.carried_weights
         for key in keys:
             self._heartbeat()
-            yield self._copy.tensor(key)
+            yield carried[key] if key in carried else self._copy.tensor(key)
 
 
 def _file_of(key: str) -> str:
