@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 # pip compiles nothing, so Python must keep what it compiles, or every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
+# Where mwparserfromhell has no wheel and there is no compiler, it then takes its tokenizer in Python.
+export WITH_EXTENSION ?= optional
 
 WHEELS ?= wheels
 RESULTS ?= gpu-check.json
@@ -53,9 +55,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) .
+	$(INSTALL) '.[wikipedia]'
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev,wikipedia]'
 	touch $@ $(VENV)/.installed

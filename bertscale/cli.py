@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from bertscale import __version__, api, guest, slurm, streams
+from bertscale import __version__, api, guest, rank_env, ssh, streams
 from bertscale.config.arguments import parse_arguments
 from bertscale.config.help import describe
 from bertscale.errors import ShowSettings, UserError, did_you_mean
@@ -71,7 +71,7 @@ def _prepare_process(command: str) -> None:
     if command in TRAINING_COMMANDS:
         sys.stdout = streams.lossy(sys.stdout)
     if command in RANK_COMMANDS:
-        slurm.become_rank()
+        rank_env.become_rank()
 
 
 def _limit_spinning() -> None:
@@ -89,6 +89,8 @@ def _dispatch(words: list[str]) -> object:
     name, *overrides = words
     if name == "--version":
         return f"bertscale {__version__}"
+    if name == "launch":
+        sys.exit(ssh.launch(overrides, RANK_COMMANDS))
     if name not in COMMANDS:
         raise UserError(f"'{name}' is not a command.{did_you_mean(name, COMMANDS)} See `bertscale --help`.")
     if HELP & set(overrides):
@@ -131,6 +133,7 @@ def _summary_and_example(name: str) -> tuple[str, str]:
 
 def _overview() -> str:
     commands = "\n".join(f"  {name:<10} {_summary_and_example(name)[0]}" for name in COMMANDS)
+    commands += f"\n  {'launch':<10} {ssh.SUMMARY}"
     return f"usage: bertscale COMMAND key=value ...\n\n{commands}\n\n`bertscale COMMAND --help` lists its settings."
 
 

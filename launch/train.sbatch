@@ -36,7 +36,8 @@ before=$(checkpoints)
 $ended_by_slurm && exit 1
 
 # The ranks are Slurm's own tasks, with no launcher between, so its signals reach them.
-srun --kill-on-bad-exit=0 --wait=120 bash -c '
+# Slurm 22.05 and 23.02 do not pass --cpus-per-task on to srun, which would leave each rank one core.
+srun --kill-on-bad-exit=0 --wait=120 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} bash -c '
   export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
   exec python -m bertscale train "$@"' rank "$@"
 status=$?

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from bertscale import slurm
+from bertscale import rank_env
 from bertscale.compare.cells import Cell, CellResult, list_cells, run_cell
 from bertscale.compare.comparison import Comparison
 from bertscale.compare.folder import ComparisonFolder
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 def compare(config: CompareConfig, suite: Suite) -> Comparison:
     """Every rank returns the whole comparison, and rank 0 writes it."""
-    slurm.become_rank()
+    rank_env.become_rank()
     is_rank_zero = os.environ.get("RANK", "0") == "0"
     hardware.local_device()  # refuses a launcher's rank that cannot use its GPU
     with lossy_output(), stoppable(), _alone(is_rank_zero), tempfile.TemporaryDirectory(prefix="bertscale-") as scratch:

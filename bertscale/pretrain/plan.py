@@ -14,7 +14,6 @@ from bertscale.errors import UserError
 from bertscale.pretrain.draft import draft_job
 from bertscale.pretrain.own_settings import true_settings, unused_settings_warnings
 from bertscale.pretrain.plan_device import Device, count_nodes, find_device, known_gpu
-from bertscale.runtime.pdsh import quote_for_pdsh
 from bertscale.train.compile.execution import choose_execution, gpu_step_model
 from bertscale.train.estimates.costs import Workload, training_flops
 from bertscale.train.estimates.memory import Footprint
@@ -248,19 +247,18 @@ def _command(config: PlanConfig, device: Device, given: Sequence[str]) -> str:
         settings.append("data=SHARDS")
     settings += [f"phases.{name}.data=SHARDS-{name}" for name, phase in config.phases.items() if not phase.has_shards]
     settings.append(f"output={config.output}")
-    launcher = _launcher(config, device)
-    if "--hostfile" in launcher:
-        settings = [quote_for_pdsh(word) for word in settings]
-    return shlex.join([*launcher, "bertscale", "train", *settings])
+    return shlex.join([*_launcher(config, device), "train", *settings])
 
 
 def _launcher(config: PlanConfig, device: Device) -> list[str]:
     if config.num_gpus == 1:
-        return []
+        return ["bertscale"]
     if device.type == "cpu":
-        return ["deepspeed", "--num_accelerators", str(config.num_gpus), "--module"]
+        return ["deepspeed", "--num_accelerators", str(config.num_gpus), "--module", "bertscale"]
     nodes = count_nodes(config)
     if config.num_gpus % nodes:
         raise UserError(f"num_gpus={config.num_gpus} cannot be shared evenly among {nodes} nodes. Set gpus_per_node=.")
-    hosts = ["--hostfile", "hostfile", "--num_nodes", str(nodes)] if nodes > 1 else []
-    return ["deepspeed", *hosts, "--num_gpus", str(config.num_gpus // nodes), "--module"]
+    gpus = ["--num_gpus", str(config.num_gpus // nodes)]
+    if nodes == 1:
+        return ["deepspeed", *gpus, "--module", "bertscale"]
+    return ["bertscale", "launch", "--hostfile", "hostfile", "--num_nodes", str(nodes), *gpus]

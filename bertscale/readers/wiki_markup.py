@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from bertscale.errors import UserError
 from bertscale.readers.source import BadRecord
 
 _TABLE_EDGE = re.compile(r"^[: ]*\{\||^ *\|\}(?!\})", re.MULTILINE)
@@ -34,7 +35,13 @@ _LISTED_LINK = re.compile(r"^\*+ *(\[\[link\]\] *$|//link.*)", re.MULTILINE)
 
 def prose(markup: str, namespaces: Collection[str]) -> str:
     """Return a page's text. `namespaces` are those that its site lists, in lower case."""
-    import mwparserfromhell
+    try:
+        import mwparserfromhell
+    except ImportError as error:
+        raise UserError(
+            "A MediaWiki dump needs mwparserfromhell. In bertscale's source folder, run: "
+            "WITH_EXTENSION=optional pip install '.[wikipedia]'"
+        ) from error
 
     _refuse_unclosed(markup)
     # The parser gives up on a table or a reference with any fault in it, and would pass its markup on as text.

@@ -1,10 +1,12 @@
 """The ranks of one job, and the few things that they do together outside DeepSpeed."""
 
 import atexit
+import logging
 import os
 import socket
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,16 +15,40 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from bertscale import slurm
+from bertscale import rank_env
 from bertscale.config.loop import Precision
 from bertscale.errors import UserError
-from bertscale.runtime.hardware import choose_precision, local_device
+from bertscale.runtime.hardware import allowed_cores, choose_precision, local_device
 from bertscale.runtime.rendezvous import open_store
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 # The watchdog keeps the time. Torch's own limit is this much later, so that it spares ranks that wait for a busy one.
 _SECONDS_FOR_A_BUSY_RANK = 1800
-gathering = threading.Event()  # set while this rank waits in `gather`, so that the watchdog does not take that for work
+_MIN_CORES_PER_GPU = 4  # for the step, NCCL's threads and the loader's
+
+
+class Waits:
+    """Tells the watchdog when this rank waits for the others. NCCL spins meanwhile, which would pass for work."""
+
+    def __init__(self) -> None:
+        self.is_under_way = False
+        self.finished = 0
+
+    @contextmanager
+    def for_ranks(self) -> Iterator[None]:
+        self.is_under_way = dist.get_world_size() > 1
+        try:
+            yield
+            if torch.cuda.is_initialized():  # so far the collective may only have been queued
+                torch.cuda.current_stream().synchronize()
+            self.finished += 1
+        finally:
+            self.is_under_way = False
+
+
+waits = Waits()
 
 
 @dataclass(frozen=True)
@@ -65,7 +91,8 @@ class Cluster:
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Fill `tensor` with rank 0's values, in place."""
         if self.size > 1:
-            dist.broadcast(tensor, src=0)
+            with waits.for_ranks():
+                dist.broadcast(tensor, src=0)
 
     def all_to_all(self, sent: torch.Tensor, send_sizes: list[int], receive_sizes: list[int]) -> torch.Tensor:
         """Send a stretch of `sent` to each rank, and return the stretches that the ranks sent here."""
@@ -97,11 +124,8 @@ class Cluster:
         """Return every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            gathering.set()
-            try:
+            with waits.for_ranks():
                 dist.all_gather_object(values, value)
-            finally:
-                gathering.clear()
         return values
 
     def on_every_rank(self, action: Callable[[], T]) -> T:
@@ -134,7 +158,7 @@ class Cluster:
 
 def join_cluster(timeout: float) -> Cluster:
     """Meet the other ranks that the launcher started; without a launcher, be the only one."""
-    slurm.become_rank()
+    rank_env.become_rank()
     device = local_device()
     os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed insists on it
     if not dist.is_initialized():
@@ -144,7 +168,21 @@ def join_cluster(timeout: float) -> Cluster:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=open_store(rank, size, limit), rank=rank, world_size=size, timeout=limit)
         atexit.register(_leave)
-    return Cluster(dist.get_rank(), dist.get_world_size(), device)
+    cluster = Cluster(dist.get_rank(), dist.get_world_size(), device)
+    if device.type == "cuda":
+        warn_of_few_cores(cluster.gather((socket.gethostname(), allowed_cores())))
+    return cluster
+
+
+def warn_of_few_cores(places: Sequence[tuple[str, set[int]]]) -> None:
+    """`places` has each rank's host, and the cores that it may run on. Ranks that have the same cores share them."""
+    sharers = Counter((host, frozenset(cores)) for host, cores in places)
+    share, host = min((len(cores) / count, host) for (host, cores), count in sharers.items())
+    if share < _MIN_CORES_PER_GPU:
+        logger.warning(
+            f"A rank on {host} has {share:.2g} of the {_MIN_CORES_PER_GPU} cores that it needs to keep its GPU busy. "
+            "Give srun itself --cpus-per-task=8, or mpirun --bind-to none."
+        )
 
 
 def launcher_size() -> int:

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import platform
+import re
 import resource
 import sys
 from collections.abc import Callable
@@ -28,12 +29,47 @@ _M_MMAP_MAX = -4
 def local_device() -> torch.device:
     """Return this rank's device, made ready for work."""
     if "OMP_NUM_THREADS" not in os.environ and ranks_on_node() > 1:
-        torch.set_num_threads(max(1, _cores() // ranks_on_node()))
-    return _prepare_gpu() if torch.cuda.is_available() else _prepare_cpu()
+        torch.set_num_threads(max(1, len(allowed_cores()) // ranks_on_node()))
+    fault = choose_accelerator()
+    return _prepare_cpu(fault) if fault else _prepare_gpu()
+
+
+def choose_accelerator() -> str | None:
+    """Decide between GPU and CPU by starting CUDA, for DeepSpeed and torch too. Return why it is not the GPU.
+
+    Left to itself, DeepSpeed has torch ask NVML, which also counts the GPUs that this build of torch cannot use.
+    """
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        fault: str | None = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    else:
+        fault = _missing_kernels(_local_rank() % torch.cuda.device_count())
+    os.environ["DS_ACCELERATOR"] = "cpu" if fault else "cuda"
+    return fault
+
+
+def _missing_kernels(index: int) -> str | None:
+    """A build's machine code runs on later GPUs of its own generation, and its PTX on all later ones."""
+    major, minor = torch.cuda.get_device_capability(index)
+    built_for = torch.cuda.get_arch_list()
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(built_for))  # ROCm has none
+    runs_here = [
+        (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
+        for kind, first, second in targets
+    ]
+    if any(runs_here) or not targets:
+        return None
+    return f"{torch.cuda.get_device_name(index)} is sm_{major}{minor}, and its kernels are for {', '.join(built_for)}"
+
+
+def _local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def _prepare_gpu() -> torch.device:
-    index = int(os.environ.get("LOCAL_RANK", 0))
+    index = _local_rank()
     if index >= torch.cuda.device_count():
         raise UserError(f"This node has {torch.cuda.device_count()} GPUs, and was given more ranks than that.")
     expand_gpu_segments(True)
@@ -43,12 +79,12 @@ def _prepare_gpu() -> torch.device:
 
 def expand_gpu_segments(expand: bool) -> None:
     """Every micro-batch has other sizes, which would leave blocks of fixed size in fragments. A user's choice wins."""
-    if torch.cuda.is_available() and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+    if torch.cuda.is_initialized() and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expand}")
 
 
-def _prepare_cpu() -> torch.device:
-    _check_no_gpu_idles()
+def _prepare_cpu(gpu_fault: str) -> torch.device:
+    _check_no_gpu_idles(gpu_fault)
     if guest.is_command():  # glibc cannot be told to tune itself again afterwards
         keep_freed_memory()
     # oneDNN keeps a kernel for each matmul shape, and every micro-batch has new ones: 1.5 GB at its default.
@@ -57,23 +93,31 @@ def _prepare_cpu() -> torch.device:
     return torch.device("cpu")
 
 
-def _check_no_gpu_idles() -> None:
+def _check_no_gpu_idles(cause: str) -> None:
     """A wrong driver or wheel would otherwise make a job on a GPU cluster crawl along on its CPUs."""
     is_allotted = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0) > 0
-    if (is_allotted or Path("/dev/nvidiactl").exists()) and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        fault = f"This machine has an NVIDIA GPU, and torch {torch.__version__} cannot use it"
-        remedy = 'Install a build that suits the driver, or set CUDA_VISIBLE_DEVICES="" to choose the CPU.'
-        if is_allotted or int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise UserError(f"{fault}. {remedy}")
-        logging.getLogger(__name__).warning(f"{fault}, so this runs on the CPU. {remedy}")
+    has_gpu = is_allotted or Path("/dev/nvidiactl").exists() or torch.cuda.device_count() > 0
+    if not has_gpu or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return
+    fault = f"This machine has an NVIDIA GPU, and torch {torch.__version__} cannot use it ({cause})"
+    release = torch.__version__.partition("+")[0]
+    remedy = (
+        "A build for CUDA 13 needs driver 580 or later, which `nvidia-smi` shows, and a T4 or a later GPU. "
+        "Otherwise install one for CUDA 12, with cu129 in place of cu126 for a Blackwell GPU: "
+        f"`pip install torch=={release}+cu126 --index-url https://download.pytorch.org/whl/cu126`. "
+        'Or set CUDA_VISIBLE_DEVICES="" to choose the CPU.'
+    )
+    if is_allotted or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError(f"{fault}. {remedy}")
+    logging.getLogger(__name__).warning(f"{fault}, so this runs on the CPU. {remedy}")
 
 
 def ranks_on_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def allowed_cores() -> set[int]:
+    return set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def keep_freed_memory() -> None:
@@ -100,7 +144,7 @@ def choose_precision(wanted: Precision, device: torch.device) -> str:
 
 
 def set_numerics(settings: StepConfig) -> None:
-    torch.set_float32_matmul_precision("high" if settings.tf32 and torch.cuda.is_available() else "highest")
+    torch.set_float32_matmul_precision("high" if settings.tf32 and not choose_accelerator() else "highest")
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(settings.deterministic)

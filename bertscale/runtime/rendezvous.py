@@ -3,21 +3,35 @@
 import os
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from bertscale import rank_env
 from bertscale.errors import Stopped, UserError
 
 _LOOPBACK = "127.0.0.1"
+_ALL_HERE = "all ranks are here"
 _FINAL = "stopped by a person"
 _SECONDS_BETWEEN_POLLS = 0.05
+have_met = threading.Event()  # after that, a wait for the others is the fault of NCCL or gloo
 
 
 def open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """Return a store that all ranks share, and that holds nothing from an earlier attempt."""
+    """Return, once all ranks are there, a store that they share and that holds nothing from an earlier attempt."""
+    have_met.clear()
+    store = _connect(rank, size, timeout)
+    if rank == 0:  # only rank 0 has waited for all
+        store.set(_ALL_HERE, "")
+    store.wait([_ALL_HERE])
+    have_met.set()
+    return store
+
+
+def _connect(rank: int, size: int, timeout: timedelta) -> dist.Store:
     if _is_one_node(size):
         listen_on_loopback()
     if _is_served_by_torchrun():
@@ -51,10 +65,15 @@ def forbid_restarts() -> None:
 
 
 def address() -> tuple[str, int]:
+    if "MASTER_ADDR" not in os.environ and rank_env.is_started_by_mpi(os.environ):
+        raise UserError(
+            "mpirun does not tell the ranks where the first one is. Name its host: "
+            "`mpirun -x MASTER_ADDR=HOST`, or with MPICH `-genv MASTER_ADDR HOST`."
+        )
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise UserError(
             f"WORLD_SIZE={os.environ['WORLD_SIZE']} asks for several ranks, but {missing[0]} is not set. "
-            "Start them with deepspeed, torchrun or srun, or unset WORLD_SIZE."
+            "Start them with deepspeed, torchrun, srun or mpirun, or unset WORLD_SIZE."
         )
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 

@@ -14,7 +14,7 @@ import psutil
 import torch.distributed as dist
 
 from bertscale.runtime import rendezvous
-from bertscale.runtime.cluster import Cluster, gathering, launcher_size
+from bertscale.runtime.cluster import Cluster, launcher_size, waits
 from bertscale.runtime.faults import RESUME, exit_now
 from bertscale.runtime.launchers import is_alive
 from bertscale.runtime.stopping import StopRequest
@@ -51,9 +51,7 @@ class Watchdog:
         self._store: dist.Store | None = None
         self._neighbours: dict[int, psutil.Process] = {}
         self._expects_heartbeats = False
-        self._idle_seconds = (
-            0.0  # counted in ticks, not read off a clock, so that a suspended job does not wake up hung
-        )
+        self._idle_seconds = 0.0  # counted in ticks, not read off a clock, or a suspended job would wake up hung
         self._progress = threading.Event()
         self._finished = threading.Event()
 
@@ -99,6 +97,12 @@ class Watchdog:
         waited = f"{self._timeout:g} s (faults.timeout)"
         if self._idle_seconds >= self._timeout and self._cluster is None and launcher_size() > 1:
             host, port = rendezvous.address()
+            if rendezvous.have_met.is_set():
+                return (
+                    f"The {launcher_size()} ranks met at {host}:{port}, but NCCL (on CPUs, gloo) did not connect them "
+                    f"within {waited}. Set NCCL_DEBUG=INFO to see why, and NCCL_SOCKET_IFNAME (GLOO_SOCKET_IFNAME) "
+                    "to a network interface by which the nodes reach each other on any port."
+                )
             return (
                 f"The {launcher_size()} ranks did not meet at {host}:{port} within {waited}. "
                 "Check that all were started, and that the nodes can reach each other."
@@ -113,10 +117,13 @@ class Watchdog:
 
     def _follow_activity(self) -> None:
         work_done = _work_done()
+        waits_finished = waits.finished
         active_ticks = 0  # of all ranks together
         while not self._finished.wait(self._tick):
             before, work_done = work_done, _work_done()
-            is_busy = (work_done - before > self._tick and not gathering.is_set()) or is_waiting_for_store()
+            waits_before, waits_finished = waits_finished, waits.finished
+            is_working = work_done - before > self._tick and not waits.is_under_way
+            is_busy = is_working or waits_finished > waits_before or is_waiting_for_store()
             is_active = bool(_excuses) or (is_busy and not self._expects_heartbeats)
             seen = active_ticks
             if self._store is None:

@@ -1,10 +1,11 @@
-"""`deepspeed --hostfile`, which starts the ranks through pdsh and ssh."""
+"""Starting the ranks through ssh: by `bertscale launch`, and by `deepspeed --hostfile` with pdsh."""
 
 import os
 import pty
 import shlex
 
-from bertscale.runtime.pdsh import quote_for_pdsh
+import pytest
+
 from tests import tiny
 from tests.cluster.runs import FAST_LINK, SLOW_LINK
 
@@ -17,14 +18,21 @@ def in_a_terminal(host, line):
     return terminal
 
 
-def test_a_lost_terminal_saves_and_stops_a_job_but_not_one_under_nohup(site, new_run, tmp_path):
-    run = new_run("run(1);%h$HOME")  # the remote shell and pdsh would each make something else of this
+@pytest.mark.parametrize(
+    ("launcher", "command", "name"),
+    [("bertscale launch", "train", "run(1);%h$HOME"), ("deepspeed", "--module bertscale train", "plain")],
+    ids=["bertscale", "deepspeed"],
+)
+def test_a_lost_terminal_saves_and_stops_a_job_but_not_one_under_nohup(
+    site, new_run, tmp_path, launcher, command, name
+):
+    run = new_run(name)
     (tmp_path / "hostfile").write_text("node1 slots=1\nnode2 slots=1\n")
-    launcher = ["deepspeed", "--hostfile", str(tmp_path / "hostfile"), "launch/train.py"]
-    command = f"{shlex.join([*launcher, *map(quote_for_pdsh, run.words)])} >> {shlex.quote(str(run.log))} 2>&1"
+    words = [*launcher.split(), "--hostfile", str(tmp_path / "hostfile"), *command.split(), *run.words]
+    command = f"{shlex.join(words)} >> {shlex.quote(str(run.log))} 2>&1"
 
     def has_ended():
-        return not any("launch/train.py" in host.commands() for host in site.hosts.values())
+        return not any("--module bertscale" in host.commands() for host in site.hosts.values())
 
     site.set_link_rate(SLOW_LINK)
     terminal = in_a_terminal(site.head, f"{command}; exit")

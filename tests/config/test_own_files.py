@@ -257,7 +257,7 @@ def test_the_experiment_in_the_manual_composes_and_plans():
 
     assert (plan.config.model.num_hidden_layers, plan.config.model.hidden_size) == (12, 768)
     assert [phase.max_length for phase in plan.phases] == [128, 512]
-    launcher, _, line = plan.command.partition(" bertscale train ")
+    launcher, _, line = plan.command.partition(" train ")
     assert "--num_nodes 4" in launcher
     assert asdict(compose(TrainConfig, "train", shlex.split(line))).items() <= asdict(plan.config).items()
 

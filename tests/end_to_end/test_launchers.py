@@ -8,17 +8,14 @@ import string
 import subprocess
 import sys
 import time
-from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from deepspeed.launcher.multinode_runner import PDSHRunner
 
-from bertscale import api
-from bertscale.errors import Diverged
-from bertscale.runtime.pdsh import quote_for_pdsh
+from bertscale import api, ssh
+from bertscale.errors import Diverged, UserError
 from bertscale.train.checkpoint import store
 from tests import oracle, tiny
 from tests.helpers import ROOT, free_port, is_gone
@@ -130,14 +127,86 @@ def test_ranks_below_pdsh_save_and_exit_when_it_has_gone(jobs):
     assert node.wait() == 75
 
 
-def test_words_that_are_quoted_for_pdsh_reach_the_ranks_unchanged():
+# As sshd does it: a shell parses the words after the host's name, in a new environment and another folder.
+SSH = """#!/bin/bash
+while [[ $1 == -* ]]; do [[ $1 == -o ]] && shift; shift; done
+[[ $1 == unreachable ]] && exit 255
+echo "$@" >> "$(dirname "$0")/shown"
+cd / && exec env -i PATH=/usr/bin:/bin bash -c "${*:2}"
+"""
+
+
+def test_ranks_that_are_launched_over_ssh_save_and_exit_on_ctrl_c(jobs, tmp_path):
+    install(tmp_path, ssh=SSH)
+    (tmp_path / "hostfile").write_text("127.0.0.1 slots=1\nlocalhost slots=1\n")
+    launch = ["bertscale", "launch", "--hostfile", tmp_path / "hostfile", "--master_port", free_port(), "train"]
+    head = jobs.start(*launch, GLOO_SOCKET_IFNAME="lo")
+    jobs.stop_after(3, [head], lambda: head.send_signal(signal.SIGINT))
+    assert head.wait() == 75 and "on 2 x cpu" in jobs.log.read_text()
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    """Launch on nodes whose Python is a script."""
+
+    def run(python, *words, hosts="a slots=2\nb slots=2\n"):
+        install(tmp_path, ssh=SSH, python=f"#!/bin/bash\n{python}")
+        (tmp_path / "hostfile").write_text(hosts)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+        monkeypatch.chdir(tmp_path)
+        return ssh.launch(["--hostfile=hostfile", *words], ["train"])
+
+    before = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, before)
+
+
+def test_settings_and_variables_reach_a_node_unchanged_and_unseen(launch, tmp_path, monkeypatch):
     rng = random.Random(0)
-    words = ["output=run(1)", "output=b;echo", 'wandb.name=my $USER\'s "run"']
+    words = ["output=run(1)", "output=a;b", "--config-dir", "%h", 'wandb.name=my $USER\'s "run"']
     words += ["x=" + "".join(rng.choices(string.punctuation + " \t\né", k=rng.randrange(8))) for _ in range(500)]
-    given = Namespace(user_args=[quote_for_pdsh(word) for word in words], user_script="")
-    line = " ".join(["printf '%s\\0'", *PDSHRunner(given, "").user_arguments]).replace("%%", "%")
-    for shell in ("bash", "sh"):
-        assert subprocess.check_output([shell, "-c", line], text=True).split("\0")[:-1] == words
+    names = ["AWS_SECRET_ACCESS_KEY", "HF_TOKEN", "FI_PROVIDER", "GLOO_SOCKET_IFNAME", "WANDB_API_KEY", "MY_OWN"]
+    variables = {name: f"secret {word}" for name, word in zip(names, words, strict=False)}
+    for name, value in (variables | {"SSH_AUTH_SOCK": "of this host"}).items():
+        monkeypatch.setenv(name, value)
+    assert launch("""printf '%s\\0' "$@" > words; env -0 > variables""", "--num_nodes=1", "train", *words) == 0
+    assert (tmp_path / "words").read_text().split("\0")[-len(words) - 1 : -1] == words
+    arrived = dict(entry.partition("=")[::2] for entry in (tmp_path / "variables").read_text().split("\0"))
+    assert variables.items() <= arrived.items() and "SSH_AUTH_SOCK" not in arrived
+    assert "secret" not in (tmp_path / "shown").read_text()
+
+
+def test_a_node_that_is_out_of_reach_stops_the_others(launch):
+    assert launch("cat; exit 75", "train", hosts="a slots=1\nunreachable slots=1\n") == 1
+
+
+def test_a_launch_has_the_status_of_its_nodes(launch):
+    assert launch("exit 65", "train", hosts="\ufeff# nodes\r\na slots=1 # first\r\n\r\nb\tslots=1") == 65
+
+
+@pytest.mark.parametrize(
+    ("hosts", "option", "message"),
+    [
+        ("a\n", "--num_nodes=1", "Line 1 of hostfile should be `HOST slots=GPUS`"),
+        ("-oOption slots=1\n", "--num_nodes=1", "Line 1"),
+        ("a slots=1\na slots=1\n", "--num_nodes=1", "names a again"),
+        ("# none\n", "--num_nodes=1", "names no node"),
+        ("a slots=1\n", "--num_nodes=2", "--num_nodes=2 must be"),
+        ("a slots=1\n", "--num_gpus=2", "--num_gpus=2 must be"),
+    ],
+)
+def test_a_hostfile_that_does_not_suit_is_refused(launch, hosts, option, message):
+    with pytest.raises(UserError, match=message):
+        launch("exit 0", option, "train", hosts=hosts)
+
+
+def test_the_job_script_gives_srun_its_cores(tmp_path):
+    install(tmp_path, srun='#!/bin/bash\necho "$@"', scontrol=SCONTROL)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "here"}
+    script = ["bash", ROOT / "launch/train.sbatch", "output=run"]
+    words = subprocess.check_output(script, cwd=tmp_path, env=environment | {"SLURM_CPUS_PER_TASK": "12"}).split()
+    assert b"--cpus-per-task=12" in words[: words.index(b"bash")]
 
 
 SAVE = "mkdir -p run/checkpoints/step-$((SLURM_RESTART_COUNT + 1))"

@@ -60,8 +60,8 @@ def test_the_printed_command_carries_the_settings_and_spans_the_nodes(tmp_path):
     data = tiny.make_shards(tmp_path / "my shards")
     settings = {"data": data, "recipe": "large_batch", "phases": {"long": {"data": data}}, "output": "run"}
     plan = api.plan("gpu=H100", "num_gpus=32", **settings)
-    launcher, _, words = plan.command.partition(" bertscale train ")
-    assert launcher == "deepspeed --hostfile hostfile --num_nodes 4 --num_gpus 8 --module"
+    launcher, _, words = plan.command.partition(" train ")
+    assert launcher == "bertscale launch --hostfile hostfile --num_nodes 4 --num_gpus 8"
     assert compose(TrainConfig, "train", shlex.split(words)) == compose(TrainConfig, "train", settings=settings)
     assert "phase 2   1,563 steps of 32,768" in str(plan) and "~ marks an estimate" in str(plan)
 

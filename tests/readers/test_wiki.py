@@ -2,9 +2,11 @@
 
 import html
 import json
+import sys
 
 import pytest
 
+from bertscale.errors import UserError
 from bertscale.readers.corpus import Tally
 from tests.readers.ways import CASES, WAYS, as_corpus
 from tests.text import corpora
@@ -93,3 +95,9 @@ def test_files_and_categories_are_known_by_the_names_that_the_site_lists(read, l
 def test_names_that_the_site_does_not_list_are_known_by_their_suffix_or_their_own_line(language, tmp_path):
     file, category = NAMESPACES[language]
     assert prose_of(f"[[{file}:A.JPG|thumb|A cat]]Text.\n[[{category}:B]] [[{category}:C|D]]\n", tmp_path) == "Text."
+
+
+def test_a_dump_asks_for_its_parser_where_that_is_not_installed(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mwparserfromhell", None)
+    with pytest.raises(UserError, match=r"pip install '\.\[wikipedia\]'"):
+        prose_of("Some words.", tmp_path)

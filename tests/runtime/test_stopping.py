@@ -32,7 +32,7 @@ def stall(name, how, rank=1):
     function = getattr(owner, attribute)
 
     def stalled(*arguments, **keywords):
-        print("stalled", flush=True)
+        os.write(2, b"stalled\n")
         how()
         return function(*arguments, **keywords)
 
@@ -74,6 +74,34 @@ def test_a_rank_that_is_cut_off_during_the_start_ends_the_job_after_the_timeout(
     with start_job("faults.timeout=4", prepare=stalling(phase, freeze)) as job:
         assert job.statuses(1) == [1]
     assert message in job.log.read_text()
+
+
+def spin():
+    """NCCL waits so."""
+    while True:
+        pass
+
+
+def test_ranks_that_have_met_and_cannot_connect_are_told_how_to_debug_nccl(start_job):
+    with start_job("faults.timeout=3", prepare=stalling("torch.distributed.all_gather_object", sleep)) as job:
+        assert job.statuses() == [1, 1]
+    assert "NCCL_DEBUG=INFO" in job.log.read_text() and "did not meet" not in job.log.read_text()
+
+
+def test_no_rank_blames_nccl_for_one_that_never_came(start_job):
+    with start_job("faults.timeout=3", size=3, prepare=stalling(MEETING, freeze, rank=2)) as job:
+        assert job.statuses(2) == [1, 1]
+    assert "did not meet" in job.log.read_text() and "NCCL" not in job.log.read_text()
+
+
+@pytest.mark.parametrize("is_resumed", [False, True], ids=["DeepSpeed's", "a checkpoint's"])
+def test_a_broadcast_that_spins_is_not_taken_for_work(start_job, is_resumed):
+    if is_resumed:
+        with start_job("train.steps=1", size=1) as job:
+            assert job.statuses() == [0]
+    with start_job("faults.timeout=3", prepare=stalling("torch.distributed.broadcast", spin)) as job:
+        assert job.statuses(1) == [1]
+    assert "stalled" in job.log.read_text() and "made no progress" in job.log.read_text()
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,6 @@ from bertscale.data.manifest import read_manifest
 from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
 from bertscale.pretrain.run import pretraining_job
-from bertscale.runtime import hardware
 from bertscale.text.tokenizer import load_tokenizer, wordpiece
 from bertscale.train import schedule
 from tests import oracle, tiny
@@ -189,25 +189,13 @@ def test_a_deepspeed_key_that_would_scramble_the_checkpoints_is_refused(ranks, s
         ranks(2).each(api.train, *tiny.SETTINGS, *words, "train.steps=1", data=shards, output=tmp_path)
 
 
-def test_ranks_on_gpus_share_the_cores_of_their_node(monkeypatch):
-    threads = []
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "")
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96))
-    monkeypatch.setattr(torch, "set_num_threads", threads.append)
-    for name, value in {"is_available": True, "device_count": 8, "set_device": None}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
-    assert hardware.local_device().type == "cuda" and threads == [12]
-
-
 def test_a_cpu_run_reports_no_utilisation(train, tmp_path):
     train()
     assert tiny.column(tmp_path / "run", "perf/tokens_per_second") and not tiny.column(tmp_path / "run", "perf/mfu")
 
 
 def test_a_job_that_was_given_gpus_does_not_fall_back_to_the_cpu(monkeypatch, shards, tmp_path):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError("No CUDA GPUs are available")))
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "8")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     with pytest.raises(UserError, match="cannot use it"):

@@ -8,7 +8,8 @@ _LIBRARIES = ("mwparserfromhell", "sentencex", "tokenizers", "pyarrow")  # prose
 
 
 def installed_versions() -> dict[str, str]:
-    return {name: metadata.version(name) for name in _LIBRARIES}
+    """The first of them is optional."""
+    return {name: version for name in _LIBRARIES if (version := _version(name))}
 
 
 def detector_version() -> dict[str, str]:
@@ -19,9 +20,13 @@ def detector_version() -> dict[str, str]:
 def check_worker_versions(submitted: dict[str, str]) -> None:
     """Refuse to work with other libraries than the job's, or its shards would depend on which worker got a task."""
     for name in submitted:
-        version = metadata.version(name)
+        version = _version(name) or "not installed"
         if version != submitted[name]:
             raise UserError(
                 f"A worker has {name} {version}, and the machine that started the job has {submitted[name]}. "
                 "Install both with `pip install --constraint constraints.txt`."
             )
+
+
+def _version(name: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=name)), None)

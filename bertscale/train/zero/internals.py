@@ -11,6 +11,7 @@ import logging
 import sys
 import warnings
 from typing import Any, Self
+from unittest import mock
 
 import pydantic
 import torch
@@ -18,9 +19,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bertscale.errors import UserError, did_you_mean
+from bertscale.runtime.cluster import waits
+from bertscale.runtime.hardware import choose_accelerator
 from bertscale.train.zero.flat_step import FlatGroup, FlatStep
 from bertscale.train.zero.pieces import Piece
 
+choose_accelerator()  # DeepSpeed reads the choice as it is imported
 with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed chats on standard output, where our results go
     import deepspeed
     from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
@@ -51,7 +55,7 @@ def initialize(
     logger.setLevel(logging.INFO if extra else logging.ERROR)  # extra keys may well ask for its timers or profiler
     gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts, for seconds unless the imports are exempt
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), _watched_collectives():
             engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
@@ -64,6 +68,13 @@ def initialize(
     finally:
         gc.unfreeze()
     return engine
+
+
+def _watched_collectives() -> contextlib.AbstractContextManager[Any]:
+    """Let the watchdog see the collectives by which DeepSpeed starts, since no heartbeats are due yet."""
+    names = ("all_reduce", "barrier", "broadcast")
+    watched = {name: waits.for_ranks()(getattr(deepspeed.comm, name)) for name in names}
+    return mock.patch.multiple(deepspeed.comm, **watched)
 
 
 def _check_top_level_keys(extra: dict[str, Any]) -> None:
