@@ -2,7 +2,7 @@
 format: auto  # jsonl, json, csv, tsv (no quoting), parquet, arrow, wikiextractor, mediawiki, wet or text
 layout: auto  # of plain text, or of a table with a line in each row:
               # sentences (blank lines separate documents), lines (one document per line),
-              # file (one per file), book (hard-wrapped; one per chapter), wikitext,
+              # file (one per file), book (hard-wrapped; one per chapter), wikitext, fasta, conll,
               # or stream (nothing marks documents; cut about every 200 lines)
 text_field: null  # the column that holds the text: its name, its number from 1, or a path such as article.body;
                   # found by its name, unless set

@@ -32,7 +32,7 @@ class ReadConfig:
     """How a corpus is read."""
 
     format: Format
-    layout: Literal["auto", "sentences", "lines", "file", "book", "wikitext", "stream"]
+    layout: Literal["auto", "sentences", "lines", "file", "book", "wikitext", "stream", "fasta", "conll"]
     text_field: Name | None
     encoding: Text
     on_bad_record: Literal["stop", "skip"]

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 from bertscale.config.corpus import ReadConfig
 from bertscale.errors import UserError
 from bertscale.readers import arrow, plain, wiki
-from bertscale.readers.decoding import undecodable_record
 from bertscale.readers.detect import refusal
 from bertscale.readers.lines import BOM, StartsRecord, align, lines_before
 from bertscale.readers.source import UTF_8, BadFile, BadRecord, ByteRange, Source
-from bertscale.readers.texts import Records, records_of, text_and_fields
+from bertscale.readers.texts import Records, invalid_text, records_of, text_and_fields
 
 # Workers share a file that has no places to start at by each scanning all of it and taking every n-th record.
 # Scanning costs about a twentieth of tokenizing, so this many scans are worth it.
@@ -116,10 +115,10 @@ def _read_part(file_part: FilePart, config: ReadConfig, tally: Tally, with_field
         try:
             text, fields = text_and_fields(record, source, config.max_record_bytes)
             document = None if text is None else make_document(text, place, fields if with_fields else None)
-        except UnicodeEncodeError as error:  # the mark of a byte that did not decode
+        except UnicodeEncodeError as error:
             if error.object is record:
                 place = place._replace(number=number + record.count("\n", 0, error.start))
-            _stop_or_count(undecodable_record(source.encoding), place, config, tally)
+            _stop_or_count(invalid_text(error, record, source), place, config, tally)
             continue
         except BadRecord as fault:
             _stop_or_count(fault, place, config, tally)

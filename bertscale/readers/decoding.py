@@ -17,6 +17,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _STRAY_CONTROLS = 4  # so many are let through even in a short file, unless they are a tenth of it
 _SWAPPED_LINE_FEED = "\u0a00"  # no character, but what UTF-16 in the other byte order makes of a line's end
 _SURROGATE = re.compile("[\ud800-\udfff]")
+HALF_A_CHARACTER = "this is not valid Unicode: it holds half of a character, as where a text was cut inside an emoji"
 
 
 def decode(stream: IO[bytes], encoding: str, errors: str = "surrogateescape") -> IO[str]:
@@ -61,6 +62,11 @@ def require_text(head: bytes, encoding: str) -> None:
 def is_unicode(text: str) -> bool:
     """Say whether a text is free of the marks that `decode` leaves for bytes that do not decode."""
     return text.isascii() or not _SURROGATE.search(text)
+
+
+def has_half_character(text: str) -> bool:
+    """Say whether a text has a surrogate that `decode` never leaves, and that therefore came from an escape in JSON."""
+    return bool(re.search("[\ud800-\udbff\udd00-\udfff]", text))
 
 
 def undecodable_record(encoding: str) -> BadRecord:

@@ -13,16 +13,15 @@ from bertscale.errors import UserError
 from bertscale.readers import arrow
 from bertscale.readers.columns import choose_text_column, column_number, text_columns
 from bertscale.readers.formats import Sample, read_sample
-from bertscale.readers.header import find_header
+from bertscale.readers.header import find_header, is_declared_table
 from bertscale.readers.headerless import numbered_table, refuse_columns_as_prose
 from bertscale.readers.inputs import InputFile
-from bertscale.readers.layout import LayoutClues, choose_layouts, layout_clues
+from bertscale.readers.layout import LayoutClues, annotated_layout, choose_layouts, layout_clues, lists_files
 from bertscale.readers.source import BadFile, Source
 from bertscale.readers.tables import choose_dialect, split_header
 from bertscale.readers.text_field import arrow_text_field, json_text_field
 from bertscale.readers.texts import row_lines
 from bertscale.readers.wet import wet_pages
-from bertscale.readers.wiki import is_escaped_json
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,13 @@ _TABLES = ("jsonl", "json", "csv", "tsv", "parquet", "arrow")
 def detect(files: Sequence[InputFile], config: ReadConfig) -> list[Source]:
     """Recognise every file, and log what was found. This fails before any long work does."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        found = list(pool.map(lambda file: _detect_or_skip(file, config), files))
+        detected = list(pool.map(lambda file: _detect_or_skip(file, config), files))
+    found = [each for each in detected if each]
+    if lists := [file.location for file, each in zip(files, detected, strict=True) if not each]:
+        fault = f"{len(lists):,} file(s) hold only checksums or paths, as {lists[0]} does"
+        if not found:
+            raise UserError(f"{fault}. Name the files that they list, or set format=text to read them as text.")
+        log.warning(f"{fault}. They are left out; format=text reads them as text.")
     layouts = choose_layouts([clues for _, clues in found if clues])
     sources = [replace(source, layout=layouts.get(source.file, source.layout)) for source, _ in found]
     if config.layout not in ("auto", "lines"):
@@ -84,10 +89,12 @@ def _log_formats(sources: Sequence[Source]) -> None:
         log.info("%s%s: %s", first_location[description], others, description)
 
 
-def _detect_or_skip(file: InputFile, config: ReadConfig) -> tuple[Source, LayoutClues | None]:
-    """Return the source, and for plain text whose layout is still open, what the file shows of it."""
+def _detect_or_skip(file: InputFile, config: ReadConfig) -> tuple[Source, LayoutClues | None] | None:
+    """Return the source, and what plain text shows of a layout that is still open; or None for a list of files."""
     try:
         sample = read_sample(file, config.format, config.encoding)
+        if config.format != "text" and lists_files(sample):
+            return None
         source = _detect(sample, config)
     except BadFile as fault:
         if config.on_bad_record == "stop":
@@ -104,8 +111,6 @@ def _detect(sample: Sample, config: ReadConfig) -> Source:
         row_groups = max(arrow.num_row_groups(source), 1) if source.format == "parquet" else 1
         return replace(source, column=arrow_text_field(source, config.text_field), row_groups=row_groups)
     if source.format in ("json", "jsonl"):
-        if config.format == "auto" and is_escaped_json(sample.text):
-            log.warning(f"{source.file.location} has entities such as &amp;. To undo them, set format=wikiextractor.")
         return replace(source, column=json_text_field(sample, config))
     if source.format == "wet":
         next(wet_pages(source, config.max_record_bytes), None)  # a WARC file is refused at its first page
@@ -114,8 +119,12 @@ def _detect(sample: Sample, config: ReadConfig) -> Source:
         return source
     if not sample.text.strip():
         return replace(source, layout="lines")
-    table = None if source.format == "text" else _as_table(sample, config.text_field)
-    return table or replace(source, format="text", layout=None if config.layout == "auto" else config.layout)
+    layout = None if config.layout == "auto" else config.layout
+    if not layout and not config.text_field and not is_declared_table(source):
+        layout = annotated_layout(sample)
+    is_plain = source.format == "text" or layout in ("fasta", "conll")
+    table = None if is_plain else _as_table(sample, config.text_field)
+    return table or replace(source, format="text", layout=layout)
 
 
 def _as_table(sample: Sample, text_field: str | None) -> Source | None:

@@ -4,11 +4,12 @@ import io
 import re
 from dataclasses import dataclass, replace
 
+from bertscale.errors import UserError
 from bertscale.readers.decoding import decode, encoding_of, require_text
 from bertscale.readers.inputs import InputFile
 from bertscale.readers.lines import BOM
 from bertscale.readers.source import BadFile, Source, compression_of, open_bytes
-from bertscale.readers.wiki import site_namespaces
+from bertscale.readers.wiki import is_escaped_json, site_namespaces
 
 _SAMPLE_BYTES = 1 << 18
 _MAGIC = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}
@@ -17,6 +18,19 @@ _SOURCE_SUFFIX = re.compile(
     r"asm|bash|bat|c|cc|cjs|clj|cmake|cpp|css|cuh?|cxx|dart|erl|exs?|f90|go|gradle|groovy|h|hpp|hs|ini|java|jl|jsx?|kts?"
     r"|lisp|lua|m|mjs|nim|php|proto|ps1|py[ix]?|r|rb|rs|scala|scss|sol|sql|swift|tf|toml|tsx?|vue|ya?ml|zig|zsh"
 )
+_NO_CORPUS = {  # by how each starts
+    "XML": r"(?i:<\?xml)",
+    "HTML": r"(?i:<!doctype html|<html)",
+    "PDF": r"%PDF-",
+    "RTF": r"\{\\rtf",
+    "FASTQ": r"@.+\n[A-Za-z.]+\n\+",
+    "GenBank": r"LOCUS {2,}\S+ +\d+ (bp|aa)",
+    "subtitles": r"WEBVTT|\d+ *\n[\d:,]+ --> ",
+}
+_POINTERS = {
+    b"version https://git-lfs": "a Git LFS pointer, and not the data. Fetch that with `git lfs pull`",
+    b"/annex/objects/": "a git-annex pointer, and not the data. Fetch that with `git annex get`",
+}
 _WARC_START = r"WARC/\d+\.\d+\s"
 
 
@@ -36,6 +50,9 @@ def read_sample(file: InputFile, format: str, encoding: str) -> Sample:
     with open_bytes(source) as stream:
         head = stream.read(_SAMPLE_BYTES)
 
+    for start, fault in _POINTERS.items():
+        if head.startswith(start):
+            raise UserError(f"{file.location} is {fault}.")
     binary_format = _MAGIC.get(head[:4], format)
     if binary_format in ("parquet", "arrow") and b"\0" in head:
         is_arrow_stream = head.startswith(b"\xff")
@@ -59,6 +76,8 @@ def read_sample(file: InputFile, format: str, encoding: str) -> Sample:
     if format == "auto":
         format = "text" if has_source_suffix(file) else _markup_format(text.lstrip(), last_suffix(file))
         source = replace(source, format=format)
+    if source.format == "jsonl" and is_escaped_json(text):
+        source = replace(source, has_entities=True)
     if source.format == "mediawiki":
         source = replace(source, namespaces=site_namespaces(text))
     return Sample(source, text, is_whole)
@@ -96,6 +115,7 @@ def _markup_format(text: str, suffix: str) -> str:
         return "wikiextractor"
     if re.match(r"(<\?xml.*?>\s*)?<mediawiki\b", text):
         return "mediawiki"
-    if re.match(r"<\?xml|<!doctype html|<html|%PDF-|version https://git-lfs", text, re.IGNORECASE):
-        raise BadFile(f"starts with {text[:23]!r}, so it is not a corpus as it stands (format=text reads it anyway)")
+    for name, start in _NO_CORPUS.items():
+        if re.match(start, text):
+            raise BadFile(f"is {name}, so it is not a corpus until its text is extracted (format=text reads it anyway)")
     return "auto"

@@ -7,13 +7,17 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from bertscale.errors import UserError
+from bertscale.readers.conll import TAG
 from bertscale.readers.formats import Sample, has_source_suffix, last_suffix
 from bertscale.readers.inputs import InputFile
-from bertscale.readers.plain import CHAPTER, WIKITEXT_TITLE
+from bertscale.readers.plain import CHAPTER, CONLL_COMMENT, WIKITEXT_TITLE
 from bertscale.text.sentences import SENTENCE_END, split_sentences
 
 _LINES_TRIED = 200
 _SIGN_OF_CODE = re.compile(r"[{};:]$|\w\(|\s=\s")
+_PATH = r"\w+://[\w./=+%~:?&#-]+|[\w./=+%~-]+\.[a-z]\w{1,7}"
+_CHECKSUM = rf"(?=[a-f]*\d)[0-9a-f]{{32,128}}( [ *].+|\s({_PATH}))?|(MD5|SHA\d+) ?\(.+\) ?= [0-9a-f]+"
+_PATH_OR_CHECKSUM = re.compile(f"{_PATH}|{_CHECKSUM}", re.ASCII)
 _MARKUP_SUFFIXES = ("md", "markdown", "mdx", "rst", "tex")
 
 
@@ -57,11 +61,36 @@ def layout_clues(sample: Sample) -> LayoutClues:
     )
 
 
+def annotated_layout(sample: Sample) -> str | None:
+    """Recognise FASTA and CoNLL, in which headers or columns of annotation stand among the text."""
+    lines = _first_lines(sample)
+    sequences = [line for line in lines if not line.startswith((">", ";"))]
+    is_fasta = lines[0].startswith((">", ";")) and all(re.fullmatch(r"[A-Za-z*.-]+", line) for line in sequences)
+    if is_fasta and sequences:
+        return "fasta"
+    rows = [line.split() for line in lines if not CONLL_COMMENT.match(line)]
+    is_tagged = all(len(cells) > 1 and TAG.fullmatch(cells[-1]) for cells in rows)
+    is_treebank = all(len(cells) >= 8 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows)
+    has_sentences = re.search(r"\n\s*\n\S" if is_tagged else r"\n\s*\n(#.*\n)*1\t", sample.text)
+    is_named = last_suffix(sample.source.file).startswith("conll")
+    return "conll" if is_named or (rows and (is_tagged or is_treebank) and has_sentences) else None
+
+
+def lists_files(sample: Sample) -> bool:
+    """Say whether each line is a checksum, a path or a URL, as in the lists that come with a download."""
+    lines = _first_lines(sample)
+    return bool(lines) and all(len(line) < 2000 and _PATH_OR_CHECKSUM.fullmatch(line) for line in lines)
+
+
+def _first_lines(sample: Sample) -> list[str]:
+    return [line.rstrip() for line in sample.text.strip().split("\n", _LINES_TRIED)[:_LINES_TRIED] if line.strip()]
+
+
 def _is_source_code(sample: Sample) -> bool:
     """Tell code by its suffix, by "#!", or by many indented lines together with many that prose seldom has."""
     if has_source_suffix(sample.source.file) or sample.text.startswith("#!"):
         return True
-    lines = [line.rstrip() for line in sample.text.split("\n", _LINES_TRIED)[:_LINES_TRIED] if line.strip()]
+    lines = _first_lines(sample)
     indented_share = fmean(line.startswith(("  ", "\t")) for line in lines)
     code_share = fmean(len(line) < 200 and bool(_SIGN_OF_CODE.search(line)) for line in lines)
     return indented_share >= 0.2 and code_share >= 0.35

@@ -4,10 +4,12 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 
-from bertscale.readers.lines import Line, StartsRecord, group_lines
+from bertscale.readers.lines import BOM, Line, StartsRecord, group_lines
 
 WIKITEXT_TITLE = re.compile(r"\s*= [^=].* =\s*$")
 CHAPTER = re.compile(r"\s*(?i:chapter|chapitre|kapitel|cap[ií]tulo|capitolo|глава) (\d+|[IVXLC]+|[A-Z]\w+)\b.{0,70}$")
+CONLL_COMMENT = re.compile(r"-DOCSTART-|#(?!.*\t|.* (O|[BIES]-\S+)$)")  # a word, with its tag, may start with "#"
+_CONLL_DOCUMENT = re.compile(r"-DOCSTART-|# ?newdoc")
 _MIN_CHAPTER_CHARS = 500  # anything shorter is a title or a line of the contents, and joins what follows
 _STREAM_LINES = 200
 
@@ -23,13 +25,28 @@ STARTS_DOCUMENT: dict[str, StartsRecord] = {
     "wikitext": lambda previous, line: previous.isspace() and bool(WIKITEXT_TITLE.match(line)),
     "file": lambda previous, line: False,
     "stream": _starts_stretch,
+    "fasta": lambda previous, line: line.lstrip(BOM).startswith(">"),
 }
 
 
 def documents(lines: Iterable[Line], layout: str, limit: int) -> Iterator[Line]:
     """Join lines into the documents of a layout, and leave out those that are blank."""
-    records = _chapters(lines, limit) if layout == "book" else group_lines(lines, STARTS_DOCUMENT[layout], limit)
+    starts_document = _conll_starts() if layout == "conll" else STARTS_DOCUMENT.get(layout)
+    records = group_lines(lines, starts_document, limit) if starts_document else _chapters(lines, limit)
     return ((number, record) for number, record in records if record.strip())
+
+
+def _conll_starts() -> StartsRecord:
+    """Each sentence is a document, until the file shows that it marks its own."""
+    has_marks = False
+
+    def starts_document(previous: str, line: str) -> bool:
+        nonlocal has_marks
+        is_mark = bool(_CONLL_DOCUMENT.match(line.lstrip(BOM)))
+        has_marks |= is_mark
+        return is_mark or (not has_marks and previous.isspace() and not line.isspace())
+
+    return starts_document
 
 
 def _chapters(lines: Iterable[Line], limit: int) -> Iterator[Line]:
@@ -55,6 +72,10 @@ def plain_text(record: str, layout: str | None) -> str:
     """Undo what the layout did to a document: the line breaks that part it from others, hard wrapping, or marks."""
     if layout == "file":
         return record
+    if layout == "fasta":
+        return "".join(line.strip() for line in record.lstrip(BOM).split("\n") if not line.startswith((">", ";")))
+    if layout == "conll":
+        return paragraphs_of("\n".join(map(_conll_sentence, re.split(r"\n\s*\n", record.lstrip(BOM)))))
     if layout == "book":
         paragraphs = re.split(r"\n\s*\n", record.strip())
         return "\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
@@ -69,6 +90,17 @@ def paragraphs_of(text: str) -> str:
     """Leave out blank lines, and the white space at the ends of the others."""
     paragraphs = "\n".join(filter(None, map(str.strip, text.replace("\r", "\n").split("\n"))))
     return text if paragraphs == text else paragraphs  # a long text is then held once
+
+
+def _conll_sentence(block: str) -> str:
+    """Return the text that CoNLL-U gives in a comment, or else the words, which may follow their numbers."""
+    if written := re.search(r"(?m)^# ?text ?= ?(.*)", block):
+        return written[1]
+    lines = (line for line in block.split("\n") if line.strip() and not CONLL_COMMENT.match(line))
+    rows = [line.split("\t") if "\t" in line else line.split() for line in lines]
+    if rows and all(len(cells) > 2 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows):
+        return " ".join(cells[1] for cells in rows if cells[0].isdecimal())
+    return " ".join(cells[0] for cells in rows)
 
 
 def _bare_heading(line: str) -> str:

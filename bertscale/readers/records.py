@@ -12,7 +12,7 @@ from bertscale.errors import UserError
 from bertscale.readers import arrow, nested, wet, wiki
 from bertscale.readers.class_names import read_class_names
 from bertscale.readers.columns import Column, choose_columns, with_names_for_numbers
-from bertscale.readers.decoding import decode_cell, is_unicode
+from bertscale.readers.decoding import HALF_A_CHARACTER, decode_cell, has_half_character, is_unicode
 from bertscale.readers.formats import Sample
 from bertscale.readers.header import find_header
 from bertscale.readers.headerless import numbered_table, refuse_columns_as_prose
@@ -67,7 +67,8 @@ def fault(place: str, reason: str) -> UserError:
 def checked(text: str, place: str) -> str:
     """Return the text, unless some of its bytes did not decode."""
     if not is_unicode(text):
-        raise fault(place, "this is not valid Unicode. If the file is in another encoding, set encoding=")
+        undecodable = "this is not valid Unicode. If the file is in another encoding, set encoding="
+        raise fault(place, HALF_A_CHARACTER if has_half_character(text) else undecodable)
     return text
 
 

@@ -66,6 +66,7 @@ class Source:
     header_line: int = 1
     unnamed_columns: int = 0  # how many a table with no header has
     namespaces: tuple[str, ...] = ()  # those that a MediaWiki dump lists
+    has_entities: bool = False  # it is WikiExtractor's JSON, in which "&" is "&amp;"
     row_groups: int = 1  # of Parquet
     fault: str | None = None  # why the format is "unreadable"
 

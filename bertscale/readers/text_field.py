@@ -39,6 +39,11 @@ def json_text_field(sample: Sample, config: ReadConfig) -> str | None:
             return _choose(location, list(names), kinds, config.text_field)
     if not kinds:
         return config.text_field
+    if not config.text_field and "id" in names and names.keys() & {"attributes", "quality_signals"}:
+        raise UserError(
+            f"{location} holds facts about documents, as Dolma's attributes/ and RedPajama's quality_signals/ do, and "
+            "no text. Name the folder documents/ beside it as input=. If it does hold text, set text_field=."
+        )
     if objects == 1 and sample.text.lstrip().startswith("{"):
         _refuse_wrapped_table(location, value, config)
     return _choose(location, list(names), kinds, config.text_field)

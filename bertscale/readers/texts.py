@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from bertscale.readers import arrow, nested, plain, wet, wiki
 from bertscale.readers.columns import column_number, listed, text_columns
-from bertscale.readers.decoding import decode_cell, undecodable_record
+from bertscale.readers.decoding import HALF_A_CHARACTER, decode_cell, has_half_character, is_unicode, undecodable_record
 from bertscale.readers.json_records import json_items, parse_json
 from bertscale.readers.lines import group_lines, read_lines
 from bertscale.readers.source import BadFile, BadRecord, ByteRange, Source, oversized_record
@@ -51,6 +51,14 @@ def text_and_fields(record: Any, source: Source, limit: int) -> tuple[str | None
     return _row_text(record, source, limit)
 
 
+def invalid_text(error: UnicodeEncodeError, record: Any, source: Source) -> BadRecord:
+    """Name the cause of a lone surrogate. If a JSON record had none until it was parsed, its bytes are sound."""
+    is_escape = source.format in ("json", "jsonl") and isinstance(record, str) and is_unicode(record)
+    if is_escape or has_half_character(error.object):
+        return BadRecord(HALF_A_CHARACTER)
+    return undecodable_record(source.encoding)
+
+
 def row_lines(source: Source, limit: int) -> Iterator[tuple[int, str | BadRecord]]:
     """Yield the text of each of a table's rows as a line, blank ones included."""
     source = replace(source, layout=None)
@@ -58,8 +66,8 @@ def row_lines(source: Source, limit: int) -> Iterator[tuple[int, str | BadRecord
         try:
             text = text_and_fields(row, source, limit)[0] or ""
             yield number, text.rstrip("\r\n") + "\n"
-        except UnicodeEncodeError:
-            yield number, undecodable_record(source.encoding)
+        except UnicodeEncodeError as error:
+            yield number, invalid_text(error, row, source)
         except BadRecord as fault:
             yield number, fault
 
@@ -131,8 +139,9 @@ def _row_text(row: Any, source: Source, limit: int) -> tuple[str, dict[str, Any]
         raise BadRecord(f"it holds fields where text should be ({listed(list(text))}): add one to text_field=")
     if not isinstance(text, str | None):
         raise BadRecord(f"it holds a value of type {type(text).__name__} where text should be")
-    _check_size(text or "", limit)
-    return text or "", row if isinstance(row, dict) else {}
+    text = wiki.extracted_text(text or "") if source.has_entities else text or ""
+    _check_size(text, limit)
+    return text, row if isinstance(row, dict) else {}
 
 
 def _take_cell(row: Any, path: str | None) -> Any:

@@ -22,15 +22,19 @@ def starts_doc(previous: str, line: str) -> bool:
 
 
 def is_escaped_json(start: str) -> bool:
-    """Say whether JSON Lines start as WikiExtractor writes them, and hold the entities of its later versions."""
-    return starts_doc("", start) and '"revid":' in start[:40] and "&amp;" in start
+    """Say whether JSON Lines start as in WikiExtractor's later versions, which escape their text for HTML."""
+    return bool(re.match(r'\s*\{"id": ?"\d+", ?"revid":', start))
+
+
+def extracted_text(text: str) -> str:
+    return _STYLE_SHEET.sub("", _unescape(text))
 
 
 def doc_text(record: str) -> str | None:
     """Return the text of a <doc> or of a line of JSON, or None for a bare title, which is what a redirect leaves."""
     record = record.lstrip(BOM).strip()
     title, text = _json_doc(record) if record.startswith("{") else _tagged_doc(record)
-    text = _STYLE_SHEET.sub("", _unescape(text))
+    text = extracted_text(text)
     is_bare_title = title and text.strip() == _unescape(title).strip()
     return None if is_bare_title else text
 

@@ -42,12 +42,11 @@ def test_only_whole_entities_are_undone_and_only_once(read, tmp_path):
     assert read(write(tmp_path / "a", doc + redirect)) == ['R&D ?a=1&copy=2 &notit; &lt; é"']
 
 
-def test_wikiextractors_json_is_warned_of_and_cleaned_when_it_is_named(tmp_path, caplog):
+def test_wikiextractors_json_has_its_entities_undone(tmp_path):
     texts = [html.escape('<templatestyles src="a.css" />Alder & Birch.', quote=False), "Mill\n\n"]
     rows = [{"id": "1", "revid": "2", "url": "", "title": "Mill", "text": text} for text in texts]
     path = write(tmp_path / "wiki_00", "\n".join(map(json.dumps, rows * 3)))
-    assert as_corpus(path)[0] == texts[0]
-    assert "format=wikiextractor" in caplog.text
+    assert as_corpus(path)[0] == "Alder & Birch."
     assert as_corpus(path, format="wikiextractor", parts=4) == ["Alder & Birch."] * 3
 
 
