@@ -2,6 +2,7 @@ filters: []  # applied in this order: quality and repetition (Gopher's rules, be
 keep_languages: []  # drop each document that is in none of these, as ISO 639 codes: [de,en]
 decontaminate: null  # task files, in any form that finetune reads; drop each document that shares an n-gram with one
 decontaminate_ngram: 13  # how many words in a row must be shared
+decontaminate_min_words: 8  # a task's text with fewer words than that is matched whole, if it has this many
 decontaminate_encoding: auto  # of those files, as encoding= is of the corpus
 trial_mb: null  # write nothing: try the filters on this much of the corpus, and show what they drop; try 5
 # The limits of filters=[quality]. A document past one is dropped under its name. null turns a rule off.

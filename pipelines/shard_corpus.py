@@ -40,7 +40,7 @@ def shard_corpus(config: ShardConfig) -> str:
     if runner_name(options) == "dataflow":
         dataflow.check_job(config, options)
     files = find_inputs(config.input, outputs=[config.output, scratch_folder(config)])
-    check_filters(config)
+    filter_code = check_filters(config)
     task_ngrams = TaskNgrams.read(config)
     if config.trial_mb:
         return run_trial(config, files, task_ngrams, config.trial_mb)
@@ -50,7 +50,7 @@ def shard_corpus(config: ShardConfig) -> str:
     sources = [] if has_shards else detect(files, config)
     tokenizer = load_tokenizer(config.tokenizer, used_in=config.output if has_shards else None)
     warn_if_model_cannot_be_continued(config.tokenizer)
-    cleaning = config.cleaning()
+    cleaning = config.cleaning() | filter_code
     if task_ngrams:
         cleaning["decontaminate"] = task_ngrams.fingerprint
     fingerprint = fingerprint_in_shards(config.output, tokenizer) if has_shards else tokenizer.fingerprint

@@ -49,6 +49,7 @@ class CleaningConfig:
     keep_languages: list[Name]
     decontaminate: Annotated[list[Text], MinLen(1)] | None
     decontaminate_ngram: Annotated[int, Ge(3), Le(LONGEST_NGRAM)]
+    decontaminate_min_words: Annotated[int, Ge(3), Le(LONGEST_NGRAM)]
     decontaminate_encoding: Text
     trial_mb: Annotated[Positive, Le(1000)] | None
     quality: QualityLimits
@@ -68,6 +69,11 @@ class CleaningConfig:
     def detects_languages(self) -> bool:
         return bool(self.keep_languages) or "quality" in self.filters
 
+    @property
+    def matched_lengths(self) -> range:
+        """Decontamination matches runs of the last of these many words, and whole texts of the others."""
+        return range(min(self.decontaminate_min_words, self.decontaminate_ngram), self.decontaminate_ngram + 1)
+
     def limits(self, gopher_filter: str) -> dict[str, float | None]:
         return asdict(getattr(self, gopher_filter))
 
@@ -83,6 +89,7 @@ class CleaningConfig:
             settings["keep_languages"] = sorted(set(self.keep_languages))
         if self.decontaminate:
             settings["decontaminate_ngram"] = self.decontaminate_ngram
+            settings["decontaminate_min_words"] = self.decontaminate_min_words
         return settings
 
     def _refuse_ignored_settings(self) -> None:
@@ -91,6 +98,6 @@ class CleaningConfig:
             for rule, limit in self.limits(name).items():
                 if limit != defaults[name][rule] and name not in self.filters:
                     raise UserError(f"{name}.{rule}= does nothing unless {name} is in filters=.")
-        for name in ("decontaminate_ngram", "decontaminate_encoding"):
+        for name in ("decontaminate_ngram", "decontaminate_min_words", "decontaminate_encoding"):
             if getattr(self, name) != defaults[name] and not self.decontaminate:
                 raise UserError(f"{name}= does nothing without decontaminate=.")

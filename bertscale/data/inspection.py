@@ -97,7 +97,7 @@ def _find_warnings(manifest: Manifest) -> Iterator[str]:
     dropped_share = 1 - stats["documents"]["used"] / articles
     if dropped_share > 0.2:
         has_filters = stats["settings"].keys() & {"filters", "keep_languages", "decontaminate"}
-        advice = " `bertscale inspect` shows some that each filter dropped." if has_filters else ""
+        advice = " A trial, with trial_mb=5, shows what each filter drops." if has_filters else ""
         yield f"{dropped_share:.0%} of the documents were dropped. Check that the input is what you meant.{advice}"
     if stats["damaged_files"]:
         yield f"{stats['damaged_files']:,} damaged file(s) were skipped, wholly or from the fault on."

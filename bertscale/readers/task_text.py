@@ -8,10 +8,11 @@ from bertscale.config.cleaning import LONGEST_NGRAM
 from bertscale.readers.conll import is_conll, read_conll
 from bertscale.readers.decoding import decode_cell
 from bertscale.readers.formats import Sample, read_sample
+from bertscale.readers.header import find_header
 from bertscale.readers.inputs import InputFile
 from bertscale.readers.lines import read_whole_lines
 from bertscale.readers.records import MAX_ROW_CHARS, checked, read_whole_rows, refusing_bad_file
-from bertscale.readers.source import Source
+from bertscale.readers.tables import split_rows
 
 _BATCH_CHARS = 1_000_000
 _BLOCK_LINES = 20 * LONGEST_NGRAM
@@ -42,31 +43,36 @@ def _texts(sample: Sample) -> Iterator[str]:
         for sentence in read_conll(source, None, None, labelled=False):
             yield " ".join(word.text for word in sentence)
     else:
-        yield from _running_text(source)
+        yield from _lines_and_cells(sample)
 
 
 def _strings_in(value: Any) -> Iterator[str]:
-    """Yield every string at any depth. A list of strings is one text, since it may be the words of a sentence."""
+    """Yield every string at any depth. A list of strings is one text too, since it may be the words of a sentence."""
     if isinstance(value, bytes):
         yield decode_cell(value)
     elif isinstance(value, str):
         yield value
     elif isinstance(value, list) and all(isinstance(item, str) for item in value):
         yield " ".join(value)
+        yield from (item for item in value if " " in item)
     elif isinstance(value, list | dict):
         children: Iterable[Any] = value.values() if isinstance(value, dict) else value
         for child in children:
             yield from _strings_in(child)
 
 
-def _running_text(source: Source) -> Iterator[str]:
-    """Yield a table or plain text in blocks of lines, which overlap so that no n-gram is cut.
+def _lines_and_cells(sample: Sample) -> Iterator[str]:
+    """Yield a table or plain text in blocks of lines, which overlap so that no n-gram is cut; and each cell or line.
 
-    Delimiters and quotes are punctuation, so every cell's words are here, with no need to find a header or a dialect.
+    Delimiters and quotes are punctuation, so the blocks hold every cell's words even where the dialect is misjudged.
     """
+    source = sample.source
+    header = find_header(sample, lambda names: [])
+    delimiter = header.source.delimiter if header else "\t"
     numbered = read_whole_lines(source, MAX_ROW_CHARS)
     lines = (checked(line, source.place(number)) for number, line in numbered if line.strip())
     block: list[str] = []
     while more := list(islice(lines, _BLOCK_LINES)):
         block = block[-LONGEST_NGRAM:] + more
         yield "".join(block)
+        yield from (cell for row in split_rows(block, "tsv" if delimiter == "\t" else "csv", delimiter) for cell in row)

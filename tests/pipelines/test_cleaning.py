@@ -4,6 +4,7 @@ import io
 import json
 import random
 import shutil
+import sys
 
 import pyarrow as pa
 import pytest
@@ -14,6 +15,7 @@ from bertscale.data.build.stages import finish
 from bertscale.errors import UserError
 from tests.data.test_gopher import ENGLISH, GERMAN
 from tests.pipelines.jobs import TEXTS, shard_bytes
+from tests.readers.ways import CASES
 from tests.text.corpora import documents, jsonl, parquet_file, table, write
 
 MINE = "tests.pipelines.user_filters"
@@ -188,12 +190,12 @@ def test_contamination_is_what_sets_of_words_give(tmp_path):
 def test_task_files_that_cannot_match_are_not_passed_over(tmp_path, few, said):
     short = write(tmp_path / "short.jsonl", jsonl(["Too short."]))
     latin = write(tmp_path / "latin.tsv", f"sentence\tlabel\nCafé. {FEW[0]}\t1\n".encode("cp1252"))
-    with pytest.raises(UserError, match="Lower decontaminate_ngram="):
+    with pytest.raises(UserError, match="Lower decontaminate_min_words="):
         trial(few, f"decontaminate={short}")
     with pytest.raises(UserError, match=r"latin\.tsv, line 2: .* set decontaminate_encoding="):
         trial(few, f"decontaminate={latin}")
     assert " 1 contaminated" in trial(few, f"decontaminate=[{latin},{short}]", "decontaminate_encoding=cp1252")
-    assert "short.jsonl has 13 words, so no document is dropped for it" in said.text
+    assert "short.jsonl has 8 words, so no document is dropped for it" in said.text
 
 
 def test_a_language_is_told_from_the_whole_of_a_document(tmp_path):
@@ -214,3 +216,100 @@ def test_a_trial_reads_a_little_from_all_over_the_input_and_writes_nothing(tmp_p
     assert 300 < read < 450
     assert kept / read == pytest.approx(0.5, abs=0.1)
     assert list(storage.list_files(str(tmp_path))) == ["corpus.jsonl"]
+
+
+def test_text_in_capitals_is_known_by_its_language(tmp_path):
+    corpus = shutil.copyfile(CASES / "notices-in-capitals.jsonl", tmp_path / "notices.jsonl")
+    assert "10 read, 10 kept" in trial(corpus, "keep_languages=en")
+
+
+@pytest.mark.parametrize(
+    ("tokenized", "written"),
+    [
+        (
+            "it does n't know what it wants and we ca n't save it .",
+            "It doesn’t know what it wants, and we can't save it.",
+        ),
+        ("i can not say -LRB- sadly -RRB- that we are gon na win", "I cannot say (sadly) that we are gonna win!"),
+        ("she said &quot; it isn &apos;t fish &amp; chips &quot; today", 'She said "it isn\'t fish & chips" today.'),
+    ],
+    ids=range(3),
+)
+def test_tokenized_text_matches_what_was_written(tmp_path, tokenized, written):
+    for in_task, in_corpus in [(tokenized, written), (written, tokenized)]:
+        task = write(tmp_path / "dev.tsv", f"sentence\tlabel\n{in_task}\t0\n")
+        corpus = write(tmp_path / "corpus.jsonl", jsonl([f"So. {in_corpus} The end.", *FEW[:2]]))
+        assert "dropped     1 contaminated\n" in trial(corpus, f"decontaminate={task}")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("dev.tsv", lambda texts: "".join(f"gj04\t1\t\t{text}\n" for text in texts)),
+        ("dev.csv", table),
+        ("dev.txt", "\n".join),
+        ("dev.jsonl", jsonl),
+        ("dev.json", lambda texts: json.dumps([{"choices": texts}])),
+    ],
+    ids=range(5),
+)
+def test_a_short_text_is_matched_whole_and_a_shorter_one_is_counted(tmp_path, name, content, said):
+    eight, seven = "One, two three four five six seven eight.", "A b c d e f g."
+    task = write(tmp_path / name, content([eight, seven]))
+    texts = [f"So. {eight} The end.", f"So. {eight.replace('eight', 'nine')}", f"So. {seven} The end."]
+    corpus = write(tmp_path / "corpus.jsonl", jsonl(texts))
+    assert "dropped     1 contaminated\n" in trial(corpus, f"decontaminate={task}")
+    assert f"1 text(s) in {task} have under 8 words" in said.text
+    assert "dropped     2 contaminated\n" in trial(corpus, f"decontaminate={task}", "decontaminate_min_words=7")
+
+
+@pytest.fixture
+def edited_filter(tmp_path, monkeypatch):
+    """The filter `scrub:keep`, which drops the texts that hold the word in a module beside it."""
+    write(
+        tmp_path / "scrub.py",
+        "def keep(document):\n    from banned import WORD\n    return WORD not in document.text\n",
+    )
+    write(tmp_path / "banned.py", "WORD = 'SSN'\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    for module in ("scrub", "banned"):
+        sys.modules.pop(module, None)
+
+
+def test_a_job_is_known_by_the_code_of_its_filter(tmp_path, words, edited_filter, said):
+    corpus = write(tmp_path / "c.jsonl", jsonl([*FEW, f"{FEW[0]} SSN", f"{FEW[1]} IBAN", f"{FEW[2]} IBAN"]))
+
+    def shard(output):
+        return api.shard(*words, "filters=scrub:keep", input=corpus, output=output)
+
+    assert "1 scrub:keep" in shard("a") == shard("a")
+    write(tmp_path / "banned.py", "WORD = 'IBAN'\n")
+    with pytest.raises(UserError, match=r"code\.banned has changed"):
+        shard("a")
+    assert "2 scrub:keep" in shard("b")
+    write(tmp_path / "scrub.py", "def keep(document):\n    return True\n")
+    with pytest.raises(UserError, match=r"code\.scrub has changed"):
+        shard("b")
+
+    record = json.loads((tmp_path / "b/job.json").read_text())
+    del record["revision"], record["settings"]["code.scrub"], record["settings"]["code.banned"]
+    write(tmp_path / "b/job.json", json.dumps(record))
+    assert "2 scrub:keep" in shard("b")
+    assert "Another release of bertscale made the shards" in said.text
+
+
+def test_a_worker_with_other_code_for_a_filter_is_refused(tmp_path, words, few, edited_filter, monkeypatch):
+    monkeypatch.setattr("bertscale.pipelines.shard_corpus.check_filters", lambda config: {"code.scrub": "newer"})
+    with pytest.raises(UserError, match="A worker has other code for the filter scrub:keep"):
+        api.shard(*words, "filters=scrub:keep", input=few, output="out")
+
+
+def test_text_that_a_filter_of_the_users_would_drop_is_shown_only_in_a_trial(tmp_path, words, edited_filter):
+    corpus = write(tmp_path / "c.jsonl", jsonl([*FEW, "SSN one.", f"SSN two. {FEW[0]}", "\n".join([FEW[1]] * 3)]))
+    settings = ["filters=[quality,scrub:keep,repetition]", "quality.min_stop_words=null"]
+    api.shard(*words, *settings, input=corpus, output="out")
+    assert list(json.loads((tmp_path / "out/dropped.json").read_text())) == ["repetition.max_duplicate_lines"]
+    report = trial(corpus, *settings)
+    assert "SSN one." in report and "SSN two." in report

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bertscale import storage
+from bertscale.data.build.cleaning.user_filter import CODE
 from bertscale.data.build.job import REVISION, ShardingJob
 from bertscale.data.manifest import JOB, MANIFEST, SPLITS
 from bertscale.errors import UserError, check_format_version
@@ -64,6 +65,12 @@ def _prepare(job: ShardingJob, record: JobRecord) -> bool:
     if earlier is None:
         _require_empty(job)
     elif storage.exists(f"{job.output}/{MANIFEST}"):
+        if "revision" not in earlier:  # it did not hash a filter's code, and hashed task files in another way
+            earlier["settings"] |= {
+                name: value
+                for name, value in record["settings"].items()
+                if name.startswith(CODE) or name in ("decontaminate", "decontaminate_min_words")
+            }
         if changes := _describe_changes(earlier, record):
             raise UserError(f"{job.config.output} holds finished shards, and {changes}. Name another output=.")
         if earlier.get("revision") != REVISION:

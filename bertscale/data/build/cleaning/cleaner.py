@@ -1,8 +1,9 @@
 """Running a job's filters over batches of documents, and accounting for what they drop."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
+from typing import Any
 
 from bertscale.config.cleaning import GOPHER_FILTERS, CleaningConfig
 from bertscale.data.build.batches import in_batches
@@ -14,13 +15,18 @@ from bertscale.data.build.cleaning.rules import Drop, Drops
 from bertscale.data.build.cleaning.user_filter import UserFilter
 from bertscale.data.build.cleaning.words import Words
 from bertscale.data.dropped import DroppedExamples
+from bertscale.errors import UserError
 from bertscale.readers.corpus import Document
 
 BATCH_CHARS = 500_000  # judged at once, which keeps the arrays in the processor's cache
 
 
 class Cleaner:
-    """A document is counted in `dropped` under the first reason that applies to it."""
+    """A document is counted in `dropped` under the first reason that applies to it.
+
+    A user's filter may be there to remove what must not be stored. So only a trial has `examples` of what such a filter
+    dropped, or of what was dropped before it could see it.
+    """
 
     def __init__(self, config: CleaningConfig, task_ngrams: TaskNgrams | None, dropped: Counter[str]) -> None:
         self.examples = DroppedExamples()
@@ -28,22 +34,31 @@ class Cleaner:
         self._task_ngrams = task_ngrams
         self._dropped = dropped
         self._user_filters = {name: UserFilter(name) for name in config.filters if name not in GOPHER_FILTERS}
+        self._filters_ahead = 0  # those of the user's that the batch at hand has yet to pass
 
     @property
     def needs_fields(self) -> bool:
         return bool(self._user_filters)
+
+    def check_code(self, submitted: Mapping[str, Any]) -> None:
+        """Refuse to work with another version of a user's filter than the job was started with."""
+        for name, user_filter in self._user_filters.items():
+            if any(submitted.get(module, digest) != digest for module, digest in user_filter.code.items()):
+                raise UserError(f"A worker has other code for the filter {name} than the job was started with.")
 
     def clean(self, documents: Iterable[Document]) -> list[Document]:
         """Return the documents that are kept. What becomes of one does not depend on the others."""
         return [document for batch in in_batches(documents, BATCH_CHARS) for document in self._clean_batch(batch)]
 
     def _clean_batch(self, documents: list[Document]) -> list[Document]:
+        self._filters_ahead = sum(name in self._user_filters for name in self._config.filters)
         for is_gopher, names in groupby(self._config.filters, lambda name: name in GOPHER_FILTERS):
             if is_gopher:
                 documents = self._apply_gopher_filters(names, documents)
             else:
                 for name in names:
                     documents = self._apply_user_filter(name, documents)
+                    self._filters_ahead -= 1
         if self._config.keep_languages:
             documents = self._drop(documents, find_other_languages(_texts(documents), self._config.keep_languages))
         if self._task_ngrams and documents:
@@ -77,15 +92,15 @@ class Cleaner:
 
     def _count(self, document: Document, drop: Drop) -> None:
         self._dropped[drop.reason] += 1
-        self.examples.add(drop.reason, document.key, drop.passage or document.paragraphs, drop.note)
+        if self._config.trial_mb or not self._filters_ahead:
+            self.examples.add(drop.reason, document.key, drop.passage or document.paragraphs, drop.note)
 
 
-def check_filters(config: CleaningConfig) -> None:
-    """Refuse an unknown language, or a function that cannot be imported, before any work starts."""
+def check_filters(config: CleaningConfig) -> dict[str, str]:
+    """Refuse an unknown language or a function that cannot be imported, and return the hashes of their code."""
     check_languages(config.keep_languages)
-    for name in config.filters:
-        if name not in GOPHER_FILTERS:
-            UserFilter(name)
+    user_filters = [UserFilter(name) for name in config.filters if name not in GOPHER_FILTERS]
+    return {module: digest for user_filter in user_filters for module, digest in user_filter.code.items()}
 
 
 def _texts(documents: Iterable[Document]) -> list[str]:

@@ -10,6 +10,7 @@ from bertscale.errors import UserError
 
 NO_LANGUAGE = {"und", "zxx"}  # the codes for "undetermined" and for "not language", such as numbers or markup
 _MIN_CONFIDENCE = 0.3  # of two languages that are nearly the same, each gets about a half
+_MOST_CAPITALS = 0.1  # of the characters; the model knows few words in capitals or in title case
 _NUM_PASSAGES = 5
 _PASSAGE_CHARS = 200
 
@@ -25,7 +26,8 @@ def detect_language(text: str) -> str:
         share = len(text) // _NUM_PASSAGES
         starts = range((share - _PASSAGE_CHARS) // 2, share * _NUM_PASSAGES, share)
         text = " ".join(text[start : start + _PASSAGE_CHARS] for start in starts)
-    return _classify(text)
+    has_many_capitals = sum(map(str.isupper, text)) > _MOST_CAPITALS * len(text)
+    return _classify(text.lower() if has_many_capitals else text)
 
 
 def check_languages(codes: Sequence[str]) -> None:

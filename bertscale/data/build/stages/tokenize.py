@@ -52,6 +52,7 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     lowest_keys = np.zeros(0, np.uint64)
     file_keys = LowestKeys()
     cleaner = Cleaner(config, load_task_ngrams(job), tally.dropped)
+    cleaner.check_code(job.cleaning)
     writer = SpillWriter(f"{job.scratch}/spills/{task.name}", job.spill_tokens)
     band_writer = SpillWriter(f"{job.scratch}/bands/{task.name}", job.spill_tokens)
 
