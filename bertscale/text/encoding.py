@@ -2,7 +2,7 @@
 
 import json
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
 
 import numpy as np
@@ -12,7 +12,6 @@ import tokenizers
 
 from bertscale.text.normalization import is_berts_after_first_steps
 from bertscale.text.ragged import offsets_of, take_rows
-from bertscale.text.sentences import sentence_ends
 from bertscale.text.tokenizer import Tokenizer
 
 IdsAndLengths = tuple[np.ndarray, np.ndarray]  # the ids of several texts end to end, and how many each text has
@@ -145,6 +144,14 @@ def _hide_special_pieces(backend: tokenizers.Tokenizer) -> None:
 def _as_lines(words: list[str]) -> str:
     """Put each word on a line. A line break inside one becomes a space, which is what BERT's tokenizer reads it as."""
     return "\n".join([word.replace("\n", " ") for word in words])
+
+
+def sentence_ends(document: str, sentences: Iterable[str]) -> Iterator[int]:
+    """Find where each sentence ends. White space goes with the next, so how A ends never tells how B must start."""
+    end = 0
+    for sentence in map(str.strip, sentences):
+        end = document.index(sentence, end) + len(sentence)
+        yield end
 
 
 def _in_batches(sentences: Sequence[str]) -> Iterator[Sequence[str]]:

@@ -1,7 +1,7 @@
 """Splitting a document into sentences."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import sentencex
 
@@ -19,14 +19,6 @@ def split_sentences(document: str, language: str) -> list[str]:
         else:
             sentences += _split_in_windows(paragraph, language)
     return sentences
-
-
-def sentence_ends(document: str, sentences: Iterable[str]) -> Iterator[int]:
-    """Find where each sentence ends. White space goes with the next, so how A ends never tells how B must start."""
-    end = 0
-    for sentence in map(str.strip, sentences):
-        end = document.index(sentence, end) + len(sentence)
-        yield end
 
 
 def _split_in_windows(paragraph: str, language: str) -> Iterator[str]:

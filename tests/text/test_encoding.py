@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertscale.text import encoding
-from bertscale.text.encoding import CorpusEncoder
-from bertscale.text.sentences import sentence_ends, split_sentences
+from bertscale.text.encoding import CorpusEncoder, sentence_ends
+from bertscale.text.sentences import split_sentences
 from bertscale.text.tokenizer import load_tokenizer
 from tests.helpers import BERT_BASE
 
