@@ -264,10 +264,10 @@ def export(*overrides: str, **settings: Any) -> Path | str:
     config = compose(ExportConfig, "export", overrides, settings)
     preflight.export(config)
 
-    from bertscale.train.checkpoint.bucket_export import export_anywhere
+    from bertscale.train.checkpoint.export import export as run_export
 
     with _borrowing_torch():
-        return export_anywhere(config)
+        return run_export(config)
 
 
 @as_guest()

@@ -64,9 +64,12 @@ def noting_held_out_loss(progress: Progress, job: Job) -> Progress:
 
 
 def noting_best(progress: Progress, job: Job, keep_best: bool) -> Progress:
-    """Compare the latest evaluation with the best. Another phase, or another number of examples, starts afresh."""
-    if not keep_best:
-        return replace(progress, best_step=None, best_loss=None, best_examples=None, best_score=None)
+    """Compare the latest evaluation with the best. A run that has a best goes on keeping one.
+
+    Another phase, or another number of examples, starts afresh, and the best until then becomes a milestone.
+    """
+    if not keep_best and progress.best_step is None:
+        return progress
     examples = progress.evaluation.get("examples")
     is_same_phase = job.locate(progress.best_step or 0).phase == job.locate(progress.step).phase
     loss = progress.evaluation.get("loss", math.inf)
@@ -74,6 +77,8 @@ def noting_best(progress: Progress, job: Job, keep_best: bool) -> Progress:
     to_beat = math.inf
     if progress.best_loss is not None and is_same_phase and examples == progress.best_examples:
         to_beat = _cost(progress.best_loss, progress.best_score)
+    elif progress.best_step and progress.best_step not in progress.milestones:
+        progress = replace(progress, milestones=sorted([*progress.milestones, progress.best_step]))
     if _cost(loss, score) < to_beat:  # a score that is undefined beats none
         return replace(progress, best_step=progress.step, best_loss=loss, best_examples=examples, best_score=score)
     return progress

@@ -21,7 +21,7 @@ from bertscale.runtime.stopping import StopRequest, stoppable
 from bertscale.runtime.watchdog import Watchdog, excused
 from bertscale.streams import lossy_output
 from bertscale.train import budget, divergence
-from bertscale.train.checkpoint import history, restoring, resuming, run_folder, store
+from bertscale.train.checkpoint import history, restoring, results, resuming, run_folder, store
 from bertscale.train.checkpoint.identity import check_ranks_agree
 from bertscale.train.checkpoint.mirror import Mirror, opened_mirror
 from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
@@ -138,9 +138,9 @@ class Launch:
         model = run / "model"
         best_step = end.best_step or end.step
         if job.evaluate_best is None or best_step == end.step:
-            self.cluster.on_rank_zero(lambda: store.copy_model(store.checkpoint_folder(run, end.step), model))
+            self.cluster.on_rank_zero(lambda: results.write_model(store.checkpoint_folder(run, end.step), model))
             return end.evaluation
-        self.cluster.on_rank_zero(lambda: store.copy_model(_intact_best(run, best_step), model))
+        self.cluster.on_rank_zero(lambda: results.write_model(_intact_best(run, best_step), model))
         return job.evaluate_best(model).metrics
 
     def _trial(self, job: Job, config: LoopConfig, start: Progress) -> Generator[float, None, None]:

@@ -33,6 +33,7 @@ class Progress:
     best_loss: float | None = None
     best_examples: float | None = None  # how many that loss is the mean of
     best_score: float | None = None  # where a job goes by a score, and not by the loss
+    is_final: bool | None = None  # the run ended with this step; version 1 of the checkpoints does not say
     rewinds: int = 0  # how often the run had been rewound when it took this step
 
     @property

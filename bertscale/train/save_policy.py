@@ -28,7 +28,7 @@ class SavePolicy:
 
     def should_save(self, progress: Progress, requests: set[str], skipped_in_a_row: int) -> bool:
         step = progress.step
-        is_kept = step in (progress.before_decay, progress.best_step, *progress.milestones[-1:])
+        is_kept = step in (progress.before_decay, progress.best_step, *progress.milestones)
         is_end = self._job.ends_phase(step) or is_out_of_patience(progress, self._job)
         if is_kept or is_end or "stop" in requests:
             return True

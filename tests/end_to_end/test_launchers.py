@@ -70,7 +70,7 @@ class Jobs:
         self.started += family
         stop()
         self.wait_until(lambda: all(map(is_gone, family)))
-        assert store.latest_valid_checkpoint(self.run)[1].step == tiny.last_step(self.run) < STEPS
+        assert store.verify(store.list_checkpoints(self.run)[0]).step == tiny.last_step(self.run) < STEPS
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import math
 import random
+import shutil
 import signal
 from dataclasses import replace
 from functools import partial
@@ -89,6 +90,9 @@ def test_the_best_epoch_is_the_model_and_the_results_even_after_a_kill(model, fi
         assert again["scores"] == pytest.approx(row["scores"], abs=1e-5)
         assert again["threshold"] == results["threshold"]
 
+    exported = api.export(run=whole, output=tmp_path / "exported")
+    assert (exported / "model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
+
     killing = partial(launcher.die_at_step, 12 * (best + 3) - 1)
     with Command(1, tmp_path / "log", "finetune", *made_up.SETTINGS, *words, f"output={cut}", prepare=killing) as job:
         assert job.statuses() == [-signal.SIGKILL], job.log.read_text()
@@ -103,3 +107,16 @@ def test_the_best_epoch_is_the_model_and_the_results_even_after_a_kill(model, fi
         finetune(*words, output=cut)
     assert (cut / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
     assert finetune(*words, "train.patience=3", output=whole)["last_epoch"] > results["last_epoch"]
+
+
+def test_after_a_rewind_the_best_is_that_of_the_epochs_that_still_exist(model, finetune, tmp_path):
+    data = write_task(tmp_path / "data", "classify", train=20)
+    words = [f"init={model()}", f"data={data}", "train.epochs=4", "train.batch_size=10", "checkpoint.every=2"]
+    words += ["checkpoint.keep=9", "checkpoint.keep_best=true", "best_by=accuracy", "optimizer.lr=1e-9"]
+    run = tmp_path / "run"
+    assert finetune(*words, output=run)["best_step"] == 2  # nothing is learnt, and the first of equals stays
+    shutil.rmtree(run / "checkpoints/step-2")  # as a better epoch after step 6 would have done
+    api.rewind(run=run, step=6)
+    exported = api.export(run=run, output=tmp_path / "exported")
+    assert finetune(*words, output=run)["best_step"] == 4
+    assert (exported / "model.safetensors").read_bytes() == (run / "model/model.safetensors").read_bytes()

@@ -54,6 +54,14 @@ def test_the_best_outlasts_a_restart_and_a_new_phase_has_its_own(train, run, tmp
     model = api.export(run=copy, output=tmp_path / "model", step="best")
     expected = copy / f"checkpoints/step-{best['step']}/model.safetensors"
     assert (model / "model.safetensors").read_bytes() == expected.read_bytes()
+    assert lowest(run)["step"] in saved_steps(copy)
+
+
+def test_a_start_without_keep_best_loses_no_best(train, run, tmp_path):
+    copy = tiny.rewind(run, 20, tmp_path / "run")
+    train(copy, "checkpoint.keep_best=false")
+    model = api.export(run=copy, output=tmp_path / "model", step="best")
+    assert f"those of step {lowest(run)['step']}." in (model / "README.md").read_text()
 
 
 def test_losses_on_another_number_of_examples_are_not_compared(train, run, tmp_path):
@@ -61,7 +69,7 @@ def test_losses_on_another_number_of_examples_are_not_compared(train, run, tmp_p
     train(copy, "train.eval_examples=8")
     best = lowest(copy, after=20)
     assert best["eval/loss"] > lowest(run)["eval/loss"]
-    assert set(saved_steps(copy)) == {40, 20, best["step"]}
+    assert set(saved_steps(copy)) == {40, 20, best["step"], lowest(run)["step"]}
 
 
 def test_an_average_is_the_plain_mean_and_loads_in_transformers(run, tmp_path):
@@ -108,12 +116,11 @@ def test_keep_best_is_refused_where_it_would_do_nothing(train, tmp_path):
         api.finetune("checkpoint.keep_best=true", "train.epochs=0", init="model", data="data", output=tmp_path)
 
 
-def test_a_best_step_that_is_no_longer_kept_is_explained(run, tmp_path):
+def test_a_best_step_that_was_removed_is_explained(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     best = lowest(run)["step"]
-    shutil.rmtree(copy / f"checkpoints/step-{best}")  # as a better one after step 20 would have done
-    api.rewind(run=copy, step=20)
-    with pytest.raises(UserError, match=rf"The best step, {best}, is not in .*before the run was rewound.*: step-20\."):
+    shutil.rmtree(copy / f"checkpoints/step-{best}")
+    with pytest.raises(UserError, match=rf"The best step, {best}, is not in .*: step-40, step-20\."):
         api.export(run=copy, output=tmp_path / "model", step="best")
 
 

@@ -4,13 +4,14 @@ import shutil
 
 import pytest
 
+from bertscale import api
 from bertscale.config.compose import compose
 from bertscale.config.train import TrainConfig
 from bertscale.errors import UserError
 from bertscale.train.checkpoint.store import saved_steps
 from tests import tiny
 from tests.stored.calls import Program
-from tests.stored.release_1.cases import checksums
+from tests.stored.release_1.cases import BERT, BERT_RUN, STORED, checksums
 
 COMMON = [*tiny.SETTINGS, "zero.stage=0", "train.steps=6", "checkpoint.every=2", "checkpoint.keep=1"]
 
@@ -71,3 +72,45 @@ def test_a_mirror_is_no_output_and_a_copy_of_it_stops_being_a_mirror(train, tmp_
     assert train("output=copy train.steps=8").steps == 8
     with pytest.raises(UserError, match="holds other files"):
         train("output=run checkpoint.mirror=copy")
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("schedule", ["linear", "wsd"])
+def test_a_step_that_was_a_result_outlasts_longer_runs_here_and_in_the_mirror(train, tmp_path, schedule):
+    settings = f"output=run checkpoint.mirror=m train.schedule={schedule}"
+    if schedule == "wsd":
+        settings += " checkpoint.keep_every=6"  # so that the longer runs have a step 6 of their own
+    models = {steps: weights(train(f"{settings} train.steps={steps}").model) for steps in (6, 9, 14)}
+    for steps, expected in models.items():
+        for run in "run", "m":
+            assert weights(api.export(run=run, output=f"{run}-{steps}", step=steps)) == expected
+    for run in "run", "m":
+        assert [weights(folder) for folder in sorted((tmp_path / run).glob("model.*"))] == [models[6], models[9]]
+
+
+def test_the_result_of_an_earlier_release_is_kept_too(ranks, tmp_path):
+    work = shutil.copytree(STORED, tmp_path / "work")
+    Program(ranks(1), work).call(BERT_RUN, "train.steps=44", "checkpoint.every=1")
+    assert weights(api.export(run=work / "runs/bert", output=work / "old", step=40)) == weights(STORED / BERT)
+
+
+def test_files_that_a_user_added_or_edited_stay(train, tmp_path):
+    model = train("output=run checkpoint.mirror=m checkpoint.keep=2").model
+    card = (model / "README.md").read_text() + "Intended use"
+    for folder in model, tmp_path / "m/model":
+        (folder / "README.md").write_text(card)
+    (model / "LICENSE").write_text("mine")
+    (tmp_path / "run/checkpoints/step-4/notes.txt").write_text("mine")
+    before = checksums(model)
+    (model / "vocab.txt").unlink()
+    train("output=run checkpoint.mirror=m")
+    assert checksums(model) == checksums(tmp_path / "m/model") == before
+
+    train("output=run train.steps=8")
+    assert "those of step 8" in (model / "README.md").read_text()
+    assert (model / "LICENSE").read_text() == "mine"
+    assert (tmp_path / "run/model.superseded/README.md").read_text() == card
+    assert list(checksums(tmp_path / "run/checkpoints/step-4.pruned")) == ["notes.txt"]

@@ -104,7 +104,7 @@ def test_a_save_that_fails_ends_the_run_on_every_rank_and_prunes_nothing(ranks, 
     for message in ranks(2).each(train_with_failing_save, step, *settings):
         assert f"step-{step}: No space left on device" in message
         assert "room for one more than it keeps" in message
-    assert store.latest_valid_checkpoint(tmp_path)[1].step == step - 2
+    assert store.verify(store.list_checkpoints(tmp_path)[0]).step == step - 2
     assert not (tmp_path / "model").exists()
     ranks(2).each(api.train, *settings)
     tiny.assert_identical(tmp_path, unbroken)

@@ -1,96 +1,154 @@
 """`bertscale export`: a checkpoint, or the average of several, as a model folder, with no cluster and no DeepSpeed."""
 
 import logging
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors
 from torch import Tensor
 
-from bertscale import files
+from bertscale import files, storage
 from bertscale.config.train import ExportConfig
 from bertscale.errors import UserError
 from bertscale.model.folder import open_model
 from bertscale.model.weight_files import WEIGHTS
-from bertscale.train.checkpoint import store
+from bertscale.storage.local_copies import local_copy, publishing, require_empty_if_remote
+from bertscale.train.checkpoint import history, results, store
 from bertscale.train.checkpoint.finishing import finish_model_folder
 from bertscale.train.progress import Progress
 
 logger = logging.getLogger(__name__)
 
 
-def export(config: ExportConfig) -> Path:
-    output = Path(config.output)
-    files.require_empty(output)
-    checkpoints = _choose(Path(config.run), config.steps)
-    if len(checkpoints) == 1:
-        store.copy_model(checkpoints[0], output)
-    else:
-        _write_average(checkpoints, output)
-    return output
+def export(config: ExportConfig) -> Path | str:
+    """Return where the model is: a `Path`, or the URI of a folder in a bucket."""
+    require_empty_if_remote(config.output)
+    with local_copy(config.run, [store.STATE, history.REWINDS]) as folder, publishing(config.output) as output:
+        files.require_empty(output)
+        run = _Run(folder, storage.absolute(config.run) if storage.is_remote(config.run) else None)
+        checkpoints = run.choose(config.steps)
+        if len(checkpoints) == 1:
+            store.copy_model(checkpoints[0], output)
+        else:
+            _write_average(checkpoints, output)
+    return storage.absolute(config.output) if storage.is_remote(config.output) else output
 
 
-def _choose(run: Path, steps: list[int | str]) -> list[Path]:
-    """Return verified checkpoints. `run` is a run folder, or is itself a checkpoint."""
-    if (run / store.STATE).exists():
-        if steps:
-            raise UserError(f"run={run} is one checkpoint. Leave out step=, or name its run folder.")
-        store.verify(run)
-        return [run]
-    if not steps:
-        return [_latest_unless_diverged(run)]
-    numbers = [step if isinstance(step, int) else _best_step(run) for step in steps]
-    if len(set(numbers)) < len(numbers):
-        raise UserError(f"step={numbers} names a step twice.")
-    return [_of_step(run, step) for step in numbers]
+@dataclass(frozen=True)
+class _Run:
+    """A run folder, or one checkpoint. Of one in a bucket, `folder` gets the states, and the checkpoints chosen."""
 
+    folder: Path
+    bucket: str | None
 
-def _latest(run: Path) -> tuple[Path, Progress]:
-    if found := store.latest_valid_checkpoint(run):
-        return found
-    raise UserError(f"run={run} holds no checkpoint.")
+    def choose(self, steps: list[int | str]) -> list[Path]:
+        """Return verified checkpoints."""
+        if (self.folder / store.STATE).exists():
+            if steps:
+                raise UserError(f"run={self.folder} is one checkpoint. Leave out step=, or name its run folder.")
+            return [self._verified(self.folder)]
+        self._fetch_states()
+        if not store.saved_steps(self.folder) and not store.list_set_aside(self.folder):
+            raise UserError(f"run={self.folder} holds no checkpoint.")
+        if not steps:
+            return [self._result()]
+        chosen = [self._of_step(step, len(steps) == 1) if isinstance(step, int) else self._best() for step in steps]
+        if len(set(chosen)) < len(chosen):
+            raise UserError(f"step={steps} names a step twice.")
+        return [self._verified(checkpoint) for checkpoint in chosen]
 
+    def _result(self) -> Path:
+        """Choose as the run does for its own model."""
+        latest = self._latest(with_weights=False)
+        if latest.identity.get("checkpoint.keep_best") and latest.best_step:  # only fine-tuning records it
+            return self._verified(self._best())
+        latest = self._latest(with_weights=True)
+        self._refuse_if_diverged("latest", latest)
+        return store.checkpoint_folder(self.folder, latest.step)
 
-def _latest_unless_diverged(run: Path) -> Path:
-    folder, progress = _latest(run)
-    _refuse_if_diverged(run, "latest", progress)
-    return folder
+    def _latest(self, with_weights: bool) -> Progress:
+        def read(step: int) -> Progress:
+            checkpoint = store.checkpoint_folder(self.folder, step)
+            try:
+                return store.verify(self._verified(checkpoint) if with_weights else checkpoint, only=store.STATE)
+            except store.DamagedCheckpoint as error:  # it may only be logged
+                raise type(error)(str(error).replace(str(self.folder), self.bucket or str(self.folder))) from error
 
+        if latest := store.first_intact(self.folder, store.saved_steps(self.folder), read):
+            return latest
+        raise UserError(f"run={self.folder} holds no checkpoint but those that were set aside. Name one by step=.")
 
-def _refuse_if_diverged(run: Path, which: str, progress: Progress) -> None:
-    if progress.is_far_from_best:
-        good = f"The last good one is step={progress.good_checkpoint}. " if progress.good_checkpoint else ""
-        raise UserError(
-            f"The {which} checkpoint of run={run} was saved while the loss was far above its best. "
-            f"{good}To export the {which} all the same, set step={progress.step}."
+    def _best(self) -> Path:
+        latest = self._latest(with_weights=False)
+        if history.since(latest, history.read(self.folder)):
+            saved = store.sound_states(store.list_checkpoints(self.folder))
+            latest = results.with_best_that_exists(latest, saved.values())
+        if latest.best_step is None:
+            raise UserError(
+                f"step=best needs a run that was evaluated with checkpoint.keep_best=true. {self.folder} was not."
+            )
+        checkpoint = store.checkpoint_folder(self.folder, latest.best_step)
+        if not checkpoint.is_dir():
+            raise UserError(
+                f"The best step, {latest.best_step:,}, is not in run={self.folder}. It was removed, or is in its "
+                f"mirror alone. It has: {self._held()}."
+            )
+        # Each phase has a best of its own, even one that was wrecked before its first evaluation.
+        self._refuse_if_diverged("best", store.verify(checkpoint, only=store.STATE))
+        logger.info(f"The best step is {latest.best_step:,}, with a held-out loss of {latest.best_loss:.5g}.")
+        return checkpoint
+
+    def _of_step(self, step: int, is_alone: bool) -> Path:
+        """A wsd run that is made longer takes its last steps again. Alone, such a step means the earlier result."""
+        current = store.checkpoint_folder(self.folder, step)
+        aside = store.sound_states(store.list_set_aside(self.folder, step))
+        superseded = [path for path, state in aside.items() if "superseded" in path.name and results.was_final(state)]
+        if current.is_dir() and (
+            not (is_alone and superseded) or results.was_final(store.verify(current, only=store.STATE))
+        ):
+            return current
+        if not aside:
+            raise UserError(f"run={self.folder} has no checkpoint of step {step}. It has: {self._held()}.")
+        chosen = (superseded or list(aside))[-1]
+        other = (
+            f" For the run's later step {step:,}, name checkpoints/{current.name} in run=." if current.exists() else ""
         )
+        logger.warning(f"This is {chosen.name}, from before the run went back to an earlier step.{other}")
+        return chosen
 
+    def _refuse_if_diverged(self, which: str, progress: Progress) -> None:
+        if progress.is_far_from_best:
+            good = f"The last good one is step={progress.good_checkpoint}. " if progress.good_checkpoint else ""
+            raise UserError(
+                f"The {which} checkpoint of run={self.folder} was saved while the loss was far above its best. "
+                f"{good}To export the {which} all the same, set step={progress.step}."
+            )
 
-def _best_step(run: Path) -> int:
-    _, progress = _latest(run)
-    if progress.best_step is None:
-        raise UserError(f"step=best needs a run that was evaluated with checkpoint.keep_best=true. {run} was not.")
-    folder = store.checkpoint_folder(run, progress.best_step)
-    if not folder.is_dir():
-        raise UserError(
-            f"The best step, {progress.best_step:,}, is not in run={run}. It was pruned before the run was rewound, "
-            f"or is in its mirror alone. It has: {_held(run)}."
-        )
-    # Each phase has a best of its own, even one that was wrecked before its first evaluation.
-    _refuse_if_diverged(run, "best", store.verify(folder, only=store.STATE))
-    logger.info(f"The best step is {progress.best_step:,}, with a held-out loss of {progress.best_loss:.5g}.")
-    return progress.best_step
+    def _held(self) -> str:
+        return ", ".join(path.name for path in store.list_checkpoints(self.folder)) or "none"
 
+    def _fetch_states(self) -> None:
+        """A mirror writes a checkpoint's state last, and empties it to withdraw the checkpoint."""
+        if self.bucket is None:
+            return
+        listed = storage.list_files(f"{self.bucket}/checkpoints")
+        pattern = rf"step-[\w.-]+/{re.escape(store.STATE)}"
+        names = [f"checkpoints/{name}" for name, info in listed.items() if re.fullmatch(pattern, name) and info.size]
+        states = storage.read_each(storage.read_bytes, [f"{self.bucket}/{name}" for name in names])
+        for name, state in zip(names, states, strict=True):
+            storage.write_bytes(str(self.folder / name), state)
 
-def _of_step(run: Path, step: int) -> Path:
-    folder = store.checkpoint_folder(run, step)
-    if not folder.is_dir():
-        raise UserError(f"run={run} has no checkpoint of step {step}. It has: {_held(run)}.")
-    store.verify(folder)
-    return folder
-
-
-def _held(run: Path) -> str:
-    return ", ".join(path.name for path in store.list_checkpoints(run)) or "none"
+    def _verified(self, checkpoint: Path) -> Path:
+        """From a bucket, fetch all but the optimizer's moments, which are two thirds of a checkpoint."""
+        if self.bucket:
+            location = "/".join([self.bucket, *checkpoint.relative_to(self.folder).parts])
+            needed = store.parse_state(store.state_bytes(checkpoint), checkpoint).checksums.keys() - {store.OPTIMIZER}
+            store.narrow_state(checkpoint, needed)
+            for name in needed.intersection(storage.list_files(location)):
+                storage.download(f"{location}/{name}", checkpoint / name)
+        store.verify(checkpoint)
+        return checkpoint
 
 
 def _write_average(checkpoints: list[Path], output: Path) -> None:

@@ -1,5 +1,6 @@
 """A job's checkpoints from the first step to the last: saved, pruned and mirrored while it trains on."""
 
+import dataclasses
 import functools
 import logging
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import Diverged, Stopped, UserError
 from bertscale.runtime.feed import DataUnavailable
+from bertscale.train.bookkeeping import is_out_of_patience
 from bertscale.train.checkpoint import room, store
 from bertscale.train.checkpoint.mirror import Mirror
 from bertscale.train.checkpoint.mirroring import Mirroring
@@ -52,6 +54,8 @@ class Keeper:
         self._cluster.on_rank_zero(on_rank_zero)
 
     def save(self, progress: Progress) -> None:
+        is_final = progress.step == self._job.steps or is_out_of_patience(progress, self._job)
+        progress = dataclasses.replace(progress, is_final=is_final)
         retention = retention_at(progress, self._job, self._config.checkpoint)
         folder = store.checkpoint_folder(self._run, progress.step)
         self._saver.start(folder, progress, functools.partial(self._after_save, progress.step, retention))

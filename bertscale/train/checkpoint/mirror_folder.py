@@ -78,6 +78,11 @@ class MirrorFolder:
     def holds(self, name: str) -> bool:
         return storage.exists(self._at(name))
 
+    def checksum(self, name: str) -> str | None:
+        with suppress(FileNotFoundError), self._downloaded(name) as copy:
+            return files.checksum(copy)
+        return None
+
     def read_claim(self) -> Claim | None:
         content = self.read(CLAIM)
         if not content:
@@ -202,9 +207,14 @@ class MirrorFolder:
             storage.write_bytes(self._at(f"{name}/{marker}"), b"")
 
     def _copy(self, name: str, new_name: str) -> None:
+        with self._downloaded(name) as copy:
+            self.put_file(copy, new_name)
+
+    @contextmanager
+    def _downloaded(self, name: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="bertscale-") as scratch:
             storage.download(self._at(name), Path(scratch, "file"), self.on_progress)
-            self.put_file(Path(scratch, "file"), new_name)
+            yield Path(scratch, "file")
 
     def _at(self, name: str) -> str:
         return f"{self.location}/{name}"

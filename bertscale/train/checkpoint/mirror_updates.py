@@ -1,5 +1,7 @@
 """The changes that make a mirror follow its run folder. The mirror must have been taken over."""
 
+from bertscale import files
+from bertscale.model.weight_files import WEIGHTS
 from bertscale.monitor.report import REPORT
 from bertscale.train.checkpoint import history, store
 from bertscale.train.checkpoint.mirror import RECORD, Mirror, is_abandoned, read_rewinds
@@ -52,6 +54,17 @@ def put_checkpoint(mirror: Mirror, step: int, mirrored_state: bytes) -> bytes:
 
 
 def send_results(mirror: Mirror) -> None:
-    mirror.folder.put_folder(mirror.run / "model", "model", _MODEL_MARKER)
+    """As in the run folder, an earlier model is set aside, and one with the same weights only gains what it lacks."""
+    folder = mirror.folder
+    model = mirror.run / "model"
+    if not folder.read(f"model/{_MODEL_MARKER}"):
+        folder.put_folder(model, "model", _MODEL_MARKER)
+    elif folder.checksum(f"model/{WEIGHTS}") == files.checksum(model / WEIGHTS):
+        for name in files.names_below(model):
+            if not folder.holds(f"model/{name}"):
+                folder.put_file(model / name, f"model/{name}")
+    else:
+        folder.set_aside("model", "model.superseded", _MODEL_MARKER)
+        folder.put_folder(model, "model", _MODEL_MARKER)
     if (mirror.run / REPORT).exists():
-        mirror.folder.put_file(mirror.run / REPORT, REPORT)
+        folder.put_file(mirror.run / REPORT, REPORT)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bertscale.config.loop import LoopConfig
 from bertscale.errors import UserError
-from bertscale.train.checkpoint import run_folder, store
+from bertscale.train.checkpoint import results, run_folder, store
 from bertscale.train.checkpoint.identity import Identity, describe_changes, identity
 from bertscale.train.checkpoint.mirror import Mirror
 from bertscale.train.checkpoint.mirror_folder import CLAIM
@@ -42,6 +42,13 @@ def resume_point(run: Path, job: Job, config: LoopConfig, mirror: Mirror | None)
             checkpoint.tensors.clear()  # memory is to hold one checkpoint at a time
             checkpoint = read(progress.before_decay)
             checkpoint = checkpoint._replace(progress=_go_back_before_decay(run, checkpoint.progress, job, config))
+        progress = results.keeping_results(checkpoint.progress, run)
+        if is_extended or not results.was_final(progress):
+            saved = store.sound_states(store.list_checkpoints(run)).values()
+            progress = results.with_best_that_exists(progress, [*(mirror.saved_progress() if mirror else []), *saved])
+        if progress.best_step and not config.checkpoint.keep_best:
+            logger.info("The run has had checkpoint.keep_best=true, and goes on keeping its best step.")
+        checkpoint = checkpoint._replace(progress=progress)
     elif (run / "model").exists():
         raise UserError(
             f"{run} holds a finished model but no checkpoint. To train on, use init={run}/model and a new output=."

@@ -53,4 +53,15 @@ def retention_at(progress: Progress, job: Job, config: CheckpointConfig) -> Rete
 def prune(run: Path, retention: Retention) -> None:
     saved = store.saved_steps(run)
     for step in set(saved) - retention.kept(saved):
-        files.remove(store.checkpoint_folder(run, step))
+        _remove(store.checkpoint_folder(run, step))
+
+
+def _remove(checkpoint: Path) -> None:
+    """Files that the checkpoint does not list are a user's, and stay in `step-N.pruned`."""
+    listed = store.listed_checksums(store.state_bytes(checkpoint))
+    if listed is None or set(files.names_below(checkpoint)) <= {*listed, store.STATE}:
+        files.remove(checkpoint)
+        return
+    kept = store.set_aside(checkpoint, "pruned")
+    for name in (store.STATE, *listed):
+        (kept / name).unlink(missing_ok=True)

@@ -5,7 +5,7 @@ import shlex
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from bertscale.config.train import RewindConfig
@@ -118,12 +118,8 @@ def finish_rewind(run: Path) -> None:
 
 
 def _saved_progress(run: Path) -> list[Progress]:
-    """Read each checkpoint's state, newest first. One that is damaged is left for the next start to name."""
-    saved = []
-    for folder in store.list_checkpoints(run):
-        with suppress(store.DamagedCheckpoint):
-            saved.append(store.verify(folder, only=store.STATE))
-    return saved
+    """List the state of each checkpoint, newest first."""
+    return list(store.sound_states(store.list_checkpoints(run)).values())
 
 
 def _choices(saved: list[Progress]) -> str:

@@ -69,6 +69,12 @@ def list_checkpoints(run: Path) -> list[Path]:
     return [checkpoint_folder(run, step) for step in saved_steps(run)]
 
 
+def list_set_aside(run: Path, step: int | str = "*") -> list[Path]:
+    """List the checkpoints that the run has gone back from. Of two with one step and reason, the later comes last."""
+    paths = [path for reason in ("rewound", "superseded") for path in run.glob(f"checkpoints/step-{step}.{reason}*")]
+    return sorted(paths, key=lambda path: (len(path.name), path.name))
+
+
 def write_tensors(path: Path, shapes: dict[str, tuple[int, ...]], tensors: Iterator[Tensor]) -> str:
     """Write an fp32 safetensors file as the tensors arrive, and return its checksum.
 
@@ -156,10 +162,13 @@ def read(folder: Path) -> Checkpoint:
     return Checkpoint(state.progress, tensors)
 
 
-def latest_valid_checkpoint(run: Path) -> tuple[Path, Progress] | None:
-    """Return None only if the run has no checkpoint at all."""
-    progress = first_intact(run, saved_steps(run), lambda step: verify(checkpoint_folder(run, step)))
-    return (checkpoint_folder(run, progress.step), progress) if progress else None
+def sound_states(checkpoints: list[Path]) -> dict[Path, Progress]:
+    """Read the state of each. One that is damaged is left for the next start to name."""
+    states = {}
+    for checkpoint in checkpoints:
+        with suppress(DamagedCheckpoint):
+            states[checkpoint] = verify(checkpoint, only=STATE)
+    return states
 
 
 def first_intact(run: Path, steps: list[int], open_step: Callable[[int], T]) -> T | None:
