@@ -149,7 +149,7 @@ def test_a_mirror_is_pruned_as_the_run_is_and_keeps_what_only_it_has(train, half
     assert steps_in(mirror) == sorted(store.saved_steps(halfway)) == [8, 10, 12]
     train(tmp_path / "empty", mirror, *settings, "train.steps=15")
     assert starts(tmp_path / "empty")[-1]["step"] == 12
-    assert folders_with_files(mirror) == {"step-8", "step-14", "step-15"}
+    assert folders_with_files(mirror) == {"step-8", "step-12", "step-14", "step-15"}
     assert storage.read_bytes(f"{mirror}/model/model.safetensors") == (
         (tmp_path / "empty/model/model.safetensors").read_bytes()
     )

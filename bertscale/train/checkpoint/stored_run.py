@@ -13,6 +13,7 @@ from bertscale.train.checkpoint import history, store
 from bertscale.train.checkpoint.identity import Identity
 from bertscale.train.checkpoint.mirror import is_abandoned, read_rewinds
 from bertscale.train.checkpoint.mirror_folder import MirrorFolder, checkpoint_name
+from bertscale.train.checkpoint.mirror_place import require_apart
 
 
 def stored_identity(config: LoopConfig) -> Identity:
@@ -46,6 +47,8 @@ def stored_checkpoint(config: LoopConfig) -> Iterator[Path | None]:
 def _checkpoints(config: LoopConfig, scratch: Path) -> Iterator[Path]:
     output = Path(config.output)
     mirror = MirrorFolder(config.checkpoint.mirror) if config.checkpoint.mirror else None
+    if mirror:
+        require_apart(mirror.location, output.resolve())
     mirrored_rewinds = read_rewinds(mirror) if mirror else []
     for run in (output, *sorted(output.glob("seed-*"))):
         rewinds = max(history.read(run), mirrored_rewinds, key=len)
