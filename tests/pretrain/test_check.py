@@ -1,6 +1,7 @@
 """`bertscale check` passes on a sound cluster, and names each planted fault."""
 
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -39,6 +40,8 @@ def test_a_sound_cluster_passes_and_nothing_is_left_behind(ranks, tmp_path, sett
     assert [failures(report) for report in reports] == [{}, {}]
     assert [finding.name for finding in reports[0].checks] == [*CHECKS, "timed steps"]
     assert reports[0].tokens_per_second == pytest.approx(4 * 16 / reports[0].step_seconds)
+    timed = ["all-reduce"] if "zero.stage=0" in settings else ["reduce-scatter", "all-gather"]
+    assert re.findall(r"(\S+) at \S+ GB/s", reports[0].checks[1].detail)[:2] == timed
     assert "2 x cpu" in str(reports[0]) and "deepspeed 0." in str(reports[0])
     assert not list(tmp_path.iterdir())
 

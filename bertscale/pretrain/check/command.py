@@ -27,6 +27,7 @@ from bertscale.train.checkpoint import run_folder
 from bertscale.train.checkpoint.identity import check_ranks_agree
 from bertscale.train.checkpoint.mirror_place import probe_mirror
 from bertscale.train.estimates.sizing import batch_warnings
+from bertscale.train.estimates.step_time import collective_bytes
 from bertscale.train.job import Job
 from bertscale.train.launch import launched
 
@@ -48,7 +49,8 @@ def check(config: CheckConfig, chosen: Collection[str] = ()) -> CheckReport:
         if mirror := config.checkpoint.mirror:  # a slow store gives no heartbeats, so this comes before they are due
             findings.append(cluster.on_rank_zero(lambda: _check_mirror(mirror, config.output)))
         heartbeat = stack.enter_context(launch.watchdog.expecting_heartbeats())
-        collectives, link_bytes = check_collectives(cluster)
+        traffic = collective_bytes(config, precision, micro_batches=1, ranks=cluster.size)
+        collectives, link_bytes = check_collectives(cluster, traffic)
         findings.append(on_all_ranks(collectives, cluster))
         for finding in _check_results(job, config, cluster, precision, nodes):
             findings.append(on_all_ranks(finding, cluster))

@@ -173,14 +173,26 @@ class StepModel:
         zero = self.config.zero
         parameters = self.job.num_parameters
         offload = _OFFLOAD_SECONDS_PER_PARAMETER * parameters / self.ranks if zero.offload_optimizer else 0.0
-        gradient = 4
-        weight = self._element_size
-        bytes_per_parameter = {
-            0: 2 * gradient,  # an all-reduce sends it twice
-            1: gradient + weight,
-            2: gradient * micro_batches + weight,
-            3: (gradient + 2 * weight) * micro_batches,  # both passes gather the weights
-        }[zero.stage]
-        sent = parameters * bytes_per_parameter * (1 - 1 / self.ranks)
+        traffic = collective_bytes(self.config, self.precision, micro_batches, self.ranks)
+        sent = parameters * sum(traffic.values()) * (1 - 1 / self.ranks)
         latency = _COLLECTIVES_PER_STEP * _COLLECTIVE_LATENCY * math.log2(self.ranks)
         return offload + sent / self.rates.link_bytes + latency
+
+
+def collective_bytes(config: LoopConfig, precision: str, micro_batches: int, ranks: int) -> dict[str, float]:
+    """Return the bytes for each parameter that a rank sends in a step, by collective, its own share included."""
+    zero = config.zero
+    gradient = 4 if config.deepspeed.get("communication_data_type", "fp32") == "fp32" else 2
+    weight = 4 if precision == "fp32" else 2
+    if zero.stage == 0:
+        return {"all-reduce": 2 * gradient}  # which is a reduce-scatter and an all-gather
+    traffic: dict[str, float]
+    if zero.stage == 3:  # both passes gather the weights
+        traffic = {"reduce-scatter": gradient * micro_batches, "all-gather": 2 * weight * micro_batches}
+    elif zero.stage == 1 and precision == "bf16" and not zero.offload_optimizer:  # the flat step
+        traffic = {"reduce-scatter": gradient, "all-gather": weight}
+    else:  # DeepSpeed all-reduces the whole gradient, and at stage 2 after each micro-batch
+        traffic = {"all-reduce": 2 * gradient * (micro_batches if zero.stage == 2 else 1), "all-gather": weight}
+    if config.optimizer.name == "muon":  # a rank's partition goes to the matrices' owners, and comes back
+        traffic["all-to-all"] = 2 * weight / ranks
+    return traffic
