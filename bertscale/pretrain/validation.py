@@ -109,8 +109,8 @@ def _fills(batch: PretrainingBatch, predicted: list[int], tokenizer: Tokenizer) 
         fills.append(
             {
                 "text": tokenizer.decode(ids[start:stop]),
-                "expected": [tokenizer.backend.id_to_token(label) for label, _ in shown],
-                "predicted": [tokenizer.backend.id_to_token(guess) or "" for _, guess in shown],
+                "expected": [tokenizer.spell([label]) for label, _ in shown],
+                "predicted": [tokenizer.spell([guess]) if guess < tokenizer.size else "" for _, guess in shown],
             }
         )
     return fills

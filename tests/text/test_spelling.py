@@ -1,8 +1,14 @@
 """Byte-level tokens are shown to a reader as text."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
+import torch
 
 from bertscale import api
+from bertscale.model.packing import pack
+from bertscale.pretrain.validation import _fills
 from bertscale.text.tokenizer import load_tokenizer
 from tests.text import stock_tokenizers
 from tests.text.corpora import jsonl, write
@@ -28,3 +34,12 @@ def test_inspect_shows_examples_as_text(tmp_path, roberta):
     [example] = api.inspect(data=tmp_path / "s", format="json")["examples"]
     assert sum(word in example["text"] for word in RUSSIAN.split()) >= 6
     assert example["text"].count("→") == 1
+
+
+def test_the_report_gets_filled_in_masks_as_text(roberta):
+    tokenizer = load_tokenizer(roberta)
+    [word] = tokenizer.backend.encode(" rain", add_special_tokens=False).ids
+    tokens = pack(np.array([tokenizer.mask_id]), np.array([0, 1]), np.array([1]), np.array([0]))
+    batch = SimpleNamespace(tokens=tokens, masked=slice(None), masked_labels=torch.tensor([word]))
+    [fill] = _fills(batch, [tokenizer.backend.token_to_id("Ð")], tokenizer)
+    assert (fill["expected"], fill["predicted"]) == ([" rain"], [r"\xd0"])
