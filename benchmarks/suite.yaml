@@ -6,6 +6,8 @@ learning_rates: [1e-4, 3e-4, 1e-3]
 
 finetune:
   train_limit: 2000
+  model:
+    dropout: 0.1  # the same for every model, whatever it was pretrained with
   train:
     epochs: 3
 

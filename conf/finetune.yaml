@@ -12,7 +12,7 @@ output: ???  # the run folder; the same command again resumes the run in it
 data: null  # a folder whose files have train, dev (or validation) and test in their names
 train_file: null  # or the files themselves: a path, a glob or a list
 eval_file: null  # labelled, and scored after each epoch; a list is scored set by set
-test_file: null  # only predicted, at the end
+test_file: null  # predicted at the end, and scored if it has labels
 holdout: 0.1  # the share of the training texts that is scored instead, where there is no eval_file
 train_limit: null  # train on at most this many records: a random sample, the same for every seed
 label_field: null  # the column that holds the label; found by its name, unless set
@@ -20,12 +20,12 @@ label_delimiter: null  # what parts the labels in a cell, for task=multilabel: a
                        # none makes each cell one label, and lets task=classify take classes that look like lists
 label_names: null  # such as [bad,good]: the names of the labels 0, 1 and so on; null takes those in a Parquet or Arrow file
 skip_labels: null  # such as [-1]: rows with these labels are left out, and counted; "" stands for an empty label
-max_length: 128  # in tokens; 384 for squad and squad2
+max_length: null  # in tokens; unless set, what init= had for this task, or else 128, and 384 for squad and squad2
 class_weights: null  # balanced weights the training loss, so that a rare label counts as much as a common one
 best_by: null  # the dev score by which checkpoint.keep_best=true chooses, or loss; the task's main score, unless set
 seeds: []  # such as [0,1,2]: a run for each, in OUTPUT/seed-N, and their mean and standard deviation
 model:
-  dropout: 0.1  # in the encoder and the head; null keeps the rates of init=
+  dropout: null  # in the encoder and the head; unless set, the rates of init=
 train:
   epochs: 3  # 0 only scores; 2 for squad2
   batch_size: 32  # the global batch size: examples per step, over all ranks; 48 for squad2

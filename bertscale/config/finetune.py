@@ -23,7 +23,7 @@ class TextConfig:
     encoding: Text
     max_length: Length | None
     stride: Count | None
-    max_answer_length: Count
+    max_answer_length: Count | None
     null_threshold: float | None
     threshold: Annotated[float, Gt(0), Lt(1)] | None
 

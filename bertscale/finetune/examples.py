@@ -33,8 +33,8 @@ class Example(NamedTuple):
     labels: Sequence[object]  # its rows of `TaskBatch.labels`; zeros where they are not known
 
 
-def tokenize(tokenizer: Tokenizer, texts: Sequence[str], offsets: bool = False) -> Iterator[tokenizers.Encoding]:
-    encode = tokenizer.backend.encode_batch if offsets else tokenizer.backend.encode_batch_fast
+def tokenize(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[tokenizers.Encoding]:
+    encode = tokenizer.backend.encode_batch_fast
     for start in range(0, len(texts), _TEXTS_A_CALL):
         yield from encode(texts[start : start + _TEXTS_A_CALL], add_special_tokens=False)
 

@@ -28,10 +28,11 @@ def choose_head(init: ModelFolder, task: TaskSettings, labels: tuple[str, ...], 
             return make_head(init.config, kind.HEAD, names, is_multilabel), True
         clash = f"init={init.source} has the labels {list(stored.labels[:30])}, and the data has {list(labels[:30])}"
         if not trains:
-            raise UserError(f"{clash}, so it cannot be scored. Rename them in the data or in its config.json.")
+            raise UserError(f"{clash}, so it cannot be scored. Name numbers with label_names=, or rename the labels.")
         logger.warning(f"{clash}, so it gets a new head.")
     elif not trains:
-        logger.warning(f"init={init.source} has no head for task={task.name}, so an untrained one is scored.")
+        own = f" It was fine-tuned for task={init.task['name']}." if "name" in init.task else ""
+        logger.warning(f"init={init.source} has no head for task={task.name}, so an untrained one is scored.{own}")
     if len(labels) == 1 and kind not in (regression, multilabel):
         raise UserError(f"Every label in the data is {labels[0]!r}, so there is nothing to tell apart.")
     return make_head(init.config, kind.HEAD, labels, is_multilabel), False

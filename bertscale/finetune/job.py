@@ -8,10 +8,10 @@ from bertscale.config.finetune import FinetuneConfig
 from bertscale.finetune.examples import shuffled
 from bertscale.finetune.imbalance import balanced_weights, log_odds, with_class_weights
 from bertscale.finetune.prepare import Prepared, set_name
-from bertscale.finetune.reading.gold import label_settings
 from bertscale.finetune.scoring.best_epoch import deciding_score, optimism
 from bertscale.finetune.scoring.thresholds import Thresholds, store_thresholds
 from bertscale.finetune.set_predictions import open_exported, predict_set
+from bertscale.finetune.settings import settings_to_save
 from bertscale.finetune.tasks import kind_of_task
 from bertscale.model.folder import TASK_KEY
 from bertscale.model.heads import TaskModel, load_task_model, save_task_config_and_tokenizer
@@ -27,9 +27,8 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     task = data.task
     train = config.train
     examples = data.train.encoded.examples
-    encoder_config = data.init.config.with_any_dropout(config.model.dropout)
-    remembered = ("text_field", "pair_field", "has_pairs", "max_length", "stride", "null_threshold")
-    fields = {TASK_KEY: {key: getattr(task, key) for key in ("name", *remembered)} | label_settings(task)}
+    encoder_config = data.encoder_config
+    fields = {TASK_KEY: settings_to_save(task)}
     if data.head.is_multilabel:
         fields[TASK_KEY]["threshold"] = (task.thresholds or Thresholds()).shared  # until an evaluation chooses one
 
@@ -52,7 +51,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
             if len(data.evals) > 1:
                 metrics |= {f"{key}_{name}": value for key, value in scores.items()}
         defined = {name: score for name, score in metrics.items() if math.isfinite(score)}
-        review = RunReview(reviews, defined, notes=list(filter(None, [note, optimism(config, task)])))
+        review = RunReview(reviews, defined, notes=list(filter(None, [note, optimism(config, data)])))
         cluster.on_rank_zero(lambda: write_review(Path(config.output), review))
         return Evaluation(metrics, label_thresholds=thresholds.by_label if thresholds else {})
 

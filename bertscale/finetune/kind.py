@@ -25,7 +25,7 @@ Prediction = dict[str, Any]
 _SHORTFALLS = {
     "truncated": "were cut short to fit. Raise max_length= to keep more of them",
     "empty": "have an empty text",
-    "entity_inside_word": "have an entity that starts or ends inside a word, and only whole words are tagged",
+    "entity_inside_word": "have an entity that starts or ends inside a token, or inside a word if the model tags words",
     "truncated_question": "have a question that was cut short",
     "answer_in_no_window": "have an answer that no window holds whole. Raise max_length= or lower stride=",
 }
@@ -40,6 +40,7 @@ class Item:
     text: str  # items with the same text are held out together
     origin: Origin | None = field(default=None, kw_only=True, compare=False)  # None for a text that was typed
     gold: Any = field(default=None, kw_only=True, compare=False)  # what its prediction shows, if its file has a label
+    labelled: "Item | None" = field(default=None, kw_only=True, compare=False)  # in a test set: itself with its label
     label_names: tuple[str, ...] = field(default=(), kw_only=True, compare=False)  # what its file's numbers stand for
 
 

@@ -18,11 +18,10 @@ from bertscale.config.loop import Precision
 from bertscale.errors import UserError
 from bertscale.finetune.examples import run_model
 from bertscale.finetune.kind import Item, Prediction, warn_of_shortfalls
-from bertscale.finetune.reading.gold import with_gold, with_label_settings
+from bertscale.finetune.reading.gold import with_gold
 from bertscale.finetune.reading.items import read_items
 from bertscale.finetune.scoring.prediction_rows import json_line, plain, prediction_rows
-from bertscale.finetune.scoring.thresholds import stored_thresholds
-from bertscale.finetune.settings import TaskSettings, task_settings
+from bertscale.finetune.settings import TaskSettings, as_in_training, task_settings
 from bertscale.finetune.tasks import classification, kind_of_head
 from bertscale.model.fill_mask import MaskFiller
 from bertscale.model.folder import ModelFolder, open_model
@@ -166,25 +165,10 @@ def _naming(place: str) -> Iterator[None]:
 
 def _settings(config: PredictConfig, folder: ModelFolder, head: Head | None) -> TaskSettings:
     """What the user does not set is as it was in fine-tuning, where that was ours."""
-    stored = folder.task
     if config.threshold is not None and not (head and head.is_multilabel):
         raise UserError(f"threshold= is a setting of multi-label models, and init={config.init} is not one.")
-    inherited = ["null_threshold"]
-    if not config.max_length:
-        inherited += ["max_length", "stride"]
-    unset: dict[str, Any] = {key: stored.get(key) for key in inherited if getattr(config, key) is None}
-    config = dataclasses.replace(config, **unset)
-    task = task_settings(stored.get("name", ""), config, folder.config.max_length)
-    if head:
-        task = with_label_settings(task, stored, head)
-    return dataclasses.replace(
-        task,
-        has_pairs=stored.get("has_pairs") if head else False,
-        trained_text_field=stored.get("text_field"),
-        trained_pair_field=stored.get("pair_field"),
-        thresholds=task.thresholds or stored_thresholds(folder),
-        known_tags=head.labels if head else (),
-    )
+    task = task_settings(folder.task.get("name", ""), config, folder.config.max_length, earlier=folder.task)
+    return as_in_training(task, folder, head) if head else dataclasses.replace(task, has_pairs=False)
 
 
 def inference(folder: ModelFolder, head: Head, precision: Precision, cluster: Cluster, batch_size: int) -> Evaluator:

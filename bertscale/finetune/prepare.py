@@ -12,20 +12,22 @@ from bertscale.finetune.head_choice import choose_head
 from bertscale.finetune.kind import Encoded, warn_of_shortfalls
 from bertscale.finetune.reading.label_sets import refuse_lists_as_classes
 from bertscale.finetune.reading.set_reader import SetReader
-from bertscale.finetune.reading.splits import Splits, find_splits, fingerprint, hold_out, take_sample
-from bertscale.finetune.scoring.thresholds import stored_thresholds
-from bertscale.finetune.settings import TaskSettings, task_settings
-from bertscale.finetune.tasks import kind_of_task
+from bertscale.finetune.reading.splits import Splits, find_splits, fingerprint, hold_out, input_of, take_sample
+from bertscale.finetune.settings import TaskSettings, as_in_training, task_settings
+from bertscale.finetune.tasks import kind_of_head, kind_of_task, question_answering, tagging
+from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import ModelFolder, open_model
-from bertscale.model.heads import Head
+from bertscale.model.heads import Head, stored_head
 from bertscale.model.trained_length import LengthWatch
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
+from bertscale.train.card.provenance import is_leaked
 from bertscale.train.checkpoint.identity import IGNORES_CLASS_NAMES, Identity
 from bertscale.train.checkpoint.stored_run import stored_checkpoint, stored_identity
 
 logger = logging.getLogger(__name__)
 
 _STRATIFIED = "stratified hold-out"  # a stored run whose identity lacks this keeps the hold-out that it began with
+_BY_TOKEN = "spans are learnt by token"  # one that lacks this began to learn them by word, and no other token has a tag
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,11 @@ class EncodedSet:
     items: list[Any]
     encoded: Encoded
     skipped: int = 0  # the rows of its files that `skip_labels` left out
+    also_in_train: int = 0  # of the items of a dev or a test set
 
     def summary(self) -> dict[str, int]:
-        shortfalls = {reason: count for reason, count in self.encoded.counts.items() if count}
-        if self.skipped:
-            shortfalls["skipped"] = self.skipped
+        counts = {**self.encoded.counts, "skipped": self.skipped, "also_in_train": self.also_in_train}
+        shortfalls = {reason: count for reason, count in counts.items() if count}
         return {"records": len(self.items), "examples": len(self.encoded.examples), **shortfalls}
 
 
@@ -45,6 +47,7 @@ class EncodedSet:
 class Prepared:
     task: TaskSettings
     init: ModelFolder
+    encoder_config: EncoderConfig  # that of `init`, with the dropout of this run
     tokenizer: Tokenizer
     head: Head
     keeps_head: bool
@@ -53,10 +56,22 @@ class Prepared:
     tests: dict[str, EncodedSet]
     identity: Identity  # what a resumed run may not change
 
-    def summary(self) -> dict[str, dict[str, int]]:
+    @property
+    def sets(self) -> dict[str, EncodedSet]:
         splits = {"train": self.train} | {set_name("dev", name): split for name, split in self.evals.items()}
-        splits |= {set_name("test", name): split for name, split in self.tests.items()}
-        return {name: split.summary() for name, split in splits.items() if split.items}
+        return splits | {set_name("test", name): split for name, split in self.tests.items()}
+
+    def summary(self) -> dict[str, dict[str, int]]:
+        return {name: split.summary() for name, split in self.sets.items() if split.items}
+
+    def leaks(self) -> list[str]:
+        """Return a sentence for each set that is not held out."""
+        return [
+            f"{split.also_in_train:,} of the {len(split.items):,} records of {name} are also in the training data, "
+            "so its scores are too high for new texts."
+            for name, split in self.sets.items()
+            if is_leaked(split.summary())
+        ]
 
 
 def set_name(split: str, name: str) -> str:
@@ -75,10 +90,7 @@ def prepare(config: FinetuneConfig) -> Prepared:
         raise UserError(
             f"init={config.init} has {tokenizer.size:,} tokens, and only {init.config.vocab_size:,} embeddings."
         )
-    task = task_settings(config.task, config, init.config.max_length, config.label_field)
-    task = dataclasses.replace(task, is_resumed=bool(stored), reads_class_names=IGNORES_CLASS_NAMES not in stored)
-
-    reader = SetReader(config, task)
+    reader = SetReader(config, _task_settings(config, init, stored))
     train = reader.read("train", files.train, labelled=True)
     evals = {name: reader.read(set_name("dev", name), inputs, labelled=True) for name, inputs in files.eval.items()}
     tests = {name: reader.read(set_name("test", name), inputs, labelled=False) for name, inputs in files.test.items()}
@@ -91,8 +103,8 @@ def prepare(config: FinetuneConfig) -> Prepared:
         refuse_lists_as_classes(labelled_items)
     labels = kind.labels(labelled_items, task)
     head, keeps_head = choose_head(init, task, labels, trains=config.train.epochs > 0)
-    if head.is_multilabel and keeps_head and not config.train.epochs:  # the model is scored as it would predict
-        task = dataclasses.replace(task, thresholds=task.thresholds or stored_thresholds(init))
+    if kind is tagging and config.train.epochs:
+        task = dataclasses.replace(task, tags_tokens=_learns_by_token(train, config, stored))
     if config.class_weights and not head.classifies_texts:
         raise UserError(f"class_weights= is a setting of text classification, not of task={config.task}.")
     if config.checkpoint.keep_best and not (evals or config.holdout):
@@ -105,17 +117,21 @@ def prepare(config: FinetuneConfig) -> Prepared:
         train = take_sample(train, config.train_limit)
 
     lengths = LengthWatch(init)
+    trained_on = set(map(input_of, train))
 
     def encode(items: list[Any], what: str) -> EncodedSet:
         encoded = kind.encode(items, task, head, tokenizer)
         warn_of_shortfalls(encoded.counts, len(items), what)
         lengths.see(encoded.longest)
-        return EncodedSet(items, encoded, sum(reader.skipped.get(what, {}).values()))
+        repeats = 0 if what == "train" else sum(input_of(item) in trained_on for item in items)
+        return EncodedSet(items, encoded, sum(reader.skipped.get(what, {}).values()), repeats)
 
     kept = {_STRATIFIED: stratify or None, IGNORES_CLASS_NAMES: stored.get(IGNORES_CLASS_NAMES)}
+    kept[_BY_TOKEN] = (task.tags_tokens and config.train.epochs > 0) or None
     prepared = Prepared(
         task=task,
         init=init,
+        encoder_config=_with_dropout(init.config, config.model.dropout, stored),
         tokenizer=tokenizer,
         head=head,
         keeps_head=keeps_head,
@@ -125,7 +141,48 @@ def prepare(config: FinetuneConfig) -> Prepared:
         identity=_identity(config, task, files, init, init_tokenizer, head) | kept,
     )
     _log_sizes(prepared)
+    for leak in prepared.leaks():
+        logger.warning(leak)
     return prepared
+
+
+def _task_settings(config: FinetuneConfig, init: ModelFolder, stored: Identity) -> TaskSettings:
+    """What the user has not set is as the run began, or else as the model was fine-tuned, or else the default."""
+    kind = kind_of_task(config.task)
+    head = stored_head(init)
+    only_scores = not config.train.epochs and head is not None and kind_of_head(head) is kind
+    defaults = {"max_length": 384 if kind is question_answering else 128}
+    earlier: dict[str, Any] = defaults | (init.task if only_scores else {})
+    earlier["null_threshold"] = 0.0 if config.task == "squad2" else None
+    if init.task.get("name") == config.task:
+        earlier |= init.task
+    task = dataclasses.replace(
+        task_settings(config.task, config, init.config.max_length, stored or earlier),
+        label_field=config.label_field,
+        label_names=tuple(config.label_names or ()),
+        skip_labels=tuple(config.skip_labels or ()),
+        label_delimiter=config.label_delimiter,
+        is_resumed=bool(stored),
+        reads_class_names=IGNORES_CLASS_NAMES not in stored,
+    )
+    return as_in_training(task, init, head) if head and only_scores else task
+
+
+def _with_dropout(own: EncoderConfig, rate: float | None, stored: Identity) -> EncoderConfig:
+    if stored and rate is None:
+        names = [field.name for field in dataclasses.fields(own) if "dropout" in field.name]
+        rates: dict[str, Any] = {name: stored.get(f"model.{name}") for name in names}
+        return dataclasses.replace(own, **rates)
+    return own.with_any_dropout(rate)
+
+
+def _learns_by_token(train: list[Any], config: FinetuneConfig, stored: Identity) -> bool:
+    has_spans = any(item.words is None for item in train)
+    if has_spans and stored and _BY_TOKEN not in stored:
+        remedy = "A new output= would learn them by token, and so reach those inside a word."
+        logger.warning(f"The run in {config.output} began to learn its spans by word, and goes on so. {remedy}")
+        return False
+    return has_spans
 
 
 def _tokenizer_of_run(config: FinetuneConfig, init_tokenizer: Tokenizer) -> Tokenizer:
@@ -142,11 +199,11 @@ def _identity(
     config: FinetuneConfig, task: TaskSettings, files: Splits, init: ModelFolder, tokenizer: Tokenizer, head: Head
 ) -> Identity:
     return {
-        "label_names": list(task.label_names),
-        "skip_labels": sorted(task.skip_labels),
+        "label_names": list(config.label_names or ()),
+        "skip_labels": sorted(config.skip_labels or ()),
         "text_field": task.text_field,
         "pair_field": task.pair_field,
-        "label_field": task.label_field,
+        "label_field": config.label_field,
         "max_length": task.max_length,
         "stride": task.stride,
         "max_answer_length": task.max_answer_length,

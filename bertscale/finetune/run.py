@@ -69,12 +69,12 @@ def _check_folder_of_seeds(output: str) -> None:
 def _run(launch: Launch, config: FinetuneConfig, data: Prepared) -> Scores:
     job = finetuning_job(config, data, launch.cluster)
     outcome = launch.run(job, config)
-    if data.tests:
-        predict_tests(config, data, outcome.model, launch.cluster)
+    test_scores = predict_tests(config, data, outcome.model, launch.cluster) if data.tests else {}
     if data.evals and data.head.classifies_texts:
         warn_of_unscored_labels(data)
         warn_if_no_better_than_constant(outcome.evaluation, data, config)
-    scores: Scores = {name: value if math.isfinite(value) else None for name, value in outcome.evaluation.items()}
+    found = outcome.evaluation | test_scores
+    scores: Scores = {name: value if math.isfinite(value) else None for name, value in found.items()}
     if config.checkpoint.keep_best:
         scores |= report_best(outcome, job)
     return scores
@@ -99,7 +99,7 @@ def _write_results(config: FinetuneConfig, data: Prepared, cluster: Cluster, sco
     runs = [Path(_config_for_seed(config, seed).output) for seed in config.seeds] or [Path(config.output)]
     per_class = cluster.on_rank_zero(lambda: per_class_results(runs))
     results = {"format_version": FORMAT_VERSION, "task": config.task, **per_class, **scores, "data": data.summary()}
-    if data.evals and (caution := optimism(config, data.task)):
+    if caution := optimism(config, data):
         results["optimistic"] = caution
     text = json.dumps(results, indent=2, ensure_ascii=False) + "\n"
     cluster.on_rank_zero(lambda: files.write_text(Path(config.output) / RESULTS, text))

@@ -2,10 +2,12 @@
 
 import functools
 import json
+import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bertscale import files
 from bertscale.config.finetune import FinetuneConfig
@@ -14,12 +16,15 @@ from bertscale.finetune.glue import GLUE, submission, submitted_set
 from bertscale.finetune.kind import Prediction
 from bertscale.finetune.predict import inference
 from bertscale.finetune.prepare import EncodedSet, Prepared, set_name
+from bertscale.finetune.reading.label_names import UNLABELLED
 from bertscale.finetune.scoring.prediction_rows import has_several_files, json_line, prediction_rows
 from bertscale.finetune.scoring.thresholds import Thresholds, stored_thresholds
-from bertscale.finetune.tasks import multilabel
+from bertscale.finetune.tasks import kind_of_task, multilabel
 from bertscale.model.folder import open_model
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.feed import Evaluator
+
+logger = logging.getLogger(__name__)
 
 
 class SetPredictions(NamedTuple):
@@ -66,11 +71,35 @@ def open_exported(
     return run, cluster.on_rank_zero(lambda: stored_thresholds(open_model(str(model))))
 
 
-def predict_tests(config: FinetuneConfig, data: Prepared, model: Path, cluster: Cluster) -> None:
+def predict_tests(config: FinetuneConfig, data: Prepared, model: Path, cluster: Cluster) -> dict[str, float]:
+    """Write the predictions of each test set. Return the scores of those that have labels, under the sets' names."""
     run, thresholds = open_exported(model, config, data, cluster)
+    scores = {}
     for name, split in data.tests.items():
         predictions = predict_set(run, split, model.parent, set_name("test", name), cluster, thresholds).rows
         if config.task in GLUE:
             which = submitted_set(name, split.items[0].origin.file) if config.task == "mnli" else name
             file, text = submission(GLUE[config.task], which, predictions)
             cluster.on_rank_zero(functools.partial(files.write_text, model.parent / "submission" / file, text))
+        for key, value in _test_scores(split.items, predictions, data).items():
+            scores[f"{set_name('test', name)}_{key}"] = value
+    return scores
+
+
+def _test_scores(items: Sequence[Any], predictions: Sequence[Prediction], data: Prepared) -> dict[str, float]:
+    """Score the items that have a label."""
+    no_label = [mark for mark in UNLABELLED if mark not in data.head.labels]
+    rows = [row for row, item in enumerate(items) if item.labelled and item.gold not in no_label]
+    if _are_placeholders([items[row].gold for row in rows], data):
+        if rows:
+            logger.info(f"{items[0].origin.file} is not scored: its labels are all the same, as placeholders are.")
+        return {}
+    labelled = [items[row].labelled for row in rows]
+    scores = kind_of_task(data.task.name).score(labelled, [predictions[row] for row in rows], data.task)
+    return {name: value for name, value in scores.items() if name != "threshold"} | {"examples": len(rows)}
+
+
+def _are_placeholders(labels: Sequence[Any], data: Prepared) -> bool:
+    if data.head.kind == "token":  # a tag for each word, or spans
+        return all(tag == "O" for tags in labels for tag in tags)
+    return all(label == labels[0] for label in labels)

@@ -1,11 +1,14 @@
 """The settings by which a task's records are read, tokenized and scored."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from bertscale.config.finetune import TextConfig
-from bertscale.finetune.scoring.thresholds import Thresholds
+from bertscale.finetune.scoring.thresholds import Thresholds, stored_thresholds
+from bertscale.model.folder import ModelFolder
+from bertscale.model.heads import Head
 from bertscale.readers.columns import Column
 
 logger = logging.getLogger(__name__)
@@ -30,6 +33,7 @@ class TaskSettings:
     training_label_names: tuple[str, ...] = ()  # those in the training file; they serve a file that has none
     reads_class_names: bool = True  # False where a model's labels are the numbers themselves
     known_tags: tuple[str, ...] = ()  # a model's, by which a CoNLL file is told from running text
+    tags_tokens: bool = False  # the model learns spans of characters by token; others tag the first token of a word
     is_resumed: bool = False  # such a run is asked nothing new, since it cannot change a setting
     label_delimiter: str | None = None
     thresholds: Thresholds | None = None  # of a multi-label model; None: to be chosen on the dev set
@@ -54,20 +58,60 @@ def _column(
     return Column(names, setting, is_required)
 
 
-def task_settings(name: str, config: TextConfig, positions: int, label_field: str | None = None) -> TaskSettings:
-    """Fill in what `config` leaves open, for a model that takes `positions` tokens."""
-    max_length = config.max_length or positions
+def task_settings(name: str, config: TextConfig, positions: int, earlier: Mapping[str, Any]) -> TaskSettings:
+    """Fill in what `config` leaves open from `earlier` settings, for a model that takes `positions` tokens."""
+    max_length = config.max_length or earlier.get("max_length") or positions
     if max_length > positions:
         logger.warning(f"max_length={max_length} is more than the model takes, so it is lowered to {positions}.")
         max_length = positions
+    earlier_stride = earlier.get("stride") if earlier.get("max_length") == max_length else None
     return TaskSettings(
         name=name,
         text_field=config.text_field,
         pair_field=config.pair_field,
-        label_field=label_field,
+        label_field=None,
         max_length=max_length,
-        stride=config.stride or max_length // 3,
-        max_answer_length=config.max_answer_length,
-        null_threshold=config.null_threshold,
+        stride=config.stride or earlier_stride or max_length // 3,
+        max_answer_length=config.max_answer_length or earlier.get("max_answer_length", 30),
+        null_threshold=earlier.get("null_threshold") if config.null_threshold is None else config.null_threshold,
         thresholds=Thresholds(config.threshold) if config.threshold else None,
+    )
+
+
+def settings_to_save(task: TaskSettings) -> dict[str, Any]:
+    """Return what a model remembers of its task, so that it later gets its texts and labels as in training."""
+    always = ("name", "has_pairs", "max_length", "stride", "max_answer_length", "null_threshold")
+    if_set = ("label_names", "training_label_names", "skip_labels", "label_delimiter", "tags_tokens")
+    return {
+        **{name: getattr(task, name) for name in always},
+        "text_field": task.text_field or task.trained_text_field,
+        "pair_field": task.pair_field or task.trained_pair_field,
+        "label_field": task.label_field or task.trained_label_field,
+        **{name: getattr(task, name) for name in if_set if getattr(task, name)},
+    }
+
+
+def as_in_training(task: TaskSettings, model: ModelFolder, head: Head) -> TaskSettings:
+    """Have `task` read files and decide as the model's training did, in all that the user has not set."""
+    saved = model.task
+    label_field = saved.get("label_field") or ""
+    names = task.label_names or tuple(saved.get("label_names", ()))
+    training_names = tuple(saved.get("training_label_names", ()))
+    has_numbered_tags = head.kind == "token" and label_field.isdecimal()  # CoNLL's columns have no names
+    return replace(
+        task,
+        has_pairs=saved.get("has_pairs"),
+        trained_text_field=saved.get("text_field"),
+        trained_pair_field=saved.get("pair_field"),
+        trained_label_field=label_field or None,
+        label_field=task.label_field or (label_field if has_numbered_tags else None),
+        label_names=names,
+        training_label_names=training_names,
+        skip_labels=task.skip_labels or tuple(saved.get("skip_labels", ())),
+        label_delimiter=task.label_delimiter or saved.get("label_delimiter"),
+        reads_class_names=task.reads_class_names
+        and bool(names or training_names or not all(label.lstrip("-").isdecimal() for label in head.labels)),
+        known_tags=head.labels,
+        tags_tokens=saved.get("tags_tokens", False),
+        thresholds=task.thresholds or stored_thresholds(model),
     )

@@ -6,6 +6,7 @@ there a new word goes into the model's own vocabulary, as if it had been learned
 """
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,9 +15,11 @@ import tokenizers
 from tokenizers import AddedToken, models
 
 from bertscale.errors import UserError
+from bertscale.text.fingerprints import ADDED_WORDS
 from bertscale.text.normalization import normalized
 
 _NEVER_CHOSEN = -1000.0  # as a Unigram score
+_IN_WORD = r"\p{L}\p{M}\p{N}"
 
 
 class Choice(NamedTuple):
@@ -78,7 +81,23 @@ def _spellings(backend: tokenizers.Tokenizer, word: str) -> list[str]:
     cuts = [backend.pre_tokenizer.pre_tokenize_str(normalized(backend, text)) for text in (f" {word}", word)]
     if any(len(parts) != 1 for parts in cuts):  # as "IL-6" is cut at the hyphen
         return []
-    return [spelling for [(spelling, _)] in cuts]
+    spellings = [spelling for [(spelling, _)] in cuts]
+    if _merges_across_punctuation(backend):  # then a word may also follow a bracket
+        spellings[1] = spellings[1].removeprefix("▁")
+    return spellings
+
+
+def _merges_across_punctuation(backend: tokenizers.Tokenizer) -> bool:
+    """SentencePiece's BPE gets "word," as one word, and so would not find "word" in its vocabulary."""
+    return isinstance(backend.model, models.BPE) and len(backend.pre_tokenizer.pre_tokenize_str("a,")) == 1
+
+
+def _isolating(tokens: list[str], pre_tokenizer: dict[str, Any]) -> dict[str, Any]:
+    """Return a pre-tokenizer that also cuts out each of `tokens` where it is a whole word."""
+    choices = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
+    pattern = f"{ADDED_WORDS}(?:(?=▁)|(?<![{_IN_WORD}]))(?:{choices})(?![{_IN_WORD}])"
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return {"type": "Sequence", "pretokenizers": [pre_tokenizer, split]}
 
 
 def _with_model_tokens(base: tokenizers.Tokenizer, tokens: list[str]) -> tokenizers.Tokenizer:
@@ -90,6 +109,8 @@ def _with_model_tokens(base: tokenizers.Tokenizer, tokens: list[str]) -> tokeniz
     if new and model["type"] == "BPE":
         model["vocab"] |= {token: index for index, token in enumerate(earlier + new, len(model["vocab"]))}
         model["ignore_merges"] = True  # a whole word that is in the vocabulary is taken as it is
+        if _merges_across_punctuation(base):
+            spec["pre_tokenizer"] = _isolating(new, spec["pre_tokenizer"])
     elif new:
         scored = [(token, _winning_score(base, model, token)) for token in new]
         model["vocab"] += [(token, _NEVER_CHOSEN) for token in earlier] + scored

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
+
+ADDED_WORDS = "(?#added words)"  # a comment, which starts the pattern by which a pre-tokenizer cuts them out
 
 
 class Fingerprints(NamedTuple):
@@ -19,14 +21,18 @@ def fingerprints_of(
     tokens: Sequence[str],
     special_ids: Sequence[int],
     model_size: int,
-    ignored_options: Collection[str] = (),
+    before_added_words: bool = False,
 ) -> Fingerprints:
     """Hash `backend` as if it had only `tokens`, of which the first `model_size` are its model's."""
     spec = json.loads(backend.to_str())
     normalizer = spec["normalizer"] or {}
     if normalizer.get("type") == "BertNormalizer" and normalizer["strip_accents"] is None:
         normalizer["strip_accents"] = normalizer["lowercase"]
-    model = {key: value for key, value in spec["model"].items() if key not in ignored_options} | {"vocab": tokens}
+    model = spec["model"] | {"vocab": tokens}
+    if before_added_words:  # leave out that by which BPE finds one whole
+        model.pop("ignore_merges", None)
+        while ADDED_WORDS in json.dumps(spec["pre_tokenizer"]):
+            spec["pre_tokenizer"] = spec["pre_tokenizer"]["pretokenizers"][0]
     added = [token for token in spec["added_tokens"] if token["id"] < len(tokens)]
     behaviour = [normalizer, spec["pre_tokenizer"], model, added, special_ids]
     # Fields that are off are left out, so that an option which `tokenizers` gains later changes no fingerprint.

@@ -128,8 +128,8 @@ class Tokenizer:
 
         def shared_part(one: Tokenizer) -> Fingerprints:
             special_ids = list(one.special_ids.values())
-            ignored = ["ignore_merges"]  # by which BPE finds an added word whole
-            return fingerprints_of(one.backend, one.tokens[: other.size], special_ids, other._model_size, ignored)
+            tokens = one.tokens[: other.size]
+            return fingerprints_of(one.backend, tokens, special_ids, other._model_size, before_added_words=True)
 
         return shared_part(self) == shared_part(other)
 

@@ -1,6 +1,5 @@
 # @package _global_
 # SQuAD 1.1: the answer is a span of the passage.
 task: squad
-max_length: 384
 optimizer:
   lr: 5.0e-5

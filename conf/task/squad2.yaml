@@ -1,8 +1,6 @@
 # @package _global_
 # SQuAD 2.0: the answer is a span of the passage, or there is none.
 task: squad2
-max_length: 384
-null_threshold: 0.0
 train:
   epochs: 2
   batch_size: 48

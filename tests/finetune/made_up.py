@@ -64,18 +64,20 @@ ENCODERS = {
     "modern-bpe": (transformers.ModernBertConfig, save_byte_level, "cls"),
     "roberta": (transformers.RobertaConfig, partial(stock_tokenizers.save, "roberta"), None),
     "camembert": (transformers.CamembertConfig, partial(stock_tokenizers.save, "camembert"), None),
+    "robbert": (transformers.RobertaConfig, lambda folder: stock_tokenizers.robbert().save_pretrained(folder), None),
+    "mmbert": (transformers.ModernBertConfig, lambda folder: stock_tokenizers.mmbert().save_pretrained(folder), "cls"),
     "distilbert": (transformers.DistilBertConfig, save_wordpiece, None),
 }
 
 
-def save_model(folder, encoder="bert", kind="masked", labels=(), spread=0.2, **fields):
+def save_model(folder, encoder="bert", kind="masked", labels=(), spread=0.2, positions=128, **fields):
     """A folder of random weights, as `transformers` writes it."""
     configure, save_tokenizer, pooling = ENCODERS[encoder]
     save_tokenizer(folder)
     fields |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 35}
     fields["vocab_size"] = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
-    fields |= {"max_position_embeddings": 128, "initializer_range": spread, "pad_token_id": 0}
-    if encoder in ("roberta", "camembert"):
+    fields |= {"max_position_embeddings": positions, "initializer_range": spread, "pad_token_id": 0}
+    if encoder in ("roberta", "camembert", "robbert"):
         fields["pad_token_id"] = 1
     if encoder == "distilbert":
         fields["hidden_dim"] = fields.pop("intermediate_size")

@@ -158,8 +158,8 @@ def test_character_spans_come_back_from_their_targets(model, tmp_path_factory, e
     assert scores["f1"] == 100
 
 
-def test_a_span_inside_a_word_is_counted(model, tmp_path):
-    file = write_jsonl(tmp_path / "a.jsonl", [{"text": "Annas day", "label": [[0, end, "PER"]]} for end in (4, 5)])
+def test_a_span_inside_a_token_is_counted(model, tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"text": "Annas day", "label": [[0, end, "PER"]]} for end in (3, 4, 5)])
     assert prepared(model(), task="ner", train_file=file, holdout=0).summary()["train"]["entity_inside_word"] == 1
 
 

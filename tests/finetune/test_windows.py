@@ -21,7 +21,7 @@ SPAN = Head("span", ())
 WORDS = st.sampled_from(["we", "Anna", "zigzag", "café", "e\u0301", "東京", "😀", "İt", "1,5", "day."])
 
 
-@pytest.fixture(scope="module", params=["bert", "modern-bpe", "roberta", "camembert"])
+@pytest.fixture(scope="module", params=["bert", "modern-bpe", "roberta", "camembert", "robbert", "mmbert"])
 def tokenizer(model, request):
     return load_tokenizer(str(model(request.param)))
 
@@ -64,9 +64,7 @@ def test_a_model_that_points_at_its_targets_returns_the_answer_as_written(tokeni
     for rows, example in zip(logits, encoded.examples, strict=True):
         rows[example.labels[0], (0, 1)] = 9
     [found] = encoded.decode(np.concatenate(logits))
-    # WordPiece drops a combining accent, so no token's offsets reach it.
-    assert found["answer"] in ({answer, "e"} if answer == "e\u0301" and tokenizer.is_bert else {answer})
-    assert (found["start"], found["end"]) == (start, start + len(found["answer"]))
+    assert (found["answer"], found["start"], found["end"]) == (answer, start, start + len(answer))
 
 
 def test_an_answer_longer_than_a_window_is_counted(tokenizer):
@@ -119,6 +117,7 @@ def test_each_epoch_holds_each_example_once_in_an_order_of_its_own():
     assert shuffled(examples, 1)(0, 40).labels.tolist() != stream
 
 
-def test_punctuation_and_ideographs_in_running_text_are_tagged_apart_under_sentencepiece(model):
-    found = api.predict(init=model("camembert", "token", ("B-PER", "B-LOC")), text="Anna, (zigzag 東京.")["entities"]
+@pytest.mark.parametrize("encoder", ["camembert", "mmbert"])
+def test_punctuation_and_ideographs_in_running_text_are_tagged_apart_under_sentencepiece(model, encoder):
+    found = api.predict(init=model(encoder, "token", ("B-PER", "B-LOC")), text="Anna, (zigzag 東京.")["entities"]
     assert [entity["text"] for entity in found] == ["Anna", ",", "(", "zigzag", "東", "京", "."]

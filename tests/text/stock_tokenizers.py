@@ -26,6 +26,36 @@ def roberta(**settings):
     return transformers.RobertaTokenizer(vocab, list(map(tuple, model["merges"])), mask_token=mask, **settings)
 
 
+def _generic(backend):
+    names = {f"{role}_token": f"<{role}>" for role in ("pad", "unk", "cls", "sep", "mask")}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **names)
+
+
+def robbert():
+    """Its post-processor trims a space off each word, which its pre-tokenizer has already left out of the offsets."""
+    backend = roberta().backend_tokenizer
+    steps = [tokenizers.pre_tokenizers.Whitespace(), tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)]
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
+    backend.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def mmbert():
+    """SentencePiece's BPE, which parts words only at spaces, and spells an unknown character in bytes."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=list(_CHARACTERS), show_progress=False)
+    backend.train_from_iterator(WORDS, trainer)
+    model = json.loads(backend.to_str())["model"]
+    tokens = [*model["vocab"], *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    backend.model = tokenizers.models.BPE(vocab, list(map(tuple, model["merges"])), byte_fallback=True)
+    steps = [tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+    backend.decoder = tokenizers.decoders.Sequence(steps)
+    return _generic(backend)
+
+
 def _unigram_vocab(special, word_score):
     pieces = [(f"▁{word}", word_score) for word in WORDS] + [(character, -6.1) for character in "▁" + _CHARACTERS]
     return [*((token, 0.0) for token in special), *pieces, ("<mask>", 0.0)]

@@ -5,6 +5,7 @@ from bertscale import api
 from bertscale.text.added_words import old_pieces, pieces
 from bertscale.text.tokenizer import load_tokenizer
 from tests.helpers import BERT_TINY, MODERNBERT
+from tests.text import stock_tokenizers
 from tests.text.corpora import documents, write
 from tests.text.vocabularies import ids_of, train
 
@@ -79,3 +80,24 @@ def test_the_words_that_were_skipped_are_named(tmp_path):
         "Skipped 2 of the 4 words, as each has a token already: The, ##ing",
         "Skipped 1 of the 4 words, as each is read as an earlier one: Remdesivir",
     ]
+
+
+def test_sentencepieces_bpe_finds_a_new_word_beside_punctuation(tmp_path):
+    stock_tokenizers.mmbert().save_pretrained(tmp_path / "base")
+    api.vocab(base=tmp_path / "base", add=write(tmp_path / "words", "harbour\nC++\n"), output=tmp_path / "wider")
+    base, wider = (AutoTokenizer.from_pretrained(tmp_path / name) for name in ("base", "wider"))
+    assert wider.tokenize("we harbour, (harbour) C++.") == [
+        "▁we",
+        "▁harbour",
+        ",",
+        "▁",
+        "(",
+        "harbour",
+        "<0x29>",
+        "▁C++",
+        ".",
+    ]
+    assert wider.tokenize("we saw, harbours unharbour") == base.tokenize("we saw, harbours unharbour")
+    widest = load_tokenizer(str(tmp_path / "wider")).with_words(["quay"])
+    assert widest.backend.encode("quay, harbour,", add_special_tokens=False).tokens == ["▁quay", ",", "▁harbour", ","]
+    assert all(widest.extends(load_tokenizer(str(tmp_path / name))) for name in ("base", "wider"))

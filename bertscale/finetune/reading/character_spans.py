@@ -1,7 +1,5 @@
 """Entities as annotation tools export them: where each starts and ends among the characters of a text."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -20,18 +18,8 @@ def read_spans(record: Record, task: TaskSettings) -> list[Entity]:
     for first, second in pairwise(entities):
         if second.start < first.end:
             both = f"{text[first.start : first.end][:40]!r} and {text[second.start : second.end][:40]!r}"
-            raise fault(record.place, f"its entities {both} overlap, and a word can have only one tag. Keep one")
+            raise fault(record.place, f"its entities {both} overlap, and a token can have only one tag. Keep one")
     return entities
-
-
-def in_words(entities: Sequence[Entity], word_spans: Sequence[tuple[int, int]]) -> tuple[list[Entity], bool]:
-    """Return the words that each entity touches, and whether every entity is made of whole words."""
-    starts = [start for start, _ in word_spans]
-    ends = [end for _, end in word_spans]
-    touched = [Entity(label, bisect_right(ends, start), bisect_left(starts, end)) for label, start, end in entities]
-    touched = [entity for entity in touched if entity.start < entity.end]
-    in_characters = [Entity(label, starts[first], ends[stop - 1]) for label, first, stop in touched]
-    return touched, in_characters == list(entities)
 
 
 def _entity(span: Any, text: str, record: Record, task: TaskSettings) -> Entity:

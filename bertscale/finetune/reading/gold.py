@@ -1,7 +1,7 @@
 """The gold labels of files that are only predicted, which need have none and must not be refused for bad ones."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -9,11 +9,9 @@ from typing import Any
 from bertscale.errors import UserError
 from bertscale.finetune.kind import Item, TaskKind
 from bertscale.finetune.reading.items import read_items
-from bertscale.finetune.reading.label_names import is_number
 from bertscale.finetune.reading.tagged import Sentence
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tasks import multilabel
-from bertscale.model.heads import Head
 from bertscale.readers.inputs import InputFile
 
 logger = logging.getLogger(__name__)
@@ -29,7 +27,7 @@ def with_gold(
         upcoming = next(labelled, None)
         for item in its_items:
             if upcoming and (upcoming.origin.row, upcoming.text) == (item.origin.row, item.text):
-                yield replace(item, gold=kind.gold(upcoming), origin=upcoming.origin)
+                yield replace(item, gold=kind.gold(upcoming), labelled=upcoming, origin=upcoming.origin)
                 upcoming = next(labelled, None)
             else:
                 yield item
@@ -53,24 +51,3 @@ def _has_foreign_tags(item: Item, task: TaskSettings) -> bool:
     """The last column of a CoNLL file with no entities may hold parts of speech."""
     tags = set(item.plain_tags or ()) - {"O"} if isinstance(item, Sentence) else set()
     return bool(tags) and tags.isdisjoint(task.known_tags)
-
-
-def label_settings(task: TaskSettings) -> dict[str, Any]:
-    """Return what a model has to remember, so that `predict` reads labels as its training did."""
-    names = ("label_field", "label_names", "training_label_names", "skip_labels", "label_delimiter")
-    return {name: getattr(task, name) for name in names if getattr(task, name)}
-
-
-def with_label_settings(task: TaskSettings, stored: Mapping[str, Any], head: Head) -> TaskSettings:
-    """Give `task` what a model remembers of `label_settings`."""
-    has_names = bool(stored.get("label_names") or stored.get("training_label_names"))
-    return replace(
-        task,
-        label_field=stored.get("label_field") if head.kind == "token" else None,  # CoNLL's columns have no names
-        trained_label_field=stored.get("label_field"),
-        label_names=tuple(stored.get("label_names", ())),
-        training_label_names=tuple(stored.get("training_label_names", ())),
-        skip_labels=tuple(stored.get("skip_labels", ())),
-        label_delimiter=stored.get("label_delimiter"),
-        reads_class_names=has_names or not all(map(is_number, head.labels)),
-    )

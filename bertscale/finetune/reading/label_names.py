@@ -15,6 +15,7 @@ from bertscale.readers.records import Record, checked, fault
 
 logger = logging.getLogger(__name__)
 
+UNLABELLED = ("-1", "-")  # the usual marks of a row that has no label
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
@@ -127,7 +128,7 @@ def check_for_unlabelled(items: Sequence[Item], labels: Sequence[str]) -> None:
     classes = set(labels)
     if classes & {"-2", "+"} or classes == {"-1", "1"}:  # a scale with two ends
         return
-    for mark in sorted(classes & {"-1", "-"}):
+    for mark in sorted(classes & {*UNLABELLED}):
         place = items[labels.index(mark)].place
         doubt = f"its label {mark!r} often marks a row that has none. {how_to_skip(mark)}"
         doubt += ". To keep it as a class, list all the classes in label_names="

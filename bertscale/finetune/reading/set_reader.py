@@ -31,12 +31,7 @@ _PROSE = regex.compile(rf"\p{{L}}\S{{0,20}}\s+\S{{1,40}}\s+\S|{UNSPACED_CHARACTE
 
 class SetReader:
     def __init__(self, config: FinetuneConfig, task: TaskSettings) -> None:
-        self.task = replace(  # it also gains what the first set shows
-            task,
-            label_names=tuple(config.label_names or ()),
-            skip_labels=tuple(config.skip_labels or ()),
-            label_delimiter=config.label_delimiter,
-        )
+        self.task = task  # it gains what the first set shows
         self.skipped: dict[str, Counter[str]] = {}  # for each set, the rows that were left out, by their label
         self._config = config
         self._label_forms = LabelForms()
@@ -51,7 +46,8 @@ class SetReader:
         if labelled:
             items = [replace(item, gold=kind.gold(item)) for item in items]
         else:
-            items = list(with_gold(items, kind, files, self.task, config.format, config.encoding))
+            found = with_gold(items, kind, files, self.task, config.format, config.encoding)
+            items = [replace(item, labelled=item.labelled and self._label_forms.unify(item.labelled)) for item in found]
         if skipped and not items:
             raise UserError(f"skip_labels= leaves no row of {name}. A set with no labels goes in test_file=.")
         if skipped:
@@ -64,7 +60,7 @@ class SetReader:
         return items
 
     def warn_if_none_skipped(self) -> None:
-        if self.task.skip_labels and not any(self.skipped.values()):
+        if self._config.skip_labels and not any(self.skipped.values()):
             logger.warning(f"skip_labels={list(self.task.skip_labels)} has no effect, since no row has such a label.")
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from bertscale import storage
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
 from bertscale.finetune.kind import Item
+from bertscale.finetune.reading.squad import Question
 from bertscale.finetune.sequences import TextItem
 from bertscale.readers.inputs import InputFile, find_inputs
 
@@ -107,6 +109,12 @@ def hold_out(items: Sequence[T], share: float, stratify: bool = False) -> tuple[
     rest = [item for item in items if item.text not in held_texts]
     held = [item for item in items if item.text in held_texts]
     return rest, held
+
+
+def input_of(item: Item) -> tuple[str, ...]:
+    """Return an item's texts, in a form that letter case, white space and Unicode's variants do not change."""
+    second = item.pair if isinstance(item, TextItem) else item.question if isinstance(item, Question) else None
+    return tuple("".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in (item.text, second or ""))
 
 
 def classes_of(item: Item) -> tuple[str, ...]:

@@ -30,7 +30,7 @@ PREFIXED = "It should be O, or B-, I-, E- or S- and a type"
 
 @dataclass(frozen=True)
 class Sentence(Item):
-    words: list[str] | None  # None for running text, which the tokenizer splits into words
+    words: list[str] | None  # None for running text
     entities: list[Entity]  # in words, or in the characters of running text
     plain_tags: list[str] | None = None  # tags such as NOUN or a bare B, which are learnt as they are
 

@@ -6,7 +6,7 @@ import math
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError, did_you_mean
 from bertscale.finetune.glue import GLUE
-from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.prepare import Prepared
 from bertscale.train.job import Job
 from bertscale.train.launch import Outcome
 
@@ -51,16 +51,17 @@ def report_best(outcome: Outcome, job: Job) -> dict[str, float]:
     return {"best_epoch": best_epoch, "best_step": best_step, "last_epoch": last_epoch}
 
 
-def optimism(config: FinetuneConfig, task: TaskSettings) -> str | None:
-    """Return the caution that goes with the dev set's scores, if that set has also been used to choose."""
+def optimism(config: FinetuneConfig, data: Prepared) -> str | None:
+    """Return the caution that goes with the scores, if the dev set has been used to choose or a set is not held out."""
     chosen = []
     if config.checkpoint.keep_best:
         chosen.append("the epoch")
-    if task.name == "multilabel" and task.thresholds is None:
+    if data.evals and data.head.is_multilabel and data.task.thresholds is None:
         chosen.append("the thresholds")
-    if not chosen:
-        return None
-    return (
-        f"These scores are optimistic, since the dev set was also used to choose {' and '.join(chosen)}. "
-        "For fair ones, score the model on other texts, with train.epochs=0."
-    )
+    cautions = data.leaks()
+    if chosen:
+        cautions.append(
+            f"The dev set's scores are optimistic, since it was also used to choose {' and '.join(chosen)}. "
+            "A labelled test_file= gets fair ones."
+        )
+    return " ".join(cautions) or None

@@ -15,6 +15,7 @@ from bertscale.finetune.reading.squad import Question, read_questions
 from bertscale.finetune.scoring.review import MAX_MISTAKES, excerpt, marked_excerpt, mistake
 from bertscale.finetune.scoring.squad_metrics import score_answers
 from bertscale.finetune.settings import TaskSettings
+from bertscale.finetune.token_spans import Pieces, tokenize_in_pieces
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
 from bertscale.monitor.review import Mistake, Review
@@ -28,7 +29,7 @@ _MAX_QUESTION_LENGTH = 64  # as in the paper's code; never more than half a wind
 class _Window(NamedTuple):
     length: int  # of the whole example
     passage_start: int  # the position at which the passage starts in it
-    offsets: np.ndarray  # [passage tokens, 2]: their characters
+    first_token: int  # of the passage's, the first that it holds
 
 
 class Span(NamedTuple):
@@ -63,9 +64,9 @@ def encode(items: Sequence[Question], task: TaskSettings, head: Head, tokenizer:
     counts = Counter[str]()
     for item, question in zip(items, questions, strict=True):
         question_ids = question.ids[:max_question_length]
-        passage_ids, offsets = passages[item.text]
+        passage_ids, pieces = passages[item.text]
         passage_start = frame.second_start(len(question_ids))
-        first, last = _answer_tokens(item, offsets)
+        first, last = _answer_tokens(item, pieces)
         item_windows = []
         is_answer_held = False
         for start, stop in windows(len(passage_ids), room - len(question_ids), task.stride):
@@ -75,7 +76,7 @@ def encode(items: Sequence[Question], task: TaskSettings, head: Head, tokenizer:
                 is_answer_held = True
             example = framed(frame, question_ids, passage_ids[start:stop], output_positions=None, labels=(target,))
             examples.append(example)
-            item_windows.append(_Window(len(example.input_ids), passage_start, offsets[start:stop]))
+            item_windows.append(_Window(len(example.input_ids), passage_start, start))
         windows_by_item.append(item_windows)
         counts["empty"] += not passage_ids or not question_ids
         counts["truncated_question"] += len(question_ids) < len(question)
@@ -87,31 +88,24 @@ def encode(items: Sequence[Question], task: TaskSettings, head: Head, tokenizer:
         predictions = []
         for item, item_windows in zip(items, windows_by_item, strict=True):
             item_logits = [next(logits_by_window) for _ in item_windows]
-            predictions.append(_prediction(item, item_windows, item_logits, task))
+            predictions.append(_prediction(item, passages[item.text][1], item_windows, item_logits, task))
         return predictions
 
     return Encoded(examples, decode, counts)
 
 
-def _tokenize_passages(items: Sequence[Question], tokenizer: Tokenizer) -> dict[str, tuple[list[int], np.ndarray]]:
-    """Return the ids and the offsets of each distinct passage, since many questions share one."""
+def _tokenize_passages(items: Sequence[Question], tokenizer: Tokenizer) -> dict[str, tuple[list[int], Pieces]]:
+    """Return the ids and the pieces of each distinct passage, since many questions share one."""
     texts = list(dict.fromkeys(item.text for item in items))
-    return {
-        text: (encoding.ids, np.array(encoding.offsets, np.int32).reshape(-1, 2))
-        for text, encoding in zip(texts, tokenize(tokenizer, texts, offsets=True), strict=True)
-    }
+    tokenized = tokenize_in_pieces(tokenizer, texts)
+    return {text: (encoding.ids, pieces) for text, (encoding, pieces) in zip(texts, tokenized, strict=True)}
 
 
-def _answer_tokens(item: Question, offsets: np.ndarray) -> tuple[int, int]:
+def _answer_tokens(item: Question, pieces: Pieces) -> tuple[int, int]:
     """Return the first and the last token of the first answer, or -1 for both if there is none."""
-    if not item.answers:
-        return -1, -1
-    offset, text = item.answers[0]
-    start = offset + len(text) - len(text.lstrip())
-    end = offset + len(text.rstrip())
-    first = int(offsets[:, 1].searchsorted(start, side="right"))
-    last = int(offsets[:, 0].searchsorted(end)) - 1
-    return first, last
+    start, text = item.answers[0] if item.answers else (0, "")
+    tokens = pieces.tokens[pieces.touched_by(start, start + len(text))]
+    return (int(tokens[0, 0]), int(tokens[-1, 1]) - 1) if len(tokens) else (-1, -1)
 
 
 def best_span(logits: np.ndarray, max_length: int) -> Span:
@@ -123,9 +117,11 @@ def best_span(logits: np.ndarray, max_length: int) -> Span:
     return Span(float(sums[first, more_tokens]), first, first + more_tokens)
 
 
-def _prediction(item: Question, seen: list[_Window], logits: list[np.ndarray], task: TaskSettings) -> Prediction:
+def _prediction(
+    item: Question, pieces: Pieces, seen: list[_Window], logits: list[np.ndarray], task: TaskSettings
+) -> Prediction:
     no_answer: Prediction = {"question": item.question, "answer": "", "start": None, "end": None}
-    if len(seen[0].offsets) == 0:
+    if len(pieces.tokens) == 0:
         return no_answer | {"score": 1.0, "null_margin": 0.0}
     spans = [
         best_span(rows[window.passage_start : -1], task.max_answer_length)
@@ -134,8 +130,8 @@ def _prediction(item: Question, seen: list[_Window], logits: list[np.ndarray], t
     best = max(range(len(spans)), key=lambda number: spans[number].logit_sum)
     window = seen[best]
     span = spans[best]
-    end = int(window.offsets[span.last, 1])
-    answer = item.text[window.offsets[span.first, 0] : end].lstrip()  # a byte-level token holds the space before it
+    start, end = pieces.characters_of(window.first_token + span.first, window.first_token + span.last + 1) or (0, 0)
+    answer = item.text[start:end]
 
     # Most windows rightly hold no answer, so "none" counts for what the window least sure of it says.
     null_margin = min(float(rows[0].sum()) for rows in logits) - span.logit_sum
@@ -146,7 +142,7 @@ def _prediction(item: Question, seen: list[_Window], logits: list[np.ndarray], t
     return {
         "question": item.question,
         "answer": answer,
-        "start": end - len(answer),
+        "start": start,
         "end": end,
         "score": float(in_passage[span.first, 0] * in_passage[span.last, 1]),
         "null_margin": null_margin,

@@ -1,4 +1,7 @@
-"""Named entity recognition: a tag for each word, read from its first token, and scored by whole entities."""
+"""Named entity recognition, scored by whole entities.
+
+Tagged words are learnt by word, from each one's first token. Spans of characters are learnt by token.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,12 +15,12 @@ import tokenizers
 from bertscale.errors import UserError
 from bertscale.finetune.examples import Example, framed, softmax, tokenize, windows
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.reading.character_spans import in_words
 from bertscale.finetune.reading.label_names import Skipped, declared_labels
 from bertscale.finetune.reading.tagged import PREFIXED, Sentence, read_sentences
 from bertscale.finetune.scoring.review import Outcomes, class_scores, confusion, marked_excerpt, mistake, worst
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tags import Entity, entities_of, tags_of
+from bertscale.finetune.token_spans import LONE_SPACES, Pieces, tokenize_in_pieces
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
 from bertscale.monitor.review import Excerpt, Mistake, Review
@@ -34,8 +37,8 @@ HEAD: HeadKind = "token"
 @dataclass(frozen=True)
 class _Tokens:
     ids: list[int]
-    word_starts: np.ndarray  # [words]: where each word starts among the ids
-    word_spans: list[tuple[int, int]]  # the characters of each word, in running text
+    outputs: np.ndarray  # the tokens that the model tags: all, or the first of each word
+    pieces: Pieces | None = None  # in running text, those of which entities are made; their `tokens` count outputs
 
 
 def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[Sentence | Skipped]:
@@ -75,63 +78,80 @@ def _gold_tags(item: Sentence) -> list[str]:
 
 def encode(items: Sequence[Sentence], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:
     label_ids = {name: number for number, name in enumerate(head.labels)}
-    tokenized = [_tokenize(item, tokenizer) for item in items]
+    running = tokenize_in_pieces(tokenizer, [item.text for item in items if item.words is None])
+    tokenized = [
+        _of_running_text(*next(running), task, tokenizer)
+        if item.words is None
+        else _of_words(item.words, task, tokenizer)
+        for item in items
+    ]
     examples: list[Example] = []
     counts = Counter(empty=sum(not tokens.ids for tokens in tokenized))
     for item, tokens in zip(items, tokenized, strict=True):
         entities = item.entities
-        if item.words is None and entities:
-            entities, are_whole = in_words(entities, tokens.word_spans)
-            counts["entity_inside_word"] += not are_whole
-        targets = _targets(item, entities, len(tokens.word_starts), label_ids)
+        if tokens.pieces is not None:
+            entities, are_exact = _in_outputs(entities, tokens.pieces)
+            counts["entity_inside_word"] += not are_exact
+        targets = _targets(item, entities, len(tokens.outputs), label_ids)
         examples += _windowed_examples(tokens, targets, task, tokenizer.frame)
 
     def decode(logits: np.ndarray) -> list[Prediction]:
-        ends = np.cumsum([len(tokens.word_starts) for tokens in tokenized])
+        ends = np.cumsum([len(tokens.outputs) for tokens in tokenized])
         by_item = zip(items, tokenized, np.split(softmax(logits), ends[:-1]), strict=True)
         return [_prediction(item, tokens, probabilities, head) for item, tokens, probabilities in by_item]
 
     return Encoded(examples, decode, counts)
 
 
-def _tokenize(item: Sentence, tokenizer: Tokenizer) -> _Tokens:
-    if item.words is None:
-        return _tokenize_running_text(item.text, tokenizer)
+def _of_words(words: list[str], task: TaskSettings, tokenizer: Tokenizer) -> _Tokens:
     # Byte-level BPE spells a word with the space before it. A word of invisible characters still needs a token.
-    spaced = item.words[:1] + [f" {word}" for word in item.words[1:]]
+    spaced = words[:1] + [f" {word}" for word in words[1:]]
     ids_by_word = [encoding.ids or [tokenizer.unk_id] for encoding in tokenize(tokenizer, spaced)]
-    offsets = offsets_of(np.array([len(ids) for ids in ids_by_word]))
-    return _Tokens([token for ids in ids_by_word for token in ids], offsets[:-1], word_spans=[])
+    firsts = offsets_of(np.array([len(ids) for ids in ids_by_word]))[:-1]
+    if task.tags_tokens:  # such a model has learnt that no entity starts with a space
+        firsts += np.array([len(ids) > 1 and tokenizer.tokens[ids[0]] in LONE_SPACES for ids in ids_by_word], bool)
+    return _Tokens([token for ids in ids_by_word for token in ids], firsts)
 
 
-def _tokenize_running_text(text: str, tokenizer: Tokenizer) -> _Tokens:
-    [encoding] = tokenize(tokenizer, [text], offsets=True)
-    offsets = encoding.offsets
-    word_starts = []
-    word_spans = []
-    for first, stop in pairwise([*_first_tokens(encoding, tokenizer), len(offsets)]):
-        end = offsets[stop - 1][1]
-        word = text[offsets[first][0] : end].lstrip()
-        if word:  # BPE also makes words of white space
-            word_starts.append(first)
-            word_spans.append((end - len(word), end))
-    return _Tokens(encoding.ids, np.array(word_starts, np.int64), word_spans)
+def _of_running_text(
+    encoding: tokenizers.Encoding, pieces: Pieces, task: TaskSettings, tokenizer: Tokenizer
+) -> _Tokens:
+    """By token, even a space has a target, since `transformers` makes entities of the tags of all the tokens."""
+    if task.tags_tokens:
+        return _Tokens(encoding.ids, np.arange(len(encoding)), pieces)
+    bounds = pairwise([*_word_starts(encoding, tokenizer), len(encoding)])
+    words = {first: span for first, stop in bounds if (span := pieces.characters_of(first, stop))}
+    numbers = np.arange(len(words))
+    spans = np.array(list(words.values()), np.int32).reshape(-1, 2)
+    return _Tokens(encoding.ids, np.array(list(words), np.int64), Pieces(np.c_[numbers, numbers + 1], spans))
 
 
-def _first_tokens(encoding: tokenizers.Encoding, tokenizer: Tokenizer) -> np.ndarray:
-    """Find the token with which each word starts."""
+def _word_starts(encoding: tokenizers.Encoding, tokenizer: Tokenizer) -> np.ndarray:
+    """Find the token with which each word of running text starts, for a model that was trained on words."""
     _, first_tokens = np.unique(np.array(encoding.word_ids), return_index=True)
-    if not isinstance(tokenizer.backend.model, tokenizers.models.Unigram):
+    lone_space = tokenizer.backend.token_to_id("▁")
+    if lone_space is None:
         return first_tokens
     # SentencePiece parts words only at spaces, which would leave the comma in "Paris," and Chinese in one piece.
     ids = np.array(encoding.ids, np.int64)
     starts = tokenizer.word_starts(ids)
-    starts[1:] &= ids[:-1] != tokenizer.backend.token_to_id("▁")  # a lone space is the first token of the next word
+    starts[1:] &= ids[:-1] != lone_space  # it is the first token of the next word
     return np.union1d(first_tokens, np.flatnonzero(starts))
 
 
-def _targets(item: Sentence, entities: Sequence[Entity], num_words: int, label_ids: Mapping[str, int]) -> list[int]:
-    tags = item.plain_tags or tags_of(entities, num_words, label_ids)
+def _in_outputs(entities: Sequence[Entity], pieces: Pieces) -> tuple[list[Entity], bool]:
+    """Widen spans of characters to whole pieces. Return their outputs, and whether all are still the same spans."""
+    in_outputs, in_characters = [], []
+    for label, start, end in entities:
+        outputs = pieces.tokens[pieces.touched_by(start, end)]
+        if len(outputs):
+            in_outputs.append(Entity(label, int(outputs[0, 0]), int(outputs[-1, 1])))
+            in_characters.append(pieces.characters_of(outputs[0, 0], outputs[-1, 1]))
+    return in_outputs, in_characters == [(start, end) for _, start, end in entities]
+
+
+def _targets(item: Sentence, entities: Sequence[Entity], num_outputs: int, label_ids: Mapping[str, int]) -> list[int]:
+    tags = item.plain_tags or tags_of(entities, num_outputs, label_ids)
     for tag in tags:
         if tag != "O" and tag not in label_ids:
             known = ", ".join(list(label_ids)[:30])
@@ -140,27 +160,26 @@ def _targets(item: Sentence, entities: Sequence[Entity], num_words: int, label_i
 
 
 def _windowed_examples(tokens: _Tokens, targets: list[int], task: TaskSettings, frame: Frame) -> Iterator[Example]:
-    """A long sentence is seen through overlapping windows, and each word is tagged in just one: away from its edges."""
+    """A long sentence is seen through overlapping windows, and each output is in just one: away from its edges."""
     spans = windows(len(tokens.ids), task.max_length - frame.num_special(is_pair=False), task.stride)
     overlap_middles = [(stop + next_start) // 2 for (_, stop), (next_start, _) in pairwise(spans)]
-    word_bounds = tokens.word_starts.searchsorted([0, *overlap_middles, len(tokens.ids)])
-    for (start, stop), (first_word, stop_word) in zip(spans, pairwise(word_bounds), strict=True):
-        if first_word < stop_word:
-            positions = tokens.word_starts[first_word:stop_word] - start + 1  # after [CLS]
-            yield framed(frame, tokens.ids[start:stop], None, positions, targets[first_word:stop_word])
+    bounds = tokens.outputs.searchsorted([0, *overlap_middles, len(tokens.ids)])
+    for (start, stop), (first_output, stop_output) in zip(spans, pairwise(bounds), strict=True):
+        if first_output < stop_output:
+            positions = tokens.outputs[first_output:stop_output] - start + 1  # after [CLS]
+            yield framed(frame, tokens.ids[start:stop], None, positions, targets[first_output:stop_output])
 
 
 def _prediction(item: Sentence, tokens: _Tokens, probabilities: np.ndarray, head: Head) -> Prediction:
+    if tokens.pieces is not None:
+        probabilities = probabilities[tokens.pieces.tokens[:, 0]]
     tags = [head.labels[best] for best in probabilities.argmax(-1)]
     entities = []
     for label, start, end in entities_of(tags):
         confidence = float(probabilities[start:end].max(-1).mean())
-        if item.words is None:
-            start = tokens.word_spans[start][0]
-            end = tokens.word_spans[end - 1][1]
-            text = item.text[start:end]
-        else:
-            text = " ".join(item.words[start:end])
+        if tokens.pieces is not None:
+            start, end = int(tokens.pieces.characters[start, 0]), int(tokens.pieces.characters[end - 1, 1])
+        text = item.text[start:end] if item.words is None else " ".join(item.words[start:end])
         entities.append({"label": label, "text": text, "start": start, "end": end, "score": confidence})
     if item.words is None:
         return {"text": item.text, "entities": entities}

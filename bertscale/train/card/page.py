@@ -17,6 +17,7 @@ from bertscale.model.heads import stored_head
 from bertscale.model.weight_files import WEIGHTS
 from bertscale.train.card.allowed import allowed_scores, allowed_settings
 from bertscale.train.card.markdown import code, table
+from bertscale.train.card.provenance import is_leaked
 from bertscale.train.card.usage import usage
 from bertscale.train.progress import Progress
 
@@ -77,7 +78,7 @@ class Card:
             for name, score in self._scores.items()
             if math.isfinite(score) and not name.endswith(_COUNTS)
         ]
-        if metrics and self._steps == [self._latest.evaluation_step]:
+        if metrics and self._steps == [self._latest.evaluation_step] and not self._leak():
             dataset = {"type": "held-out", "name": "The run's held-out data"}
             result = {"task": {"type": self._usage.pipeline_tag}, "dataset": dataset, "metrics": metrics}
             metadata["model-index"] = [{"name": self._title, "results": [result]}]
@@ -156,13 +157,22 @@ class Card:
         ]
         return [f"{seen} Its data:", table(["set", *columns], rows)]
 
+    def _leak(self) -> str | None:
+        """Say how much of the dev data was trained on, unless it is held out."""
+        dev = self._sets().get("dev", {})
+        if not is_leaked(dev):
+            return None
+        return f"{dev['also_in_train']:,} of the {dev['records']:,} records of `dev` are also in the training data"
+
     def _scoring(self) -> list[str]:
         if self._is_average:
             return ["This average has not been scored."]
         if not self._scores:
             return ["These weights have not been scored."]
         step = self._latest.evaluation_step
-        if step == self._latest.step:
+        if leak := self._leak():
+            sentences = [f"These scores, of step {step:,}, are too high for new texts: {leak}."]
+        elif step == self._latest.step:
             sentences = ["These weights were scored on held-out data."]
         elif step is None:
             sentences = ["These are the run's latest held-out scores. They may be of an earlier step than the weights."]

@@ -3,6 +3,7 @@
 A card is written from a checkpoint alone, and is meant to be published. So this holds numbers and Hub ids, and no path.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ def _records_by_split(sets: dict[str, dict[str, int]]) -> dict[str, dict[str, fl
         members = [counts for name, counts in sets.items() if name.startswith(split)]
         if members:
             totals[split] = {key: sum(counts.get(key, 0) for counts in members) for key in ("records", "truncated")}
+        if repeats := sum(counts.get("also_in_train", 0) for counts in members):
+            totals[split]["also_in_train"] = repeats
     return totals
 
 
@@ -56,3 +59,8 @@ def _shard_counts(summary: dict[str, Any]) -> dict[str, float]:
         **{name: summary["settings"].get(name) for name in _SHARD_SETTINGS},
     }
     return {name: count for name, count in counts.items() if isinstance(count, int | float)}
+
+
+def is_leaked(counts: Mapping[str, float]) -> bool:
+    """Say whether more of a labelled set is in the training data than the 1% that short texts may be by chance."""
+    return counts.get("also_in_train", 0) > 0.01 * counts.get("records", 0)

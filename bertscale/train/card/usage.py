@@ -38,7 +38,7 @@ _TAGGING = """\
 from transformers import pipeline
 
 {location}
-predict = pipeline("token-classification", model=MODEL, aggregation_strategy="first", stride={overlap})
+predict = pipeline("token-classification", model=MODEL, aggregation_strategy="{strategy}", stride={overlap})
 print(predict("Anna lives in Oslo."))
 """
 
@@ -67,7 +67,7 @@ def predict(question, passage):
     window, first, last = torch.unravel_index(sums.where(is_span, -torch.inf).argmax(), sums.shape)
 {no_answer}\
     offsets = windows["offset_mapping"][window]
-    return passage[offsets[first, 0] : offsets[last, 1]].lstrip()
+    return passage[offsets[first, 0] : offsets[last, 1]].strip()
 
 
 print(predict("Where?", "Anna lives in Oslo."))
@@ -90,7 +90,8 @@ def usage(head: Head | None, fields: dict[str, Any], task: dict[str, Any]) -> Us
         return Usage("fill-mask", _FILL_MASK.format(location=_LOCATION))
     if head.kind == "token":
         overlap = max(task["max_length"] - 2 - task["stride"], 0)  # two tokens frame each window
-        return Usage("token-classification", _TAGGING.format(location=_LOCATION, overlap=overlap))
+        strategy = "simple" if task.get("tags_tokens") else "first"
+        return Usage("token-classification", _TAGGING.format(location=_LOCATION, overlap=overlap, strategy=strategy))
     if head.kind == "span":
         no_answer = "" if task["null_threshold"] is None else _NO_ANSWER.format(**task)
         return Usage("question-answering", _ANSWERING.format(location=_LOCATION, no_answer=no_answer, **task))
