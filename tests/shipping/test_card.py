@@ -141,7 +141,8 @@ def test_only_scores_of_the_exported_weights_are_given_as_theirs(run, tmp_path):
 def test_a_fine_tuned_model_has_its_labels_as_text_and_nothing_of_its_files(base, ranks, private):
     rows = [{"private_text": f"private {number}", "label": label} for number, label in enumerate(LABELS * 2)]
     train = made_up.write_jsonl(private / "private-train.jsonl", rows)
-    dev = [made_up.write_jsonl(private / f"private-{number}.jsonl", rows[:5]) for number in (1, 2)]
+    unseen = [row | {"private_text": f"so {row['private_text']}"} for row in rows[:5]]
+    dev = [made_up.write_jsonl(private / f"private-{number}.jsonl", unseen) for number in (1, 2)]
     words = [*made_up.SETTINGS, "task=classify", "train.epochs=3", "text_field=private_text", "max_length=20"]
     words += ["checkpoint.keep_best=true", "best_by=f1", "class_weights=balanced"]
     files = {"train_file": [str(train)], "eval_file": list(map(str, dev))}
