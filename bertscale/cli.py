@@ -113,7 +113,12 @@ def _run(name: str, overrides: list[str]) -> object:
         from bertscale import sweep
 
         return sweep.agent_trial(name, overrides)
-    return COMMANDS[name](*overrides)
+    result = COMMANDS[name](*overrides)
+    if name == "finetune" and sys.stdout.isatty():
+        from bertscale.finetune.run import summary
+
+        return summary(result)
+    return result
 
 
 def _as_text(result: object) -> str:

@@ -16,8 +16,9 @@ test_file: null  # predicted at the end, and scored if it has labels
 holdout: 0.1  # the share of the training texts that is scored instead, where there is no eval_file
 train_limit: null  # train on at most this many records: a random sample, the same for every seed
 label_field: null  # the column that holds the label; found by its name, unless set
-label_delimiter: null  # what parts the labels in a cell, for task=multilabel: a comma, unless set, such as to '|';
+label_delimiter: null  # what parts the labels in a cell, for task=multilabel: a comma, unless set, such as to '|' or '\n';
                        # none makes each cell one label, and lets task=classify take classes that look like lists
+label_form: null  # for task=multilabel: [0, 1] is names (two labels) or flags (the second label); as each file shows, unless set
 label_names: null  # such as [bad,good]: the names of the labels 0, 1 and so on; null takes those in a Parquet or Arrow file
 skip_labels: null  # such as [-1]: rows with these labels are left out, and counted; "" stands for an empty label
 max_length: null  # in tokens; unless set, what init= had for this task, or else 128, and 384 for squad and squad2

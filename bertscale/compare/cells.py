@@ -60,7 +60,7 @@ class CellResult:
     dev: Scores = field(default_factory=dict)  # these choose the learning rate
     reported: Scores = field(default_factory=dict)  # those on the task's score_file, or else the same
     warnings: list[str] = field(default_factory=list)
-    is_optimistic: bool = False  # the set that is reported also chose an epoch or a threshold
+    is_optimistic: bool = False  # the set that is reported also chose an epoch or a threshold, or is not held out
     has_diverged: bool = False
     failure: str | None = None  # unlike divergence, a failure may pass, so it is never stored
 
@@ -142,10 +142,10 @@ def _finetune(cell: Cell, task: FinetuningTask, folder: Path) -> CellResult:
         class_weights=None,
     )
     with _collecting_warnings() as warnings:
-        reported = _scores(finetune(scoring))
+        scored = finetune(scoring)
     for warning in warnings:
         logger.warning(f"With score_file as dev: {warning}")
-    return CellResult(dev, reported)
+    return CellResult(dev, _scores(scored), is_optimistic="optimistic" in scored)
 
 
 def _try_reading(config: FinetuneConfig, score_file: list[str]) -> None:

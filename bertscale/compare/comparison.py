@@ -23,9 +23,12 @@ class Estimate:
     standard_error: float | None  # over the seeds; None if there is only one
 
     def __str__(self) -> str:
+        return self.shown()
+
+    def shown(self, sign: str = "") -> str:
         if self.mean is None:
             return "-"
-        return f"{self.mean:.1f}" if self.standard_error is None else f"{self.mean:.1f} ± {self.standard_error:.1f}"
+        return f"{self.mean:{sign}.1f}" + ("" if self.standard_error is None else f" ± {self.standard_error:.1f}")
 
 
 @dataclass(frozen=True)
@@ -49,24 +52,35 @@ class TaskScore(Estimate):
 
 
 @dataclass(frozen=True)
+class Difference:
+    """A model's scores less those of the first model, paired by seed."""
+
+    tasks: dict[str, Estimate]
+    groups: dict[str, Estimate]
+    suite: Estimate
+
+
+@dataclass(frozen=True)
 class ModelScores:
     weights: str  # "trained", "start of run" or "random"
     tasks: dict[str, TaskScore]
     groups: dict[str, Estimate]
     suite: Estimate
+    difference: Difference | None  # the first model has none
 
 
 @dataclass(frozen=True)
 class TaskFacts:
     group: str | None
     metric: str
-    is_optimistic: bool  # the set that gives the score also chose the learning rate, the epoch or a threshold
+    is_optimistic: bool  # the set that gives the score chose the learning rate, the epoch or a threshold, or leaks
 
 
 class Row(NamedTuple):
     title: str
     metric: str
     scores: list[Estimate]  # one for each model
+    differences: list[str]  # one for each but the first
     is_mean: bool = False
 
 
@@ -92,8 +106,13 @@ class Comparison:
             return self._as_json()
         table = [["task", "metric", *self._headings()]]
         table += [[row.title, row.metric, *map(str, row.scores)] for row in self._rows()]
+        lines = align_columns(table)
+        if len(self.models) > 1:
+            first, *others = self._headings()
+            table = [[f"less {first}", *others], *([row.title, *row.differences] for row in self._rows())]
+            lines += ["", *align_columns(table)]
         remarks = [*self._legend(), *self.notes, *self.failures, f"Page: {Path(self.output) / PAGE}"]
-        return "\n".join([*align_columns(table), "", *remarks])
+        return "\n".join([*lines, "", *remarks])
 
     def write(self) -> None:
         page = template("compare/comparison.html").render(
@@ -115,17 +134,22 @@ class Comparison:
     def _rows(self) -> list[Row]:
         """Give each group's tasks and then their mean, and last the mean of all the tasks."""
         models = self.models.values()
+        differences = [model.difference for model in models if model.difference]
         rows = []
         for group in dict.fromkeys(task.group for task in self.tasks.values()):
             members = {name: task for name, task in self.tasks.items() if task.group == group}
             for name, task in members.items():
-                title = _marked(name, [task])
-                rows.append(Row(title, task.metric, [model.tasks[name] for model in models]))
+                scores: list[Estimate] = [model.tasks[name] for model in models]
+                has_seeds = any(model.tasks[name].trials for model in models)
+                less = [one.tasks[name] if has_seeds else Estimate(one.tasks[name].mean, None) for one in differences]
+                rows.append(Row(_marked(name, [task]), task.metric, scores, _signed(less)))
             if group and len(members) < len(self.tasks):
                 title = _marked(f"mean of {group}", list(members.values()))
-                rows.append(Row(title, "", [model.groups[group] for model in models], is_mean=True))
+                less = [one.groups[group] for one in differences]
+                rows.append(Row(title, "", [model.groups[group] for model in models], _signed(less), is_mean=True))
         title = _marked("mean", list(self.tasks.values()))
-        return [*rows, Row(title, "", [model.suite for model in models], is_mean=True)]
+        less = [one.suite for one in differences]
+        return [*rows, Row(title, "", [model.suite for model in models], _signed(less), is_mean=True)]
 
     def _legend(self) -> list[str]:
         lines = []
@@ -134,11 +158,14 @@ class Comparison:
         elif self.seeds:
             lines.append("One seed gives no standard error.")
         if any(task.is_optimistic for task in self.tasks.values()):
-            lines.append(
-                "* Optimistic: the dev set that gave the score also chose the learning rate, epoch or threshold."
-            )
+            reasons = "also chose the learning rate, epoch or threshold, or is partly in the training data"
+            lines.append(f"* Optimistic: the set that gave the score {reasons}.")
         return lines
 
 
 def _marked(title: str, tasks: list[TaskFacts]) -> str:
     return f"{title} *" if any(task.is_optimistic for task in tasks) else title
+
+
+def _signed(differences: list[Estimate]) -> list[str]:
+    return [difference.shown(sign="+") for difference in differences]

@@ -1,11 +1,12 @@
 """From the cells' results to means, standard errors, and what a reader must know about them."""
 
 import math
+import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from bertscale.compare.cells import Cell, CellResult
-from bertscale.compare.comparison import Comparison, Estimate, ModelScores, TaskFacts, TaskScore, Trial
+from bertscale.compare.comparison import Comparison, Difference, Estimate, ModelScores, TaskFacts, TaskScore, Trial
 from bertscale.compare.models import Model
 from bertscale.compare.suite import FinetuningTask, PairsTask, Suite, Task
 from bertscale.config.compare import CompareConfig
@@ -14,16 +15,16 @@ Finished = Sequence[tuple[Cell, CellResult]]
 
 
 def summarize(config: CompareConfig, suite: Suite, models: Sequence[Model], finished: Finished) -> Comparison:
-    columns = {}
+    columns: dict[str, ModelScores] = {}
     notes: list[str] = []
     for model in models:
         own = [(cell, result) for cell, result in finished if cell.model is model]
         scores = {task.name: _task_score(task, [one for one in own if one[0].task is task]) for task in suite.tasks}
-        groups = {
-            group: mean_of_tasks([scores[task.name] for task in suite.tasks if task.group == group])
-            for group in dict.fromkeys(task.group for task in suite.tasks if task.group)
-        }
-        columns[model.name] = ModelScores(model.weights, scores, groups, mean_of_tasks(list(scores.values())))
+        difference = None
+        if first := next(iter(columns.values()), None):
+            less = {name: _paired_difference(score, first.tasks[name]) for name, score in scores.items()}
+            difference = Difference(less, *_means(less, suite))
+        columns[model.name] = ModelScores(model.weights, scores, *_means(scores, suite), difference)
         notes += _notes_on_model(model, scores)
     return Comparison(
         seeds=suite.seeds,
@@ -52,6 +53,29 @@ def mean_of_tasks(scores: Sequence[Estimate]) -> Estimate:
     if len(means) < len(scores):
         return Estimate(None, None)
     return Estimate(statistics.fmean(means), math.hypot(*errors) / len(scores) if len(errors) == len(scores) else None)
+
+
+def _means(scores: Mapping[str, Estimate], suite: Suite) -> tuple[dict[str, Estimate], Estimate]:
+    """Return the mean of each group of tasks, and that of all."""
+    groups = {
+        group: mean_of_tasks([scores[task.name] for task in suite.tasks if task.group == group])
+        for group in dict.fromkeys(task.group for task in suite.tasks if task.group)
+    }
+    return groups, mean_of_tasks(list(scores.values()))
+
+
+def _paired_difference(score: TaskScore, other: TaskScore) -> Estimate:
+    """A seed gives both models the same order of examples, so what luck they share cancels."""
+    if score.mean is None or other.mean is None:
+        return Estimate(None, None)
+    if not score.trials:
+        return Estimate(score.mean - other.mean, 0.0)
+    return mean_of_seeds([one - two for one, two in zip(_by_seed(score), _by_seed(other), strict=True)])
+
+
+def _by_seed(score: TaskScore) -> list[float]:
+    best = next(trial for trial in score.trials if trial.learning_rate == score.learning_rate)
+    return [one for one in best.reported if one is not None]
 
 
 def _task_score(task: Task, finished: Finished) -> TaskScore:
@@ -91,8 +115,11 @@ def _notes_on_model(model: Model, scores: dict[str, TaskScore]) -> Iterator[str]
 
 
 def _warnings(finished: Finished, columns: dict[str, ModelScores]) -> Iterator[str]:
-    """Name each cell with no score. Of the other warnings, give those of the cells that are in the table, once."""
-    models_by_warning: dict[tuple[str, str], dict[str, None]] = {}
+    """Name each cell with no score. Of the other warnings, give those of the cells that are in the table, once.
+
+    Those that differ only in their figures are one warning, which has the figures of its first cell.
+    """
+    alike: dict[str, list[tuple[Cell, str]]] = {}
     for cell, result in finished:
         if result.has_diverged:
             yield f"{cell}: diverged."
@@ -100,10 +127,18 @@ def _warnings(finished: Finished, columns: dict[str, ModelScores]) -> Iterator[s
             yield f"{cell}: its {cell.task.metric} is undefined."
         if cell.learning_rate == columns[cell.model.name].tasks[cell.task.name].learning_rate:
             for warning in result.warnings:
-                models_by_warning.setdefault((cell.task.name, warning), {})[cell.model.name] = None
-    for (task, warning), names in models_by_warning.items():
-        where = task if len(names) == len(columns) else f"{' and '.join(names)} on {task}"
-        yield f"{where}: {warning}"
+                alike.setdefault(re.sub(r"\d+([.,]\d+)*", "0", warning), []).append((cell, warning))
+    for found in alike.values():
+        models_by_task: dict[str, dict[str, None]] = {}
+        for cell, _ in found:
+            models_by_task.setdefault(cell.task.name, {})[cell.model.name] = None
+        places = (
+            task if len(names) == len(columns) else f"{' and '.join(names)} on {task}"
+            for task, names in models_by_task.items()
+        )
+        first, warning = found[0]
+        source = f" (The figures are those of {first}.)" if any(other != warning for _, other in found) else ""
+        yield f"{', '.join(places)}: {warning}{source}"
 
 
 def _failures(finished: Finished) -> Iterator[str]:

@@ -56,6 +56,7 @@ class FinetuneConfig(LoopConfig, TextConfig):
     label_names: list[Name] | None
     skip_labels: list[Annotated[str, TextKind.NAME]] | None
     label_delimiter: Name | None
+    label_form: Literal["names", "flags"] | None
     class_weights: Literal["balanced"] | None
     best_by: Name | None
     seeds: list[NonNegativeInt]
@@ -83,6 +84,8 @@ class FinetuneConfig(LoopConfig, TextConfig):
         takes_delimiter = self.task == "multilabel" or (self.task, self.label_delimiter) == ("classify", "none")
         if self.label_delimiter is not None and not takes_delimiter:
             raise UserError("label_delimiter= is a setting of task=multilabel. task=classify takes only none.")
+        if self.label_form and self.task != "multilabel":
+            raise UserError(f"label_form= is a setting of task=multilabel, not of task={self.task}.")
         self._check_label_settings()
 
     def _check_label_settings(self) -> None:

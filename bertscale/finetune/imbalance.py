@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 Load = Callable[[int, int], TaskBatch]
 _LEAST_GAIN = 0.05  # a model that is better than a constant closes at least this share of the gap to 100
+_LABELS_NAMED = 5
 _FEW_STEPS = 100
 _SMALL_HIDDEN_SIZE = 512
 _SKEW = 4  # the commonest label has this many times the records of the rarest
@@ -87,9 +88,9 @@ def warn_if_no_better_than_constant(scores: Mapping[str, float], data: Prepared,
         constant = 100 * counts[0] / len(items)
     if scores[name] - constant >= _LEAST_GAIN * (100 - constant):
         return
-    given = ", ".join(repr(label) for label, _ in commonest[: min(num_given, 5)]) + (
-        " and more" if num_given > 5 else ""
-    )
+    given = ", ".join(repr(label) for label, _ in commonest[:num_given][:_LABELS_NAMED])
+    if num_given > _LABELS_NAMED:
+        given += f" and {num_given - _LABELS_NAMED:,} more"
     logger.warning(
         f"The model does little or no better than giving every text the commonest label{'s' if num_given > 1 else ''}, "
         f"{given}: its {name} is {scores[name]:.1f}, and that would score {constant:.1f}. "

@@ -105,7 +105,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
 
 
 def _identity(config: FinetuneConfig) -> dict[str, Any]:
-    settings = {name: getattr(config, name) for name in ("label_delimiter", "threshold", "class_weights")}
+    settings = {name: getattr(config, name) for name in ("label_delimiter", "label_form", "threshold", "class_weights")}
     settings |= {f"train.{name}": getattr(config.train, name) for name in ("epochs", "batch_size", "warmup")}
     if config.checkpoint.keep_best:  # a run that began without it has lost its earlier epochs
         settings |= {"checkpoint.keep_best": True, "best_by": deciding_score(config)}

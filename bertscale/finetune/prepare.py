@@ -10,7 +10,7 @@ from bertscale.errors import UserError
 from bertscale.finetune.glue import GLUE, check_ids
 from bertscale.finetune.head_choice import choose_head
 from bertscale.finetune.kind import Encoded, warn_of_shortfalls
-from bertscale.finetune.reading.label_sets import refuse_lists_as_classes
+from bertscale.finetune.reading.joined_labels import refuse_lists_as_classes
 from bertscale.finetune.reading.set_reader import SetReader
 from bertscale.finetune.reading.splits import Splits, find_splits, fingerprint, hold_out, input_of, take_sample
 from bertscale.finetune.settings import TaskSettings, as_in_training, task_settings
@@ -162,6 +162,7 @@ def _task_settings(config: FinetuneConfig, init: ModelFolder, stored: Identity) 
         label_names=tuple(config.label_names or ()),
         skip_labels=tuple(config.skip_labels or ()),
         label_delimiter=config.label_delimiter,
+        label_form=config.label_form,
         is_resumed=bool(stored),
         reads_class_names=IGNORES_CLASS_NAMES not in stored,
     )

@@ -1,7 +1,8 @@
 """Reading and tokenizing a text or a pair, for the tasks that give one result for the whole of it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from bertscale.model.heads import Head
 from bertscale.readers.columns import Column
 from bertscale.readers.formats import Sample
 from bertscale.readers.records import Record, read_records
+from bertscale.readers.source import BadFile
 from bertscale.text.tokenizer import Tokenizer
 
 _TEXT_NAMES = ("text", "sentence1", "text1", "text_a", "premise", "question1", "sentence", "content")
@@ -57,15 +59,14 @@ def has_pair(item: Item) -> bool:
     return isinstance(item, TextItem) and item.pair is not None
 
 
-def read_texts(
+def text_records(
     sample: Sample,
     task: TaskSettings,
     labelled: bool,
     label_names: Sequence[str],
-    read_label: Callable[[Record, TaskSettings], Any],
     flag_columns: Mapping[str, Column] | None = None,
-) -> Iterator[TextItem | Skipped]:
-    """Yield a file's items. `label_names` are the usual names of the label's column, for a task outside GLUE.
+) -> Iterator[Record]:
+    """Yield a file's records. `label_names` are the usual names of the label's column, for a task outside GLUE.
 
     `flag_columns` are those that a table may have in place of that column, one for each label.
     """
@@ -75,11 +76,25 @@ def read_texts(
         columns["label"] = task.label_column(glue.label_columns if glue else label_names)
     if labelled and flag_columns:
         columns = columns | {"label": replace(columns["label"], is_required=False)} | dict(flag_columns)
-    for record in read_records(sample, columns, glue.implied_header if glue else ()):
+    return read_records(sample, columns, glue.implied_header if glue else ())
+
+
+def preview(
+    sample: Sample, task: TaskSettings, label_names: Sequence[str], flag_columns: Mapping[str, Column] | None = None
+) -> Iterator[Record]:
+    """Yield a file's records, by which to decide the form of its labels. A fault is left for its reading to name."""
+    with suppress(UserError, BadFile):
+        yield from text_records(replace(sample, logs_columns=False), task, True, label_names, flag_columns)
+
+
+def text_items(
+    records: Iterable[Record], task: TaskSettings, read_label: Callable[[Record, TaskSettings], Any] | None
+) -> Iterator[TextItem | Skipped]:
+    for record in records:
         pair = record.text("pair") if "pair" in record.cells else None
         text = record.text("text")
         try:
-            label = read_label(record, task) if labelled else None
+            label = read_label(record, task) if read_label else None
         except SkippedLabel as skipped:
             yield Skipped(record.place, record.id, str(skipped))
             continue

@@ -36,6 +36,7 @@ class TaskSettings:
     tags_tokens: bool = False  # the model learns spans of characters by token; others tag the first token of a word
     is_resumed: bool = False  # such a run is asked nothing new, since it cannot change a setting
     label_delimiter: str | None = None
+    label_form: str | None = None  # None: as each file shows it
     thresholds: Thresholds | None = None  # of a multi-label model; None: to be chosen on the dev set
 
     def text_column(self, usual_names: Sequence[str]) -> Column:
@@ -81,7 +82,7 @@ def task_settings(name: str, config: TextConfig, positions: int, earlier: Mappin
 def settings_to_save(task: TaskSettings) -> dict[str, Any]:
     """Return what a model remembers of its task, so that it later gets its texts and labels as in training."""
     always = ("name", "has_pairs", "max_length", "stride", "max_answer_length", "null_threshold")
-    if_set = ("label_names", "training_label_names", "skip_labels", "label_delimiter", "tags_tokens")
+    if_set = ("label_names", "training_label_names", "skip_labels", "label_delimiter", "label_form", "tags_tokens")
     return {
         **{name: getattr(task, name) for name in always},
         "text_field": task.text_field or task.trained_text_field,
@@ -109,6 +110,7 @@ def as_in_training(task: TaskSettings, model: ModelFolder, head: Head) -> TaskSe
         training_label_names=training_names,
         skip_labels=task.skip_labels or tuple(saved.get("skip_labels", ())),
         label_delimiter=task.label_delimiter or saved.get("label_delimiter"),
+        label_form=task.label_form or saved.get("label_form"),
         reads_class_names=task.reads_class_names
         and bool(names or training_names or not all(label.lstrip("-").isdecimal() for label in head.labels)),
         known_tags=head.labels,

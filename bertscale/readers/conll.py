@@ -9,7 +9,7 @@ from bertscale.readers.lines import read_whole_lines
 from bertscale.readers.records import MAX_ROW_CHARS, checked, fault
 from bertscale.readers.source import Source
 
-TAG = re.compile(r"O|[BIESLU]-\S(.*\S)?")  # in IOB1, IOB2, BIOES or BILOU
+TAG = re.compile(r"O|[BIMESLU]-\S(.*\S)?")  # in IOB1, IOB2, BIOES, BMES or BILOU
 _COMMENT = re.compile(r"-DOCSTART-|# ?[\w.]+( id)? ?= ?\S|# id \S+(\s|$)")
 _ROWS_TRIED = 20
 _CONLLU_COLUMNS = 10

@@ -114,3 +114,40 @@ def test_names_and_warnings_stay_text_in_the_page(tmp_path):
     page = (tmp_path / "comparison.html").read_text()
     assert "<script" not in page and "\x1b" not in page and "&lt;script&gt;{{ 7 * 7 }}" in page
     assert list(json.loads((tmp_path / "comparison.json").read_text())["models"]) == [text]
+
+
+def two_models(tasks, result_of, output="out"):
+    models = [Model(name, name, "") for name in ("old", "new")]
+    cells = [Cell(model, one, {}, rate, seed) for model in models for one in tasks for seed in SEEDS for rate in RATES]
+    config = CompareConfig(["old", "new"], "suite", str(output), None, False, None, None, None, "text")
+    return summarize(config, Suite(SEEDS, tasks), models, [(cell, result_of(cell)) for cell in cells])
+
+
+def test_a_difference_is_paired_by_seed_at_each_models_own_learning_rate(tmp_path):
+    scores = {"old": [50, 60, 70], "new": [52, 61, 73]}
+
+    def result_of(cell):
+        is_best = cell.learning_rate == {"old": 0.1, "new": 0.2}[cell.model.name]
+        return scored(scores[cell.model.name][cell.seed] * is_best)
+
+    comparison = two_models([task("a", score_file=["test"])], result_of, tmp_path)
+    difference = comparison.models["new"].difference
+    assert comparison.models["old"].difference is None and difference.suite == difference.tasks["a"]
+    paired = scipy.stats.ttest_rel(scores["new"], scores["old"])
+    assert difference.suite.mean / difference.suite.standard_error == pytest.approx(paired.statistic)
+    assert "less old  new\na         +2.0 ± 0.6" in str(comparison)
+    comparison.write()
+    assert "+2.0 ± 0.6" in (tmp_path / "comparison.html").read_text()
+
+
+def test_warnings_that_differ_only_in_their_figures_are_given_once():
+    def result_of(cell):
+        return scored(
+            cell.learning_rate, warnings=[f"Its f1 is {cell.seed}.5.", *["Only here."] * (cell.model.name == "new")]
+        )
+
+    notes = [note for note in two_models([task("a"), task("b")], result_of).notes if "learning rate was" not in note]
+    assert notes == [
+        "a, b: Its f1 is 0.5. (The figures are those of old on a, learning rate 0.3, seed 0.)",
+        "new on a, new on b: Only here.",
+    ]

@@ -3,6 +3,8 @@
 import csv
 import json
 import random
+import re
+import shlex
 
 import numpy as np
 import pyarrow as pa
@@ -90,8 +92,15 @@ def test_every_form_of_file_gives_the_same_labels(model, tmp_path, suffix, cells
         ("multilabel", [["a"], None], {}, "line 2: its labels are missing"),
         ("multilabel", [["a"], ["b", ["c"]]], {}, "line 2: its label is of type list"),
         ("multilabel", [["a"], ["b", "A"]], {}, "line 2: .* Spell them alike"),
-        ("multilabel", [[0, 1, 0], [1, 1, 0]], {}, "line 1: it has a 0 or a 1 for each label.* those 3"),
-        ("multilabel", [[0, 1], [1, 0]], {}, "nothing to tell apart"),
+        ("multilabel", [[0, 1, 0], [1, 1, 0]], {}, "line 1: its file has a 0 or a 1 for each label.* those 3"),
+        ("multilabel", [[0, 1], [1, 0]], {}, "line 1: its file has a 0 or a 1 for each label.* those 2"),
+        ("multilabel", [[0, 1], [0, 1]], {"label_names": ["a", "b"]}, "two ways. Set label_form=flags"),
+        ("multilabel", [[1], [1, 1], [0]], {"label_names": ["a", "b"]}, r"line 1: it has \[1\], .*label_form=names"),
+        ("multilabel", [[0, 2, 1], [0, 0, 1]], WITH_NAMES, "line 1: it has '2' for 'log in'"),
+        ("multilabel", ["fee", "log in#fee"], WITH_NAMES, "line 2: .* set label_delimiter='#'"),
+        ("multilabel", [["a", "b"], ["b", "a"]], {}, "nothing to tell apart"),
+        ("classify", ["a", "b", "a#b"], {}, "task=multilabel label_delimiter='#'"),
+        ("classify", ["a", "b"], {"label_form": "flags"}, "a setting of task=multilabel"),
     ],
 )
 def test_labels_that_could_mean_something_else_are_asked_about(model, tmp_path, task, cells, settings, message):
@@ -101,11 +110,73 @@ def test_labels_that_could_mean_something_else_are_asked_about(model, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("classes", "settings"), [(["a", "a,b", "b"], {"label_delimiter": "none"}), (["Lyon, FR", "Metz, FR", "[x]"], {})]
+    ("classes", "settings"),
+    [
+        (["a", "a,b", "b"], {"label_delimiter": "none"}),
+        (["Lyon, FR", "Metz, FR", "[x]"], {}),
+        (["a", "a-b", "b"], {}),
+        (["a/x", "a/y", "b/x", "b/y"], {}),
+    ],
 )
 def test_classes_may_hold_commas(model, tmp_path, classes, settings):
     path = write_table(tmp_path / "a.csv", ({"label": label} for label in classes))
     assert list(prepared(model(), train_file=path, **settings).head.labels) == classes
+
+
+def labels_in(model, path, *words, **settings):
+    data = prepared(model(), *words, task="multilabel", train_file=path, holdout=0, **settings)
+    return [list(item.label) for item in data.train.items]
+
+
+@pytest.mark.parametrize(
+    ("cells", "settings", "expected"),
+    [
+        ([[1, 0], [0, 1], [1, 1], [0, 0]], {}, [["a"], ["b"], ["a", "b"], []]),
+        ([[1, 0], [0, 1]], {}, [["a"], ["b"]]),
+        (["1,0", "0.0,1.0", "", "[True, False]"], {}, [["a"], ["b"], [], ["a"]]),
+        ([[1, 0], [-1, -1], [0, 1]], {"skip_labels": ["-1"]}, [["a"], ["b"]]),
+        ([[1, 0], [0, 1], [1]], {}, [["a", "b"], ["a", "b"], ["b"]]),
+        ([[0, 1]], {"label_form": "flags"}, [["b"]]),
+        ([[1, 1], [0, 1]], {"label_form": "names"}, [["b"], ["a", "b"]]),
+        ([[0], [1]], {"label_names": ["a"]}, [[], ["a"]]),
+        ([[0], []], {"label_names": ["a"]}, [["a"], []]),
+    ],
+)
+def test_the_whole_file_says_whether_its_lists_are_flags(model, tmp_path, cells, settings, expected):
+    path = write_table(tmp_path / "a.jsonl", ({"labels": cell} for cell in cells))
+    assert labels_in(model, path, **{"label_names": ["a", "b"]} | settings) == expected
+
+
+@pytest.mark.parametrize(
+    "delimiter", [*"#/\n\t、，；+&:~_-.\\和", "\r\n", " / ", "::", "||", " and ", "<sep>", "\u3000"], ids=ascii
+)
+def test_any_other_delimiter_is_asked_about_and_the_answer_works(model, tmp_path, delimiter):
+    path = write_table(tmp_path / "a.csv", ({"labels": delimiter.join(labels)} for labels in GOLD))
+    with pytest.raises(api.UserError, match="looks like several") as refusal:
+        labels_in(model, path)
+    words = shlex.split(re.search(r"If it is, set (.*)\. If it is one", str(refusal.value))[1])
+    assert labels_in(model, path, *words) == GOLD
+
+
+def test_a_delimiter_is_found_where_no_label_stands_alone(model, tmp_path):
+    path = write_table(tmp_path / "a.csv", ({"labels": cell} for cell in ["a#b", "a#c", "d#e"]))
+    with pytest.raises(api.UserError, match="label_delimiter='#'"):
+        labels_in(model, path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "yes", "no"), [("csv", 1, ""), ("csv", "X", " "), ("parquet", 1.0, None), ("csv", "Yes", "No")]
+)
+def test_a_column_may_mark_only_the_texts_that_have_its_label(model, tmp_path, suffix, yes, no):
+    rows = [{name: yes if name in labels else no for name in reversed(NAMES)} for labels in GOLD]
+    assert labels_in(model, write_table(tmp_path / f"a.{suffix}", rows), **WITH_NAMES) == GOLD
+
+
+def test_an_empty_cell_among_zeros_is_asked_about(model, tmp_path):
+    path = write_table(tmp_path / "a.csv", [{"a": 1, "b": ""}, {"a": 0, "b": 1}])
+    with pytest.raises(api.UserError, match=r"line 2: it has '' for 'b'.* set label_form=flags"):
+        labels_in(model, path, label_names=["a", "b"])
+    assert labels_in(model, path, "label_form=flags", label_names=["a", "b"]) == [["a"], ["b"]]
 
 
 def test_a_written_list_keeps_the_commas_quotes_and_escapes_of_its_labels(model, tmp_path):

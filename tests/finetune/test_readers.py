@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import shutil
 
 import pyarrow as pa
 import pytest
@@ -11,10 +12,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
+from bertscale import api
 from bertscale.finetune.glue import GLUE, submission, submitted_set
 from bertscale.finetune.kind import Item
 from bertscale.finetune.reading.splits import hold_out
-from tests.finetune.made_up import moods, prepared, read, write_jsonl
+from tests.finetune.made_up import CASES, moods, prepared, read, write_jsonl
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -208,3 +210,31 @@ def test_a_hold_out_loses_no_row_shares_no_text_and_ignores_order(texts, share):
     assert not {item.text for item in rest} & {item.text for item in held}
     assert abs(len({item.text for item in held}) - share * len(set(texts))) < 1
     assert set(hold_out(items[::-1], share)[1]) == set(held)
+
+
+def test_the_whole_file_says_whether_it_has_decimal_commas(tmp_path):
+    (tmp_path / "a.csv").write_text("text;label\nwe saw;1,234\nit;2,5\n")
+    assert [item.label for item in read(tmp_path / "a.csv", "regress")] == [1.234, 2.5]
+    (tmp_path / "a.csv").write_text("text;label\nwe saw;1.234\nit;2,5\n")
+    with pytest.raises(api.UserError, match=r"line 2: .* the point in 1\.234 may mark thousands"):
+        read(tmp_path / "a.csv", "regress")
+
+
+def test_a_saved_dataset_dict_gives_its_splits(model, tmp_path):
+    saved = shutil.copytree(CASES / "saved-dataset-dict", tmp_path / "saved")
+    shutil.copytree(saved / "train", saved / "dev")  # left by an earlier saving
+    data = prepared(model(), data=saved)
+    assert {name: counts["records"] for name, counts in data.summary().items()} == {"train": 16, "dev": 6, "test": 4}
+    assert data.head.labels == ("calm", "angry")
+    with pytest.raises(api.UserError, match="holds several splits"):
+        prepared(model(), train_file=saved)
+    for name in "matched", "mismatched":
+        shutil.copytree(saved / "validation", saved / f"validation_{name}")
+    (saved / "dataset_dict.json").write_text('{"splits": ["train", "validation_matched", "validation_mismatched"]}')
+    assert list(prepared(model(), data=saved).evals) == ["matched", "mismatched"]
+
+
+def test_each_split_may_have_a_folder(model, tmp_path):
+    for name, count in {"train/0000": 5, "train/0001": 4, "validation/0000": 3}.items():
+        write_jsonl(tmp_path / f"{name}.jsonl", moods(count))
+    assert [counts["records"] for counts in prepared(model(), data=tmp_path).summary().values()] == [9, 3]

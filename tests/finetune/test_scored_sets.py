@@ -1,11 +1,12 @@
 """What is scored and how: with the model's own settings, on a test set too, and with any leak marked."""
 
 import json
+import sys
 
 import pytest
 from sklearn import metrics
 
-from bertscale import api
+from bertscale import api, cli
 from tests.finetune import made_up
 from tests.finetune.made_up import prepared, read_jsonl, write_jsonl
 from tests.shipping.cards import read_card
@@ -102,3 +103,13 @@ def test_a_record_is_the_same_only_if_all_its_texts_are(model, tmp_path, message
     data = prepared(model(), task=task, data=tmp_path)
     assert [split.also_in_train for split in data.sets.values()] == [0, 0, 1]
     assert "1 of the 2 records of test are also in the training data" in messages.text
+
+
+def test_a_terminal_gets_a_summary_and_a_pipe_the_json(run, monkeypatch, capsys):
+    results = json.loads((run / "results.json").read_text())
+    monkeypatch.setitem(cli.COMMANDS, "finetune", lambda *words: results)
+    assert cli._dispatch(["finetune"]) == results
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    lines = cli._dispatch(["finetune"]).splitlines()
+    assert len(lines) < 15 and results["optimistic"] in lines
+    assert float(dict(line.split()[:2] for line in lines)["test_f1"]) == pytest.approx(results["test_f1"], abs=0.01)

@@ -177,3 +177,13 @@ def test_bad_spans_are_refused(tmp_path, label, message):
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": "Anna Bo", "label": label}))
     with pytest.raises(api.UserError, match=f"line 1: {message}"):
         read(tmp_path / "a.jsonl", "ner")
+
+
+@pytest.mark.parametrize(
+    ("tags", "label"), [("B-LOC M-LOC E-LOC O S-LOC", "LOC"), ("B M E O S", "entity"), ("B- M- E- O S-", "entity")]
+)
+def test_a_middle_tag_continues_an_entity(model, tmp_path, tags, label):
+    (tmp_path / "a.txt").write_text("".join(f"{word} {tag}\n" for word, tag in zip("abcde", tags.split(), strict=True)))
+    for init in model(), model("bert", "token", ("O", "B-LOC", "M-LOC", "E-LOC", "S-LOC")):
+        [found], _ = predicted_as_trained(prepared(init, task="ner", train_file=tmp_path / "a.txt", holdout=0))
+        assert [(one["label"], one["start"], one["end"]) for one in found["entities"]] == [(label, 0, 3), (label, 4, 5)]

@@ -22,6 +22,8 @@ T = TypeVar("T", bound=Item)
 Sets = dict[str, list[InputFile]]  # the files of each set, by its name
 _WORDS = {"train": "train|training", "eval": "dev|val|valid|validation|eval|testa", "test": "test|testb|diagnostic"}
 _SUFFIXES = r"(\.(tsv|csv|txt|jsonl?|ndjson|parquet|conll\w*|gz|bz2|xz|zstd?))+$"
+_DATASET_DICT = "dataset_dict.json"
+_SAVED_SHARD = r"data-\d{5}-of-\d{5}\.arrow"  # only its folder tells its split
 _VARIANT = re.compile(r"(mis)?matched|diagnostic")  # MNLI's sets, which stay apart
 _OTHER_VERSION = {"squad": "v2.", "squad2": "v1."}  # the two releases often share a folder
 
@@ -41,6 +43,9 @@ def find_splits(config: FinetuneConfig) -> Splits:
     if not train and (config.train.epochs or not evals):
         held = f" data={config.data} holds: {', '.join(_listing(config.data)[:20])}." if config.data else ""
         raise UserError(f"There is no file to train on.{held} Name it with train_file=, or set train.epochs=0.")
+    for pattern in (*(config.train_file or ()), *(config.eval_file or ()), *(config.test_file or ())):
+        if not storage.stat(pattern).is_file and storage.exists(f"{pattern}/{_DATASET_DICT}"):
+            raise UserError(f"{pattern} holds several splits. Give it as data=, or name the folder of one of them.")
     return Splits(find_inputs(train), _sets(evals, "dev"), _sets(tests, "test"))
 
 
@@ -57,7 +62,24 @@ def _listing(folder: str) -> list[str]:
         raise UserError(f"There is no folder data={folder}.")
     names = list(storage.list_files(folder, recursive=False))
     names += [f"data/{name}" for name in storage.list_files(f"{folder}/data", recursive=False)]  # as on the Hub
-    return [name for name in names if not re.search(r"(^|/)[.~]", name)]
+    names = [name for name in names if not re.search(r"(^|/)[.~]", name)]
+    if _DATASET_DICT in names:
+        return _saved_splits(folder)
+    if not any(_names_split(name, split) for name in names for split in _WORDS):  # then each may have a folder
+        names += [name for name in storage.list_entries(folder) if re.fullmatch("|".join(_WORDS.values()), name)]
+    return names
+
+
+def _saved_splits(folder: str) -> list[str]:
+    """Return the folders of the splits that `datasets` saved. It leaves those of an earlier saving behind."""
+    listed = storage.read_json(f"{folder}/{_DATASET_DICT}")
+    if not isinstance(listed, dict) or not isinstance(listed.get("splits"), list):
+        raise UserError(f"{folder}/{_DATASET_DICT} should have a list of splits.")
+    return list(map(str, listed["splits"]))
+
+
+def _names_split(name: str, split: str) -> bool:
+    return bool(re.search(rf"(?<![a-z])({_WORDS[split]})(?![a-z])", _stem(name)))
 
 
 def _in_folder(config: FinetuneConfig, split: str) -> list[str]:
@@ -67,7 +89,7 @@ def _in_folder(config: FinetuneConfig, split: str) -> list[str]:
     if config.task in _OTHER_VERSION:
         names = [name for name in names if _OTHER_VERSION[config.task] not in name]
     exact = [name for name in names if re.fullmatch(rf"({_WORDS[split]})(_(mis)?matched)?", _stem(name))]
-    found = exact or [name for name in names if re.search(rf"(?<![a-z])({_WORDS[split]})(?![a-z])", _stem(name))]
+    found = exact or [name for name in names if _names_split(name, split)]
     forms = {(_variant(name), _stem(name), name.rpartition(".")[2]) for name in found}
     variants = {_variant(name) for name in found}
     if len(forms) > len(variants):
@@ -76,7 +98,8 @@ def _in_folder(config: FinetuneConfig, split: str) -> list[str]:
 
 
 def _variant(location: str) -> str:
-    found = _VARIANT.search(_stem(location))
+    folder, _, name = location.rpartition("/")
+    found = _VARIANT.search(_stem(folder if re.fullmatch(_SAVED_SHARD, name) else name))
     return found[0] if found else ""
 
 

@@ -25,7 +25,7 @@ _WORD_NAMES = ("tokens", "words", "text", "sentence", "word", "token")
 _TAG_NAMES = ("ner_tags", "tags", "labels", "ner", "label", "tag", "entities")
 _SENTENCE_ID = Column(("sentence_id", "sentence #", "sentence_idx", "sent_id", "sentence"), setting="")
 _MISSPELT_TAG = re.compile(r"[BI][-_].*|.+[-_][BI]|.*\s.*", re.IGNORECASE | re.DOTALL)
-PREFIXED = "It should be O, or B-, I-, E- or S- and a type"
+PREFIXED = "It should be O, or B-, I-, M-, E- or S- and a type"
 
 
 @dataclass(frozen=True)
@@ -182,4 +182,4 @@ def _tag(word: Word, record: Record, task: TaskSettings) -> str:
     if is_number(tag) and not names_for(record, task):
         reason = f"the tag of {word.text[:40]!r} is the number {tag}"
         raise fault(word.place, f"{reason}. If all are numbers, name them in order, as in label_names=[O,B-PER,I-PER]")
-    return tag
+    return tag[0] if re.fullmatch("[BIMES]-", tag) else tag  # a prefix with no type

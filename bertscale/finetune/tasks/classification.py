@@ -16,7 +16,7 @@ from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.reading.glue_labels import glue_label, warn_of_other_names
 from bertscale.finetune.reading.label_names import Skipped, check_for_unlabelled, declared_labels, label_name
 from bertscale.finetune.scoring.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
-from bertscale.finetune.sequences import LabelScores, TextItem, encode_texts, read_texts, typed_text
+from bertscale.finetune.sequences import LabelScores, TextItem, encode_texts, text_items, text_records, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
@@ -31,7 +31,8 @@ HEAD: HeadKind = "sequence"
 
 
 def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem | Skipped]:
-    return read_texts(sample, task, labelled, ("label", "labels", "target", "class"), _read_label)
+    records = text_records(sample, task, labelled, ("label", "labels", "target", "class"))
+    return text_items(records, task, _read_label if labelled else None)
 
 
 def _read_label(record: Record, task: TaskSettings) -> str:

@@ -8,18 +8,26 @@ import torch
 
 from bertscale.errors import UserError
 from bertscale.finetune.kind import Encoded, Prediction
+from bertscale.finetune.reading.joined_labels import refuse_other_delimiter
 from bertscale.finetune.reading.label_names import Skipped, check_for_unlabelled, declared_labels
-from bertscale.finetune.reading.label_sets import flag_columns, labels_of, refuse_other_delimiter
+from bertscale.finetune.reading.label_sets import find_form, flag_columns, labels_of
 from bertscale.finetune.scoring.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
 from bertscale.finetune.scoring.thresholds import Thresholds, choose_thresholds
-from bertscale.finetune.sequences import LabelScores, TextItem, encode_texts, read_texts, typed_text
+from bertscale.finetune.sequences import (
+    LabelScores,
+    TextItem,
+    encode_texts,
+    preview,
+    text_items,
+    text_records,
+    typed_text,
+)
 from bertscale.finetune.settings import TaskSettings
 from bertscale.finetune.tasks.classification import check_spelling, in_order, label_id
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
 from bertscale.monitor.review import Confusion, Mistake, Review
 from bertscale.readers.formats import Sample
-from bertscale.readers.records import Record
 from bertscale.text.tokenizer import Tokenizer
 
 HEAD: HeadKind = "sequence"
@@ -28,11 +36,11 @@ _MAX_CONFUSED_WITH = 64  # for each label; a thousand labels would otherwise mak
 
 def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem | Skipped]:
     usual_names = [name for name in ("labels", "label", "target", "class") if name not in task.label_names]
-    return read_texts(sample, task, labelled, usual_names, _read_labels, flag_columns(task))
-
-
-def _read_labels(record: Record, task: TaskSettings) -> tuple[str, ...]:
-    return in_order(labels_of(record, task))
+    records = text_records(sample, task, labelled, usual_names, flag_columns(task))
+    if not labelled:
+        return text_items(records, task, None)
+    form = find_form(preview(sample, task, usual_names, flag_columns(task)), task)
+    return text_items(records, task, lambda record, task: in_order(labels_of(record, form, task)))
 
 
 def typed_item(text: str, pair: str | None, task: TaskSettings, init: str) -> TextItem:
@@ -51,8 +59,8 @@ def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
                 first_uses[label] = replace(item, label=label)
     check_spelling(list(first_uses.values()))
     check_for_unlabelled(list(first_uses.values()), list(first_uses))
-    if task.label_delimiter is None:
-        refuse_other_delimiter({label: item.place for label, item in first_uses.items()})
+    if task.label_delimiter is None and not task.is_resumed:
+        refuse_other_delimiter(items)
     return in_order(first_uses)
 
 

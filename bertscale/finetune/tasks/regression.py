@@ -1,5 +1,6 @@
 """Regression: a number for a text or a pair. It serves `regress` and STS-B."""
 
+import functools
 import logging
 import math
 import re
@@ -12,7 +13,7 @@ import numpy as np
 from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.reading.label_names import Skipped, label_text
 from bertscale.finetune.scoring.review import mistake, texts_of, worst
-from bertscale.finetune.sequences import TextItem, encode_texts, read_texts, typed_text
+from bertscale.finetune.sequences import TextItem, encode_texts, preview, text_items, text_records, typed_text
 from bertscale.finetune.settings import TaskSettings
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
@@ -24,24 +25,35 @@ from bertscale.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 HEAD: HeadKind = "sequence"
+_LABEL_NAMES = ("label", "labels", "target", "score")
+_MAY_BE_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}([,.])\d{3}")
 _LARGE_TARGET = 20  # a head starts near 0, and Adam moves each weight by at most the learning rate in a step
 
 
 def read(sample: Sample, task: TaskSettings, labelled: bool) -> Iterator[TextItem | Skipped]:
-    return read_texts(sample, task, labelled, ("label", "labels", "target", "score"), _read_label)
+    records = text_records(sample, task, labelled, _LABEL_NAMES)
+    if not labelled:
+        return text_items(records, task, None)
+    labels = (str(record.cells["label"]).strip() for record in preview(sample, task, _LABEL_NAMES))
+    has_commas = any(re.fullmatch(r"[-+−]?\d*,\d+", one) and not _MAY_BE_THOUSANDS.fullmatch(one) for one in labels)
+    return text_items(records, task, functools.partial(_read_label, has_decimal_commas=has_commas))
 
 
-def _read_label(record: Record, task: TaskSettings) -> float:
-    label = label_text(record.cells["label"], record.place, task)
-    number = _number(unicodedata.normalize("NFKC", label), record.place)
+def _read_label(record: Record, task: TaskSettings, has_decimal_commas: bool) -> float:
+    label = unicodedata.normalize("NFKC", label_text(record.cells["label"], record.place, task))
+    mark = _MAY_BE_THOUSANDS.fullmatch(label)
+    if mark and mark[1] == "," and not has_decimal_commas:
+        raise fault(record.place, f"the comma in {label} may mark decimals or thousands. Write a point, or nothing")
+    if mark and mark[1] == "." and has_decimal_commas and not task.is_resumed:
+        doubt = f"the file has decimal commas, so the point in {label} may mark thousands"
+        raise fault(record.place, f"{doubt}. Write a comma, or nothing")
+    number = _number(label, record.place)
     if task.name == "stsb" and not 0 <= number <= 5:
         raise fault(record.place, f"its score is {label}, and STS-B's lie from 0 to 5")
     return number
 
 
 def _number(label: str, place: str) -> float:
-    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", label):
-        raise fault(place, f"the comma in {label} may mark decimals or thousands. Write a point, or nothing")
     try:
         number = float(label.replace(",", ".").replace("−", "-"))
     except ValueError:
