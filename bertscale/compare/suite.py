@@ -80,7 +80,7 @@ def read_suite(config: CompareConfig) -> Suite:
     """Return the tasks that `config` chooses. The settings of the others are checked too, but not their files."""
     path = Path(config.suite)
     with naming_file(path):
-        root = yaml.compose(path.read_text(encoding="utf-8-sig"), yaml.SafeLoader)
+        _, root = values.read_yaml(path)
         sections = _section(root, "a suite")
         if unknown := [name for name in sections if name not in _SECTIONS]:
             hint = did_you_mean(unknown[0], _SECTIONS)

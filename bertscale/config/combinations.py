@@ -80,12 +80,17 @@ def _alternatives(schema: type, command: str, arguments: Arguments, word: Word) 
 
 def _evaluate(word: Word, options: Sequence[str]) -> list[str]:
     """Have Hydra list the values of a function such as `range(0,5)` or `glob(*)`."""
+    for inner in re.findall(r"(?<=.)range\([^()]*\)", word.text):  # Hydra would list it whole, to shuffle it
+        if len(_evaluate(dataclasses.replace(word, text=inner), options)) > MOST_COMBINATIONS:
+            raise UserError(f"--multirun takes at most {MOST_COMBINATIONS:,} combinations.")
     try:
         override = OverridesParser.create().parse_override(f"key={word.text}")
         if isinstance(glob := override.value(), Glob):
             return glob.filter(list(options))
         return list(itertools.islice(override.sweep_string_iterator(), MOST_COMBINATIONS + 1))
-    except HydraException as error:
+    except ArithmeticError as error:
+        raise UserError(f"{word}: a range needs finite numbers.") from error
+    except (HydraException, ValueError, RecursionError) as error:
         raise UserError(f"{word}: {str(error).splitlines()[0]}") from error
 
 

@@ -1,7 +1,9 @@
 """Settings of the step loop, which pretraining and fine-tuning share."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Le
 
 from bertscale.config.monitor import WandbConfig
 from bertscale.config.types import BatchSize, BelowOne, Count, Fraction, NonNegative, NonNegativeInt, Positive, Text
@@ -49,7 +51,7 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class FaultsConfig:
-    timeout: Positive
+    timeout: Annotated[Positive, Le(10**9)]  # a thread can wait no longer
     max_skipped: Count
     max_high_steps: Count | Literal["auto"] | None
 

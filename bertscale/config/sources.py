@@ -24,12 +24,11 @@ from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from yaml.constructor import SafeConstructor
 
 from bertscale.config.arguments import Word
 from bertscale.config.groups import CONF, groups_of
 from bertscale.config.schema import type_of
-from bertscale.config.values import Setting, entries, from_yaml, overlaps, overlay
+from bertscale.config.values import Setting, construct, entries, from_yaml, overlaps, overlay, read_yaml
 from bertscale.errors import UserError, check_format_version
 
 FORMAT_VERSION = 1  # of the config.yaml in a run folder
@@ -37,6 +36,7 @@ FORMAT_VERSION = 1  # of the config.yaml in a run folder
 # Hydra knows a config by its name. These two stand for the command with the user's file, and for that file.
 _ROOT = "_root_"
 _OWN_FILE = "_own_file_"
+_MOST_INCLUDES = 200
 _OPTION_NAME = re.compile(r"[\w.+-]+(/[\w.+-]+)*")
 
 
@@ -74,6 +74,7 @@ class Sources(ConfigSource):
         self._file = file
         self._folders = [CONF, *config_dirs, *([file.parent] if file else [])]
         self._read_files: dict[str, _File] = {}
+        self._loads = 0
 
     def is_choice(self, key: str, value: object) -> bool:
         """Say whether `key=value` picks an option of a group, rather than setting a value."""
@@ -116,6 +117,7 @@ class Sources(ConfigSource):
         return [key for key, name in _origins(layers).items() if name in chosen or name != before.get(key)]
 
     def _layers(self, choices: Sequence[Word], skip_missing: bool) -> Sequence[_Layer]:
+        self._loads = 0
         repository = ConfigRepository(ConfigSearchPathImpl())
         repository.sources = [self]
         try:
@@ -124,7 +126,8 @@ class Sources(ConfigSource):
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             raise UserError(self._explain(error)) from error
         except RecursionError:
-            raise UserError(f"The defaults lists of {self._own_files()} include each other.") from None
+            problem = f"include each other, or are over the limit of {_MOST_INCLUDES} entries in all"
+            raise UserError(f"The defaults lists of {self._own_files()} {problem}.") from None
         return [self._layer(default) for default in found.defaults if default.config_path != _ROOT]
 
     def _override(self, choice: Word) -> str:
@@ -226,6 +229,9 @@ class Sources(ConfigSource):
         return [*self.options(config_path)]
 
     def load_config(self, config_path: str) -> ConfigResult:
+        self._loads += 1
+        if self._loads > _MOST_INCLUDES:
+            raise RecursionError
         package = None
         if config_path == _ROOT:
             defaults = [self._command, *([_OWN_FILE] if self._file else []), "_self_"]
@@ -246,17 +252,16 @@ def _origins(layers: Sequence[_Layer]) -> dict[str, str]:
 
 def _read_file(path: Path) -> _File:
     with naming_file(path):
-        text = path.read_text(encoding="utf-8-sig")
-        root = yaml.compose(text, yaml.SafeLoader)
+        text, root = read_yaml(path)
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path} holds no settings. Write each as `key: value`, with a space after the colon.")
         body = entries(root) if root else {}
-        defaults = SafeConstructor().construct_object(body["defaults"], deep=True) if "defaults" in body else []
+        defaults = construct(body["defaults"]) if "defaults" in body else []
         if not isinstance(defaults, list):
             raise UserError(f"{path}: defaults must be a list, with a dash before each entry.")
         version = body.pop("format_version", None)
         if version is not None:
-            check_format_version(SafeConstructor().construct_object(version), FORMAT_VERSION, str(path))
+            check_format_version(construct(version), FORMAT_VERSION, str(path))
         package = ConfigSource._get_header_dict(text)["package"]
     return _File(path, package, defaults, body, is_saved_run=version is not None)
 

@@ -4,13 +4,14 @@ from enum import Enum, auto
 from typing import Annotated
 
 from annotated_types import Ge, Gt, Le, Lt, MinLen
-from pydantic import AllowInfNan
+from pydantic import AfterValidator, AllowInfNan
 
-Count = Annotated[int, Ge(1)]
+_LARGEST = 10**18  # sums and products of a few such numbers stay finite
+Count = Annotated[int, Ge(1), Le(_LARGEST)]
 BatchSize = Annotated[int, Ge(1), Le(2**20)]  # ten times the largest that a published recipe uses
-NonNegativeInt = Annotated[int, Ge(0)]
-Positive = Annotated[float, Gt(0), AllowInfNan(False)]
-NonNegative = Annotated[float, Ge(0), AllowInfNan(False)]
+NonNegativeInt = Annotated[int, Ge(0), Le(2**64 - 1)]  # torch takes no larger seed
+Positive = Annotated[float, Gt(0), Le(_LARGEST), AllowInfNan(False)]
+NonNegative = Annotated[float, Ge(0), Le(_LARGEST), AllowInfNan(False)]
 Fraction = Annotated[float, Ge(0), Le(1)]
 BelowOne = Annotated[float, Ge(0), Lt(1)]
 
@@ -22,6 +23,12 @@ class TextKind(Enum):
     PROSE = auto()  # on a command line, its quotes and the word `null` are text too
 
 
-Text = Annotated[str, MinLen(1)]
+def _without_nul(path: str) -> str:
+    if "\0" in path:
+        raise ValueError("a path cannot hold a NUL character")
+    return path
+
+
+Text = Annotated[str, MinLen(1), AfterValidator(_without_nul)]
 Name = Annotated[str, MinLen(1), TextKind.NAME]
 Prose = Annotated[str, MinLen(1), TextKind.PROSE]

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -27,7 +28,11 @@ _QUOTED = re.compile(r"""(["'])(?P<text>(?:(?!\1).)*)\1""")
 _SCIENTIFIC_NOTATION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)e[-+]?\d{1,2}", re.IGNORECASE)
 _RESOLVER = re.compile(r"\$\{[^{}]*:")  # as in ${oc.env:HOME}
 _YAML_NULL = "tag:yaml.org,2002:null"
-_DEEPEST_KEY = 16  # an alias can make a section hold itself
+_DEEPEST_KEY = 16
+# The limits of a YAML file, with its aliases written out, and of the value of an interpolation.
+MOST_CHARACTERS = 1_000_000
+MOST_VALUES = 50_000
+LIMITS = f"the limit of {MOST_VALUES:,} values and {MOST_CHARACTERS:,} characters"
 _UNTYPED = ValueType(Any)
 
 
@@ -50,6 +55,56 @@ class Setting:
 
     def blame(self, message: str) -> str:
         return f"{self.place}: {message}" if self.place else message
+
+
+class _LimitedLoader(yaml.SafeLoader):
+    """A few hundred bytes of aliases can stand for gigabytes. This counts each as what it stands for, as it reads."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._values = self._characters = 0
+        self._sizes: dict[int, tuple[int, int]] = {}  # of each finished node
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        values, characters = self._values, self._characters
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        node = super().compose_node(parent, index)
+        if not isinstance(event, yaml.AliasEvent):
+            more_values, more_characters = 1, len(getattr(event, "value", ""))
+        elif id(node) in self._sizes:
+            more_values, more_characters = self._sizes[id(node)]
+        else:
+            raise yaml.MarkedYAMLError(problem=f"*{event.anchor} is nested in itself", problem_mark=event.start_mark)
+        self._values += more_values
+        self._characters += more_characters
+        self._sizes.setdefault(id(node), (self._values - values, self._characters - characters))
+        if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
+            problem = f"with its aliases written out, it is over {LIMITS}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        return node
+
+
+def read_yaml(path: Path) -> tuple[str, yaml.Node | None]:
+    """Return the text of a user's file, and its root."""
+    with path.open(encoding="utf-8-sig") as file:
+        text = file.read(MOST_CHARACTERS + 1)
+    if len(text) > MOST_CHARACTERS:
+        raise UserError(f"{path} is over the limit of {MOST_CHARACTERS:,} characters for a file of settings.")
+    return text, yaml.compose(text, _LimitedLoader)
+
+
+def is_within_limits(value: object) -> bool:
+    pending = [value]
+    count = characters = 0
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Mapping | list):
+            pending += item.values() if isinstance(item, Mapping) else item
+        count += 1
+        characters += len(item) if isinstance(item, str) else 0
+        if count > MOST_VALUES or characters > MOST_CHARACTERS:
+            return False
+    return True
 
 
 def overlay(settings: Iterable[Setting]) -> dict[str, Setting]:
@@ -188,7 +243,7 @@ def _from_python_literal(schema: type, word: Word, kind: ValueType | None) -> li
         return []
     try:
         value = ast.literal_eval(word.text)
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return []
     return [setting for key, item in flatten({word.key: value}) for setting in from_python(schema, key, item)]
 
@@ -196,9 +251,9 @@ def _from_python_literal(schema: type, word: Word, kind: ValueType | None) -> li
 def _from_yaml_word(schema: type, word: Word) -> list[Setting]:
     """Read a value whose shape is left open. It replaces what the key held. What is not YAML stays text."""
     try:
-        node = yaml.compose(word.text, yaml.SafeLoader)
+        node = yaml.compose(word.text, _LimitedLoader)
         settings = list(from_yaml(schema, word.key, node, None, is_literal=False)) if node else []
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError, RecursionError):
         settings = []
     if not settings:
         return [Setting(word.key, word.text)]
@@ -228,4 +283,18 @@ def _construct(node: yaml.Node, kind: ValueType) -> Any:
             return node.value
         if node.style is None and _SCIENTIFIC_NOTATION.fullmatch(node.value):
             return float(node.value)
-    return SafeConstructor().construct_object(node, deep=True)
+    return construct(node)
+
+
+class _Constructor(SafeConstructor):
+    """No setting is a date, so one stays text."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def construct(node: yaml.Node) -> Any:
+    try:
+        return _Constructor().construct_object(node, deep=True)
+    except (KeyError, IndexError) as error:  # as from `!!bool maybe`
+        raise yaml.MarkedYAMLError(problem="a value does not fit its tag", problem_mark=node.start_mark) from error

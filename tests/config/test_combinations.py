@@ -58,6 +58,9 @@ def test_names_are_safe_distinct_and_stable():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ("seed=range(0,5,0)", "must not be zero"),
+        ("seed=range(nan)", "finite numbers"),
+        ("seed=shuffle(range(0,100000000000))", "at most 1,000"),
         ("seed=range(0,1000000000000)", "at most 1,000"),
         ("seed=range(0,100) max_length=range(8,108)", "at most 1,000"),
         ("seed=interval(0,1)", "seed=interval"),

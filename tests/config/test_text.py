@@ -36,9 +36,20 @@ def test_a_text_to_predict_on_arrives_as_it_was_given(text):
 def test_a_typed_path_or_name_refers_to_settings_as_in_release_1(monkeypatch):
     monkeypatch.setenv("SCRATCH", "/scratch")
     words = ["data=${oc.env:SCRATCH}/shards", "output=runs/${seed}", "seed=3", "wandb.name=of ${output}"]
-    config = train(*words, "init=${sead}", "wandb.project=${oc.env:SCRATCH}")
+    config = train(*words, r"init=\${sead}", "wandb.project=${oc.env:SCRATCH}")
     assert (config.data, config.output, config.wandb.name) == ("/scratch/shards", "runs/3", "of runs/3")
     assert (config.init, config.wandb.project) == ("${sead}", "${oc.env:SCRATCH}")
+
+
+@pytest.mark.parametrize("word", ["output=runs/${sed}", "data=${oc.env:NOT_SET}/a", "wandb.name=lr ${optimiser.lr}"])
+def test_a_mistyped_reference_is_refused(word):
+    with pytest.raises(api.UserError, match=r"not found.*write \\\$\{ in place"):
+        train("data=a", "output=b", word)
+
+
+def test_a_folder_that_has_such_a_name_is_found(tmp_path):
+    (tmp_path / "${sed}").mkdir()
+    assert train("data=a", f"output={tmp_path}/${{sed}}").output == f"{tmp_path}/${{sed}}"
 
 
 @pytest.mark.parametrize("text", [text for text in PIECES if text not in ("${oc.env:HOME}", "${seed}")], ids=ascii)
@@ -98,3 +109,10 @@ def test_lists_and_names_that_yaml_would_take_for_something_else_stay_text(tmp_p
     expected = Lists(items, {"no": items, "2023": ["one"]}, 3)
     assert compose(Lists, "inspect", [f"config={tmp_path / 'own.yaml'}"]) == expected
     assert compose(Lists, "inspect", [f"data={listed}", f"format.no={listed}", "format.2023=one"]) == expected
+
+
+def test_references_may_be_relative_or_go_through_a_section_or_a_list(tmp_path):
+    lines = ["_a: {x: 7, y: '${.x}'}", "_b: ${_a}", "_c: ['${_b.y}', 2]", "seed: ${_c.0}", "deepspeed: {a: 2024-01-01}"]
+    (tmp_path / "own.yaml").write_text("\n".join(lines))
+    config = train(f"config={tmp_path / 'own.yaml'}", "data=d", "output=o")
+    assert (config.seed, config.deepspeed) == (7, {"a": "2024-01-01"})
