@@ -69,10 +69,12 @@ def vocab(*overrides: str, **settings: Any) -> str:
 
     bertscale vocab input=corpus/ output=tokenizer size=30522
     """
-    from bertscale.config.compose import compose
+    from bertscale.config import ignored
+    from bertscale.config.compose import compose, find_choices
     from bertscale.config.corpus import VocabConfig
 
     config = compose(VocabConfig, "vocab", overrides, settings)
+    ignored.refuse(ignored.in_vocabulary(config), find_choices(VocabConfig, "vocab", overrides, settings).deliberate)
 
     from bertscale.vocab import train_vocab
 
@@ -161,7 +163,7 @@ def train(*overrides: str, **settings: Any) -> Outcome:
     bertscale train data=shards output=run model=mini train.steps=10000
     """
     from bertscale import preflight
-    from bertscale.config.compose import chosen_keys, compose
+    from bertscale.config.compose import compose, find_choices
     from bertscale.config.train import TrainConfig
 
     config = compose(TrainConfig, "train", overrides, settings)
@@ -170,7 +172,7 @@ def train(*overrides: str, **settings: Any) -> Outcome:
     from bertscale.pretrain.run import pretrain
 
     with _borrowing_torch():
-        return pretrain(config, chosen_keys(TrainConfig, "train", overrides, settings))
+        return pretrain(config, find_choices(TrainConfig, "train", overrides, settings))
 
 
 @as_guest()

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from bertscale import files
-from bertscale.config.compose import compose
+from bertscale.config.compose import Choices, compose
 from bertscale.config.corpus import ShardConfig, VocabConfig
 from bertscale.config.train import DemoConfig, TrainConfig
 from bertscale.model.fill_mask import MaskFiller
@@ -58,7 +58,7 @@ def demo(config: DemoConfig) -> str:
     logger.info("3/3 Training")
     length = {"steps": config.steps} if config.steps else {"hours": TRAINING_MINUTES / 60}
     settings = {"data": shards, "output": run, "train": length, "wandb": vars(config.wandb)}
-    outcome = pretrain(compose(TrainConfig, "train", TRAINING, settings))
+    outcome = pretrain(compose(TrainConfig, "train", TRAINING, settings), Choices())
 
     answers = "\n".join(_fill_masks(outcome.model))
     return f"{outcome}\n\n{answers}\n\nCurves and more filled-in masks: {run / 'report.html'}"

@@ -21,6 +21,12 @@ SETTINGS = [
 ]
 
 
+def with_one_length(*words):
+    """Leave out the usual `train.steps` where a test gives a budget in its place."""
+    has_budget = any(word.startswith(("train.tokens=", "train.hours=")) for word in words)
+    return [word for word in words if not (has_budget and word.startswith("train.steps="))]
+
+
 def make_examples(lengths, targets=None, seed=0, tokenizer=TOKENIZER):
     """Runs of consecutive ids, so that there is something to learn. `targets` is each example's count of masks."""
     rng = np.random.default_rng(seed)

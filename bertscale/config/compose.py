@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,10 +24,22 @@ SWEEP_SECTION = "hydra.sweeper.params."
 _ALTERNATIVES = [("train.steps", "train.tokens", "train.hours"), ("data", "mixture")]
 _MODEL_DEFAULTS = "model/_common"
 _DEFAULT_SIZE = "model/base"
+_FAST_RECIPE = "recipe/fast"
+_MOST_UNKNOWN_KEYS = 10  # to name in a message
 
 
 class MissingSettings(UserError):
     """A setting that has no default was not given."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """Where a command's settings came from, by their keys. The defaults are those of a caller that asks for nothing."""
+
+    chosen: Collection[str] = ()  # set by the user, or by a size that `model=` or a recipe has picked
+    # Typed, or changed by a file of the user's. A saved run and the output of `--cfg job` list every key.
+    deliberate: Collection[str] = ()
+    recipe_rates: Collection[str] = ()  # learning rates that are the fast recipe's for a new model
 
 
 def compose(
@@ -48,13 +60,38 @@ def compose(
     return _validate(schema, command, resolved, _unanswered(merged) if command == "train" else [])
 
 
-def chosen_keys(schema: type, command: str, overrides: Sequence[str], settings: Mapping[str, Any]) -> set[str]:
-    """Return the keys that the user has set, and those of a size that `model=` or a recipe has picked."""
+def chosen_keys(schema: type, command: str, overrides: Sequence[str], settings: Mapping[str, Any]) -> Collection[str]:
+    return find_choices(schema, command, overrides, settings).chosen
+
+
+def find_choices(schema: type, command: str, overrides: Sequence[str], settings: Mapping[str, Any]) -> Choices:
     arguments = parse_arguments(overrides)
     names_size = "model" in [parse_word(word).key for word in arguments.words] or isinstance(settings.get("model"), str)
     defaults = [_MODEL_DEFAULTS] if names_size else [_MODEL_DEFAULTS, _DEFAULT_SIZE]
-    files = {key: setting.shipped_in for key, setting in merge(schema, command, arguments, settings).items()}
-    return {key for key, file in files.items() if file is None or (file.startswith("model/") and file not in defaults)}
+    layers = _in_order(schema, command, arguments, settings)
+    merged = values.overlay(layers)
+    presets = {setting.key: _with_type(schema, setting).value for setting in layers if setting.shipped_in}
+
+    def is_chosen(file: str | None) -> bool:
+        return file is None or (file.startswith("model/") and file not in defaults)
+
+    def is_deliberate(setting: Setting) -> bool:
+        if setting.shipped_in or setting.value in (None, []):
+            return False
+        is_preset = _with_type(schema, setting).value == presets.get(setting.key)
+        return not (setting.place and (setting.is_literal or is_preset))
+
+    return Choices(
+        chosen={key for key, setting in merged.items() if is_chosen(setting.shipped_in)},
+        deliberate={key for key, setting in merged.items() if is_deliberate(setting)},
+        recipe_rates=_recipe_rates(merged),
+    )
+
+
+def _recipe_rates(merged: Mapping[str, Setting]) -> list[str]:
+    if "optimizer.lr" not in merged or merged["optimizer.lr"].shipped_in != _FAST_RECIPE:
+        return []
+    return ["optimizer.lr", *(key for key, setting in merged.items() if setting.value == "${optimizer.lr}")]
 
 
 def as_typed(overrides: Sequence[str], settings: Mapping[str, Any]) -> list[str]:
@@ -85,6 +122,11 @@ def find_sources(schema: type, command: str, arguments: Arguments, keywords: Map
 
 def merge(schema: type, command: str, arguments: Arguments, keywords: Mapping[str, Any]) -> dict[str, Setting]:
     """Return each setting by its key, with no interpolation resolved yet."""
+    return values.overlay(_in_order(schema, command, arguments, keywords))
+
+
+def _in_order(schema: type, command: str, arguments: Arguments, keywords: Mapping[str, Any]) -> list[Setting]:
+    """Return the settings of every source, from the weakest to the strongest."""
     sources = find_sources(schema, command, arguments, keywords)
     choices: dict[str, Word] = {}
     given: list[Setting] = []
@@ -109,10 +151,12 @@ def merge(schema: type, command: str, arguments: Arguments, keywords: Mapping[st
     known = [setting.key for setting in from_files if not setting.place] + list(sources.groups)
     unknown = [setting for setting in [*own, *given] if setting.key not in variables and not _is_known(schema, setting)]
     if unknown:
-        raise UserError("\n".join(_explain_unknown(setting, command, known) for setting in unknown))
+        raise UserError(
+            "\n".join(_explain_unknown(setting, command, known) for setting in unknown[:_MOST_UNKNOWN_KEYS])
+        )
     replaced = _replaced_by(given)
     kept = [setting for setting in from_files if not (setting.place and values.overlaps(setting.key, replaced))]
-    return values.overlay([*kept, *given])
+    return [*kept, *given]
 
 
 def _replaced_by(given: Sequence[Setting]) -> list[str]:
@@ -131,7 +175,7 @@ def _local_path(text: str) -> Path:
         raise UserError(f"{text}: a file of settings must be local. Copy it here first.")
     if not text:
         raise UserError("config= needs the path of a YAML file.")
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path raises an error for an unknown user)
 
 
 def _find_by_name(name: str, folders: Sequence[Path]) -> Path:
@@ -246,6 +290,8 @@ def _as_yaml(schema: type, merged: Mapping[str, Setting], arguments: Arguments) 
     """Write what `--cfg job` prints. It is a file that `config=` takes."""
     settings = _resolve(schema, merged) if arguments.resolve else merged
     typed = {key: _with_type(schema, setting) for key, setting in settings.items()}
+    if _recipe_rates(merged) and merged["init"].value:  # the run finds the rate for that model, if the file has none
+        del typed["optimizer.lr"]
     package = arguments.package
     if package in typed and isinstance(typed[package].value, str):
         return str(typed[package].value)

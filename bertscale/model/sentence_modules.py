@@ -16,7 +16,16 @@ _SETTINGS = "config_sentence_transformers.json"  # the prompts and the similarit
 _ENCODER_SETTINGS = "sentence_bert_config.json"  # the longest text
 # These modules have no code of their own and know nothing of the vocabulary. The value says whether one has weights.
 _KEPT = {"Pooling": False, "Normalize": False, "Dropout": False, "Dense": True, "LayerNorm": True}
+STALE_EMBEDDINGS = (
+    "Training on masked tokens moves the encoder away from the sentence embeddings that it had learnt. The result "
+    "still loads in sentence-transformers, but needs embedding training again, on pairs, before it is used for search "
+    "or similarity."
+)
 logger = logging.getLogger(__name__)
+
+
+def has_sentence_modules(folder: Path) -> bool:
+    return (folder / _MODULES).exists()
 
 
 def read_sentence_modules(source: str) -> dict[str, bytes]:

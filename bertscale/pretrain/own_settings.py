@@ -1,4 +1,4 @@
-"""Settings that a run does not use. A continued model has its own shape and dropout, whatever `model` says."""
+"""A continued model has its own shape, dropout and learning rate, whatever `model` says."""
 
 import dataclasses
 from collections.abc import Collection
@@ -9,6 +9,22 @@ import yaml
 from bertscale.config.groups import read_config_file
 from bertscale.config.train import ModelConfig, TrainConfig
 from bertscale.model.config import EncoderConfig
+
+_CONTINUED_RATE_TIMES_WIDTH = 0.0128  # 1e-4 for BERT-Tiny, and 1.7e-5 for Base; docs/continuing.md has the runs
+
+
+def continued_rate(encoder: EncoderConfig) -> float:
+    """Return the fast recipe's peak learning rate for a trained model, which a new model's rate would damage."""
+    return float(f"{_CONTINUED_RATE_TIMES_WIDTH / encoder.hidden_size:.1e}")
+
+
+def with_rate(config: TrainConfig, keys: Collection[str], rate: float) -> TrainConfig:
+    """Set `optimizer.lr`, and the rate of each later phase whose key is among `keys`."""
+    phases = {
+        name: dataclasses.replace(phase, lr=rate) if f"phases.{name}.lr" in keys else phase
+        for name, phase in config.phases.items()
+    }
+    return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, lr=rate), phases=phases)
 
 
 def true_settings(config: TrainConfig, encoder: EncoderConfig) -> ModelConfig:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from bertscale.config import ignored
+from bertscale.config.compose import Choices
 from bertscale.config.train import TrainConfig
 from bertscale.data.manifest import load_shard_tokenizer
 from bertscale.data.mixture import ShardSet
@@ -16,12 +17,13 @@ from bertscale.model.families import new_encoder_config
 from bertscale.model.folder import ModelFolder, open_model, save_config_and_tokenizer
 from bertscale.model.inheritance import Inheritance, Origin, untrained_weights
 from bertscale.model.pretraining import PretrainingModel
+from bertscale.model.sentence_modules import STALE_EMBEDDINGS
 from bertscale.pretrain import initial_weights
 from bertscale.pretrain.distillation import open_distillation
 from bertscale.pretrain.evaluate import other_tokenizer
 from bertscale.pretrain.new_vocabulary import moved_config
 from bertscale.pretrain.objectives import pretraining_objectives
-from bertscale.pretrain.own_settings import true_settings, unused_settings_warnings
+from bertscale.pretrain.own_settings import continued_rate, true_settings, unused_settings_warnings, with_rate
 from bertscale.pretrain.phases import first_stream, pretraining_phases, with_rope_theta
 from bertscale.pretrain.sets import data_key, open_sets
 from bertscale.runtime.hub_commits import build_from_same_commits
@@ -35,20 +37,31 @@ from bertscale.train.launch import Outcome, launched
 logger = logging.getLogger(__name__)
 
 
-def pretrain(config: TrainConfig, chosen: Collection[str] = ()) -> Outcome:
-    """`chosen` has the keys that the user set."""
+def pretrain(config: TrainConfig, choices: Choices) -> Outcome:
     with launched(config) as launch:
         # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
         saved = launch.cluster.on_rank_zero(lambda: stored_origin(config) if config.init else None)
         stored = launch.cluster.on_rank_zero(lambda: stored_identity(config))
+        if (init := config.init) and choices.recipe_rates:
+            rate = launch.cluster.on_rank_zero(lambda: _continued_rate(init, stored))
+            config = with_rate(config, choices.recipe_rates, rate)
         job = build_from_same_commits(launch.cluster, lambda: pretraining_job(config, saved, stored))
-        if (init := config.init) and not saved:
+        ignored.refuse(ignored.in_pretraining(config, job.phases[0].steps), choices.deliberate, bool(stored))
+        ignored.warn(ignored.idle(config), choices.deliberate)
+        if init and not saved:
             fingerprint = launch.cluster.on_rank_zero(lambda: open_model(init).fingerprint())
             carried = launch.cluster.on_rank_zero(lambda: untrained_weights(open_model(init), "nsp" in job.objectives))
             job = dataclasses.replace(job, init_fingerprint=fingerprint, carried_weights=carried)
-        for warning in unused_settings_warnings(config, job.encoder_config, chosen):
+        for warning in unused_settings_warnings(config, job.encoder_config, choices.chosen):
             logger.warning(warning)
         return launch.run(job, dataclasses.replace(config, model=true_settings(config, job.encoder_config)))
+
+
+def _continued_rate(init: str, stored: Identity) -> float:
+    """A run that has begun keeps its rate."""
+    rate: float = stored.get("optimizer.lr") or continued_rate(open_model(init).config)
+    logger.info(f"The recipe continues init={init} at a peak learning rate of {rate:g}. optimizer.lr= sets another.")
+    return rate
 
 
 def pretraining_job(config: TrainConfig, saved: Origin | None = None, stored: Identity | None = None) -> Job:
@@ -74,6 +87,8 @@ def pretraining_job(config: TrainConfig, saved: Origin | None = None, stored: Id
             config, sets, tokenizer, encoder_config, objectives, inheritance.trained_length, are_separate
         )
     )
+    if inheritance.sentence_modules and any(phase.steps for phase in phases):
+        logger.warning(f"init={config.init} is a sentence-transformers model. {STALE_EMBEDDINGS}")
 
     def build_model() -> PretrainingModel:
         model = initial_weights.init_weights(encoder_config, next_sentence, match)
@@ -124,11 +139,6 @@ def _origin(config: TrainConfig, init: ModelFolder | None, tokenizer: Tokenizer,
     if config.init_layers:
         _check_layers(config.init_layers, init)
         encoder_config = encoder_config.with_layers(config.init_layers)
-    if config.is_fast_recipe and init.config.hidden_size != config.model.hidden_size:
-        logger.warning(
-            f"recipe={config.recipe} picks its learning rate by model=, and init={init.source} has another width. "
-            f"It is {config.optimizer.lr:g}: if you did not choose that, set optimizer.lr."
-        )
     return Origin(encoder_config, Inheritance.of(init))
 
 

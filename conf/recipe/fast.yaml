@@ -12,7 +12,7 @@ model:
   max_position_embeddings: 8192
   dropout: 0.0
 optimizer:
-  lr: ${oc.select:_by_width.${model.hidden_size}.lr,5.0e-4}
+  lr: ${oc.select:_by_width.${model.hidden_size}.lr,5.0e-4}  # for a new model; with init=, 0.0128 / that model's width
 objective:
   masks: token
   mask_rate: 0.3

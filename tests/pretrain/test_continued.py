@@ -135,6 +135,18 @@ def test_train_points_it_out_too(shards, start, tmp_path):
     assert "(bert, 2 layers of 22, up to 33 tokens), and ignores model.num_hidden_layers=1." in job.log.read_text()
 
 
+def test_the_fast_recipe_continues_a_model_at_a_rate_for_its_own_width(train, shards, start, tmp_path):
+    late = f"data={shards} steps=1 batch_size=7 micro_batch_size=7 lr=${{optimizer.lr}} warmup=0".split()
+    words = ["recipe=fast", f"init={start}", *(f"phases.late.{value}" for value in late)]
+    for size in ("tiny", "large"):
+        train(tmp_path / size, *words, f"model={size}")
+        assert tiny.column(tmp_path / size, "train/lr") == [0.00058] * 3, "0.0128 over a width of 22"
+        assert yaml.safe_load((tmp_path / size / "config.yaml").read_text())["optimizer"]["lr"] == 0.00058
+    assert "needs embedding training" not in (tmp_path / "tiny/model/README.md").read_text()
+    train(tmp_path / "own", *words, "optimizer.lr=0.0008")
+    assert tiny.column(tmp_path / "own", "train/lr") == [0.0008] * 3
+
+
 def trained_length(folder):
     return read_json(folder / "config.json").get("bertscale_trained_length")
 
@@ -211,6 +223,8 @@ def test_sentence_modules_are_kept_wherever_the_model_goes(embedder, shards, gcs
     average = api.export(run=mirror, output=tmp_path / "average", step=[2, 3])
     for folder in first, resumed, resumed.parent / "checkpoints/step-3", average:
         np.testing.assert_allclose(embed(folder), embed(embedder), atol=1e-5)
+    for text in ((tmp_path / "log").read_text(), *((folder / "README.md").read_text() for folder in (first, average))):
+        assert "needs embedding training again" in text
 
 
 def test_a_fine_tuned_model_is_no_embedding_model(embedder, ranks, tmp_path):

@@ -42,7 +42,7 @@ def train(ranks, words):
             name: value for name, value in os.environ.items() if name.startswith(("AWS_", "STORAGE_", "no_"))
         }
         named = [f"output={output}", f"checkpoint.mirror={mirror or 'null'}"]
-        return ranks(size).each(train_in, environment, *words, *named, *settings)[0]
+        return ranks(size).each(train_in, environment, *tiny.with_one_length(*words, *named, *settings))[0]
 
     return run
 

@@ -21,7 +21,8 @@ COMMON = [*tiny.SETTINGS, "train.steps=6", "checkpoint.every=3", "train.micro_ba
 @pytest.fixture(scope="module")
 def train(ranks, shards):
     def run(size, output, settings=""):
-        return ranks(size).each(api.train, *COMMON, f"data={shards}", f"output={output}", *settings.split())[0]
+        words = tiny.with_one_length(*COMMON, f"data={shards}", f"output={output}", *settings.split())
+        return ranks(size).each(api.train, *words)[0]
 
     return run
 

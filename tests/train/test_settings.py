@@ -26,13 +26,15 @@ from tests.ranks import Command
 @pytest.fixture
 def train(ranks, shards, tmp_path):
     common = [*tiny.SETTINGS, "train.steps=2", f"data={shards}", f"output={tmp_path / 'run'}"]
-    return lambda *settings: ranks(1).each(api.train, *common, *settings)[0]
+    return lambda *settings: ranks(1).each(api.train, *tiny.with_one_length(*common, *settings))[0]
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ("data=nowhere", "nowhere does not exist"),
+        ("train.decay=0.5", "train.decay= has no effect, since it belongs to train.schedule=wsd"),
+        ("train.initial_batch_size=2 train.batch_warmup_steps=3", "batch would never reach train.batch_size"),
         ("model.max_position_embeddings=16", "up to 24 tokens, and the model takes 16"),
         (f"init={BERT_TINY}", "made with another tokenizer"),
         ("output=s3://bucket/run", "must be on a file system. A bucket can be its checkpoint.mirror"),
@@ -115,18 +117,17 @@ def test_a_bert_is_saved_with_a_tokenizer_that_marks_the_segments_it_was_trained
     assert api.evaluate(init=folder, data=data), "and it is still the shards' tokenizer"
 
 
-@pytest.mark.parametrize(
-    ("settings", "warning"),
-    [
-        ("recipe=fast init={start} model.hidden_size=20", "has another width. It is 0.01"),
-        ("recipe=two_phase train.tokens=100 phases.long.data={data} phases.long.steps=2", "phases add 2 more"),
-    ],
-)
-def test_a_combination_that_may_surprise_is_pointed_out(shards, start, tmp_path, settings, warning):
-    words = [*tiny.SETTINGS, "train.steps=0", *settings.format(start=start, data=shards).split()]
+def test_a_budget_in_tokens_is_said_to_leave_out_later_phases(shards, tmp_path):
+    words = [
+        *tiny.SETTINGS,
+        "recipe=two_phase",
+        "train.tokens=100",
+        f"phases.long.data={shards}",
+        "phases.long.steps=2",
+    ]
     with Command(1, tmp_path / "log", "train", *words, f"data={shards}", f"output={tmp_path / 'run'}") as job:
         assert job.statuses() == [0]
-    assert warning in job.log.read_text()
+    assert "phases add 2 more" in job.log.read_text()
 
 
 def test_phases_must_share_their_tokenizer(train, tmp_path):

@@ -14,6 +14,7 @@ import yaml
 
 from bertscale.model.folder import ModelFolder
 from bertscale.model.heads import stored_head
+from bertscale.model.sentence_modules import STALE_EMBEDDINGS, has_sentence_modules
 from bertscale.model.weight_files import WEIGHTS
 from bertscale.train.card.allowed import allowed_scores, allowed_settings
 from bertscale.train.card.markdown import code, table
@@ -42,6 +43,7 @@ class Card:
 
     def text(self) -> str:
         sections = {
+            "Sentence embeddings": self._embeddings(),
             "Usage": [f"```python\n{self._usage.example}```"],
             "Labels": self._labels(),
             "Length": self._length(),
@@ -94,6 +96,10 @@ class Card:
             f"{config.hidden_size:,} and a vocabulary of {config.vocab_size:,} tokens. It was "
             f"{'fine-tuned' if self._head else 'pretrained'} with bertscale, and loads with no custom code."
         )
+
+    def _embeddings(self) -> list[str]:
+        is_stale = self._head is None and self._latest.step and has_sentence_modules(Path(self._folder.source))
+        return [f"This model continues a sentence-transformers model. {STALE_EMBEDDINGS}"] if is_stale else []
 
     def _labels(self) -> list[str]:
         if self._head is None or self._head.is_regression or not self._head.labels:
