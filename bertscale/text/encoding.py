@@ -3,7 +3,7 @@
 import json
 import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -173,24 +173,20 @@ class _WordCache:
 
     def __init__(self, encode_new: Callable[[list[str]], IdsAndLengths]) -> None:
         self._encode_new = encode_new
-        self._rows: dict[str, int] = {}
+        self._words = pa.array([], pa.large_string())
         self._ids = np.zeros(0, np.uint32)
         self._lengths = np.zeros(0, np.int64)
 
     def encode(self, texts: pa.ListArray) -> IdsAndLengths:
         """Encode texts that are given as lists of words."""
-        coded = texts.values.dictionary_encode()
-        distinct = coded.dictionary.to_numpy(zero_copy_only=False)
-        rows = np.fromiter(map(self._rows.get, distinct, repeat(-1)), np.int64, len(distinct))
-        is_new = rows < 0
-        new_words = distinct[is_new].tolist()
-        rows[is_new] = len(self._lengths) + np.arange(len(new_words))
-        new_ids, new_lengths = self._encode_new(new_words)
+        known = len(self._words)
+        coded = pa.concat_arrays([self._words, texts.values]).dictionary_encode()  # known words keep their numbers
+        new_ids, new_lengths = self._encode_new(coded.dictionary[known:].to_numpy(zero_copy_only=False).tolist())
         ids = np.concatenate([self._ids, new_ids])
         lengths = np.concatenate([self._lengths, new_lengths])
         if len(lengths) <= _CACHE_WORDS and len(ids) <= _CACHE_IDS:
-            self._rows.update(zip(new_words, rows[is_new].tolist(), strict=True))
+            self._words = coded.dictionary
             self._ids = ids
             self._lengths = lengths
-        indices, offsets = take_rows(offsets_of(lengths), rows[coded.indices.to_numpy()])
+        indices, offsets = take_rows(offsets_of(lengths), coded.indices.to_numpy()[known:])
         return ids[indices], np.diff(offsets[texts.offsets.to_numpy()])
