@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.runner import PipelineResult, PipelineRunner, PipelineState, create_runner
 
@@ -95,11 +96,16 @@ def _run(
     graph.build(pipeline, job, tasks, pool, width)
     result = None
     try:
+        if isinstance(runner, DataflowRunner):
+            dataflow.run(pipeline, job.output)
+            return
         result = pipeline.run()
-        state = _wait_or_cancel(result, options)
+        state = _wait_or_cancel(result)
     except Exception as error:
         if message := graph.user_message_in(str(error)):
             raise UserError(message) from None
+        if "failed in state" in str(error):  # a job server's word for one that was cancelled, too
+            raise UserError(f"{error}\nSee the runner's logs, then run the same command again.") from error
         raise
     finally:
         if client := getattr(result, "client", None):  # the Dask runner leaves its connection open
@@ -108,12 +114,9 @@ def _run(
         raise UserError(f"The Beam job ended as {state}. See the runner's logs, then run the same command again.")
 
 
-def _wait_or_cancel(result: PipelineResult, options: PipelineOptions) -> str:
+def _wait_or_cancel(result: PipelineResult) -> str:
     """Return the job's last state. Beam itself would leave the job running, at a price, after Ctrl-C."""
     try:
-        if getattr(result, "has_job", False):
-            cloud = options.view_as(GoogleCloudOptions)
-            logger.info(dataflow.describe_job(result.job_id(), cloud.project, cloud.region))  # type: ignore[attr-defined]
         return str(result.wait_until_finish())
     except KeyboardInterrupt:
         logger.warning("Cancelling the job. The same command goes on from the tasks that it has finished.")

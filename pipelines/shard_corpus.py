@@ -20,7 +20,7 @@ from bertscale.data.build.job import ShardingJob, TokenizeTask, plan_job, scratc
 from bertscale.data.build.output_folder import claim, clean_up
 from bertscale.data.inspection import log_warnings, summarize
 from bertscale.data.manifest import MANIFEST, read_manifest, save_shard_tokenizer
-from bertscale.pipelines import dataflow
+from bertscale.pipelines import dataflow, image
 from bertscale.pipelines.options import parse_options, runner_name
 from bertscale.pipelines.progress import show_progress
 from bertscale.pipelines.tokenizer_checks import fingerprint_in_shards, warn_if_model_cannot_be_continued
@@ -39,12 +39,14 @@ def shard_corpus(config: ShardConfig) -> str:
     options = parse_options(config.beam_options)
     if runner_name(options) == "dataflow":
         dataflow.check_job(config, options)
+    image.check_image(options)
     files = find_inputs(config.input, outputs=[config.output, scratch_folder(config)])
     filter_code = check_filters(config)
     task_ngrams = TaskNgrams.read(config)
     if config.trial_mb:
         return run_trial(config, files, task_ngrams, config.trial_mb)
 
+    dataflow.require_no_running_job(config)
     # Finished shards are only compared with the command. Their input or tokenizer may be one that is refused by now.
     has_shards = storage.exists(f"{storage.absolute(config.output)}/{MANIFEST}")
     sources = [] if has_shards else detect(files, config)

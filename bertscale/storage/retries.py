@@ -138,7 +138,7 @@ def _pause(attempt: int, trouble: str) -> bool:
     global _last_warning
     if attempt > 1 and time.monotonic() - _last_warning >= _SECONDS_BETWEEN_WARNINGS:
         _last_warning = time.monotonic()
-        logger.warning(f"{trouble}. Waiting for the store, and trying again.")
+        logger.warning(f"{trouble}. Waiting, and trying again.")
     longest = min(_FIRST_PAUSE * 2 ** min(attempt - 1, 16), _LONGEST_PAUSE)
     return not _this_thread.abandoned.wait(_jitter.uniform(longest / 2, longest))
 

@@ -1,25 +1,25 @@
 """What a cluster's workers need, and what happens to a job that runs elsewhere."""
 
 import json
-import logging
 import os
 import pickle
+import re
+import shlex
 import subprocess
 import sys
 from importlib import metadata
 from unittest.mock import Mock
 
+import apache_beam
 import pytest
-from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.portability.api import beam_job_api_pb2
-from apache_beam.runners.dataflow.dataflow_runner import DataflowPipelineResult
 from apache_beam.runners.portability import local_job_service, portable_runner
 from packaging.requirements import Requirement
 
 from bertscale import api
 from bertscale.data.build import versions
 from bertscale.errors import UserError
-from bertscale.pipelines import runners
+from bertscale.pipelines import image, runners
 from tests.helpers import ROOT
 from tests.pipelines.jobs import TEXTS, shard_bytes
 from tests.readers.test_wet import archive
@@ -138,16 +138,45 @@ def test_ctrl_c_cancels_the_job_on_a_job_server(tmp_path, words, corpus, monkeyp
         servicer.stop()
 
 
-def test_a_dataflow_job_is_named_and_then_cancelled_by_ctrl_c(monkeypatch):
-    """The result is Beam's own. The service behind it is a stand-in, in which the job runs for ever."""
-    runner = Mock()
-    options = PipelineOptions(["--project=p", "--region=r"])
-    runner.dataflow_client.get_job.return_value = Mock(id="job-7")
-    result = DataflowPipelineResult(Mock(id="job-7"), runner, options)
-    monkeypatch.setattr(result, "_get_job_state", lambda: "RUNNING")
-    monkeypatch.setattr(result, "wait_until_finish", Mock(side_effect=KeyboardInterrupt))
-    monkeypatch.setattr(runners, "logger", Mock(logging.Logger))
-    with pytest.raises(KeyboardInterrupt):
-        runners._wait_or_cancel(result, options)
-    assert "gcloud dataflow jobs cancel job-7 --project=p --region=r" in runners.logger.info.call_args.args[0]
-    runner.dataflow_client.modify_job_state.assert_called_once_with("job-7", "JOB_STATE_CANCELLED")
+def test_a_job_that_is_cancelled_on_a_job_server_is_a_message(tmp_path, words, corpus, monkeypatch):
+    servicer = local_job_service.LocalJobServicer()
+    cluster = ["--runner=PortableRunner", f"--job_endpoint=localhost:{servicer.start_grpc_server()}"]
+    monkeypatch.setattr(local_job_service.BeamJob, "run", lambda job: job.set_state(JobState.CANCELLED))
+    try:
+        with pytest.raises(UserError, match=r"(?s)CANCELLED.*run the same command again"):
+            api.shard(*words, *cluster, "--environment_type=LOOPBACK", input=corpus, output=tmp_path)
+    finally:
+        servicer.stop()
+
+
+@pytest.fixture
+def newer_pyarrow(monkeypatch, tmp_path):
+    """Make this machine's pyarrow seem to be of version 99."""
+    (tmp_path / "pyarrow-99.0.dist-info").mkdir()
+    (tmp_path / "pyarrow-99.0.dist-info/METADATA").write_text("Name: pyarrow\nVersion: 99.0\n")
+    return lambda: monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_the_image_is_built_from_this_machines_versions(newer_pyarrow):
+    newer_pyarrow()
+    words = shlex.split(image.build_command("registry:5000/worker"))
+    arguments = dict(word.split("=", 2)[1:] for word in words if word.startswith("--build-arg="))
+    assert arguments.keys() == set(re.findall(r"ARG (\w+)", (ROOT / "pipelines/Dockerfile").read_text()))
+    assert sys.version.startswith(arguments["PYTHON"] + ".") and arguments["BEAM"] == apache_beam.__version__
+    assert {"pyarrow==99.0", f"apache-beam=={apache_beam.__version__}"} < set(arguments["PINS"].split())
+    image.check_image({"--sdk_container_image": words[words.index("-t") + 1]})
+
+
+@pytest.mark.parametrize("option", ["--sdk_container_image", "--environment_config"])
+def test_an_image_with_other_versions_is_refused_before_any_request(newer_pyarrow, option, monkeypatch):
+    monkeypatch.setattr("bertscale.pipelines.shard_corpus.find_inputs", Mock(side_effect=AssertionError))
+    built_before = shlex.split(image.build_command("registry:5000/worker"))[-2]
+    newer_pyarrow()
+    for name, fault in [(built_before, "other versions"), ("registry:5000/worker:latest", r"pyarrow 99\.0, not \d")]:
+        with pytest.raises(UserError, match=f"(?s){fault}.*docker build .* -t registry:5000/worker:versions-"):
+            api.shard("input=gs://b/in", "output=gs://b/out", "tokenizer=t", "--runner=FlinkRunner", f"{option}={name}")
+
+
+def test_the_dockerfiles_own_beam_is_the_pinned_one():
+    [beam] = re.findall(r"ARG BEAM=(.+)", (ROOT / "pipelines/Dockerfile").read_text())
+    assert f"apache-beam=={beam}" in (ROOT / "constraints.txt").read_text().split()

@@ -24,7 +24,8 @@ def check_worker_versions(submitted: dict[str, str]) -> None:
         if version != submitted[name]:
             raise UserError(
                 f"A worker has {name} {version}, and the machine that started the job has {submitted[name]}. "
-                "Install both with `pip install --constraint constraints.txt`."
+                "Install both with `pip install --constraint constraints.txt`, or build the workers' image as "
+                "`python -m bertscale.pipelines.image` says."
             )
 
 
