@@ -105,6 +105,12 @@ def _download(repository: str, revision: str, name: str) -> Path | None:
             return None
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"{repository} is not a folder here, and the Hub did not give its {name}: {reason}") from error
+    except Exception as error:  # the client has given up, with an error of its HTTP library, of Xet or of the disk
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise UserError(
+            f"The download of {repository}'s {name} failed ({reason}). Run the command again. Or fetch the model "
+            f"first, by `hf download {repository} --revision {revision} --local-dir FOLDER`, and name that folder."
+        ) from error
 
 
 def _is_absent_by_cache(repository: str, revision: str, name: str) -> bool:

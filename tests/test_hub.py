@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+from unittest import mock
 
 import pytest
 from huggingface_hub import constants
@@ -119,6 +120,20 @@ def read_config_on_own_node(urls, folder):
     with pytest.MonkeyPatch.context() as patch:
         use_hub(patch, urls[cluster.rank], folder / str(cluster.rank))
         return build_from_same_commits(cluster, lambda: hub.find_file("me/bert", "config.json").read_text())
+
+
+@pytest.mark.parametrize("fault", ["cut", "drop"])
+def test_a_download_that_keeps_failing_on_one_rank_is_a_message_on_all(ranks, tmp_path, fault):
+    with Hub() as sound, Hub() as failing:
+        failing.fault = lambda request: fault if request.method == "GET" else None
+        messages = ranks(2).each(refusal_without_pauses, [sound.url, failing.url], tmp_path)
+    assert all(re.match(r"On rank 1 .*config\.json failed .*hf download me/bert", text) for text in messages)
+
+
+def refusal_without_pauses(*arguments):
+    with mock.patch("huggingface_hub.file_download.time"), pytest.raises(UserError) as refusal:
+        read_config_on_own_node(*arguments)
+    return str(refusal.value)
 
 
 def test_all_ranks_take_the_commit_that_rank_0_saw(ranks, tmp_path):

@@ -6,6 +6,8 @@ import math
 import os
 import signal
 import threading
+import time
+import uuid
 from pathlib import Path
 
 import wandb
@@ -28,17 +30,18 @@ def follow(args: UploaderArgs, trainer_done: threading.Event) -> None:
     folder.mkdir(exist_ok=True)
     with locked(folder / ".lock", wait=True):  # a killed trainer's uploader may still be finishing
         start = journal.of_kind("start", journal.read_events(folder.parent))[-1]
-        for log in wandb_offline.offline_logs(folder, start["wandb"]["id"]):
-            wandb_offline.mend(log)
-        earlier_logs = wandb_offline.offline_logs(folder, start["wandb"]["id"])
+        earlier_logs = wandb_offline.closed_logs(folder, start["wandb"]["id"])
         run = _open_run(args, start, folder, earlier_logs)
         if run is None:
             return
-        if run.offline:
-            last_row = wandb_offline.last_row(earlier_logs, args.project, args.entity)
-        else:
-            last_row = dict(run.summary) if run.resumed else {}
-        _upload(run, args, start, last_row, trainer_done)
+        if not run.offline:
+            _upload(run, args, start, dict(run.summary) if run.resumed else {}, trainer_done)
+            return
+        log = Path(run.settings.sync_file)
+        last_row = wandb_offline.last_row(earlier_logs, args.project, args.entity)
+        last_row = _upload(run, args, start, last_row, trainer_done)
+        wandb.teardown()  # its service closes the log
+        wandb_offline.write_receipt(log, args.project, args.entity, last_row)
 
 
 def _open_run(args: UploaderArgs, start: Row, folder: Path, earlier_logs: list[Path]) -> wandb.Run | None:
@@ -62,12 +65,23 @@ def _open_run(args: UploaderArgs, start: Row, folder: Path, earlier_logs: list[P
                 return run
             reason = ", as no key is set up"
         except wandb.Error as error:
-            logger.warning(f"W&B could not go online: {' '.join(str(error).split())}")
+            logger.warning(_explain(error, start["wandb"]["id"]))
             wandb.teardown()  # its service would refuse the same id a second time
     run = _init(args, start, online=False)
     command = wandb_offline.sync_command(Path(run.settings.sync_file), bool(earlier_logs))
     logger.info(f"W&B is offline{reason}. To upload this run: {command}")
     return run
+
+
+def _explain(error: wandb.Error, run_id: str) -> str:
+    cause = " ".join(str(error).split()).rstrip(".")
+    if "deleted" not in cause:
+        return f"W&B could not go online: {cause}."
+    new_id = uuid.uuid4().hex[:12]
+    return (
+        f"W&B could not go online, since its run {run_id} was deleted and it takes no id twice. Start once with "
+        f"WANDB_RUN_ID={new_id}, for a new run with the whole history. Or add `--id {new_id}` to `wandb sync`."
+    )
 
 
 def _init(args: UploaderArgs, start: Row, online: bool) -> wandb.Run:
@@ -102,8 +116,8 @@ def _init(args: UploaderArgs, start: Row, online: bool) -> wandb.Run:
     )
 
 
-def _upload(run: wandb.Run, args: UploaderArgs, start: Row, last_row: Row, trainer_done: threading.Event) -> None:
-    """`last_row` is the last that W&B has from earlier processes, or is empty."""
+def _upload(run: wandb.Run, args: UploaderArgs, start: Row, last_row: Row, trainer_done: threading.Event) -> Row:
+    """`last_row` is the last that W&B has from earlier processes, or is empty. Return the last that it has now."""
     # W&B drops a row whose own step goes backwards, as ours does at a restart, so ours is an ordinary column.
     run.define_metric(STEP)
     run.define_metric("*", step_metric=STEP)
@@ -135,6 +149,7 @@ def _upload(run: wandb.Run, args: UploaderArgs, start: Row, last_row: Row, train
             if row["step"] in fills:
                 values[FILLS] = _table(run, row["step"], fills.pop(row["step"]))
             run.log(values)
+            last_row = {STEP: row["step"], "_timestamp": time.time()}
         read_events()
 
     if finish and finish["model"] and args.log_model:
@@ -142,6 +157,7 @@ def _upload(run: wandb.Run, args: UploaderArgs, start: Row, last_row: Row, train
         artifact.add_dir(finish["model"], skip_cache=True, policy="immutable")  # no copy of the weights is made
         run.log_artifact(artifact)
     run.finish(exit_code=0 if finish else 1)
+    return last_row
 
 
 def _table(run: wandb.Run, step: int, fills: list[Row]) -> wandb.Table:

@@ -16,6 +16,7 @@ class StandIn(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.status = 200  # of every answer
         self.stop_pressed = False
+        self.deleted = set()  # ids of runs
         self.requests = []  # (GraphQL operation, variables)
         self.files = {}  # run id -> file name -> line number -> line
 
@@ -68,8 +69,12 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
-        if self.server.status != 200:
+        status = self.server.status
+        if status != 200:
             answer = {"errors": [{"message": "refused by the stand-in"}]}
+        elif b"UpsertBucket" in body and (name := json.loads(body)["variables"].get("name")) in self.server.deleted:
+            status = 409
+            answer = {"errors": [{"message": f"run {name} was previously created and deleted; try a new run id"}]}
         elif self.path == "/graphql":
             answer = self.server.graphql(json.loads(body))
         elif self.path.endswith("/file_stream"):
@@ -77,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             answer = {}
         encoded = json.dumps(answer).encode()
-        self.send_response(self.server.status)
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(encoded)))
         self.end_headers()

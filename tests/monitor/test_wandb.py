@@ -4,6 +4,7 @@ import json
 import math
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -88,7 +89,7 @@ def test_what_a_dead_node_did_not_flush_is_written_by_the_next_start(tmp_path, s
         log_steps(second, 401, 401)
         second.finish(None)
 
-    assert 1 < offline_histories(tmp_path)[1]["rows"][0]["step"] < 400
+    assert [[row["step"] for row in one["rows"]] for one in offline_histories(tmp_path)] == [[*range(1, 402)]]
     sync_as_told(said, tmp_path, tmp_path)
     (run_id,) = server.files
     assert without_wandb_keys(server.history(run_id)) == read_lines(tmp_path / "metrics.jsonl")
@@ -138,6 +139,20 @@ def test_online_a_restart_sends_what_the_server_missed_and_what_is_run_again(tmp
     assert server.sent("UpsertBucket")[0]["groupName"] == events(tmp_path, "start")[0]["wandb"]["group"]
     assert KEY not in said.text
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_a_run_that_was_deleted_in_wandb_is_told_how_to_get_a_new_one(tmp_path, server, said, monkeypatch):
+    with monitor(tmp_path, "disabled") as run:
+        log_steps(run, 1, 4)
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "10")  # the client tries again until then
+    server.deleted = {events(tmp_path, "start")[0]["wandb"]["id"]}
+    with monitor(tmp_path, "auto", start_step=4) as run:
+        run.finish(None)
+    new_id = re.search(r"was deleted.*WANDB_RUN_ID=(\w+)", said.text)[1]
+    monkeypatch.setenv("WANDB_RUN_ID", new_id)
+    with monitor(tmp_path, "auto", start_step=4) as run:
+        run.finish(None)
+    assert without_wandb_keys(server.history(new_id)) == read_lines(tmp_path / "metrics.jsonl")
 
 
 @pytest.mark.parametrize("fault", ["no key", "malformed key", "refused key", "silent server"])
