@@ -94,7 +94,7 @@ def paragraphs_of(text: str) -> str:
 
 def _conll_sentence(block: str) -> str:
     """Return the text that CoNLL-U gives in a comment, or else the words, which may follow their numbers."""
-    if written := re.search(r"(?m)^# ?text ?= ?(.*)", block):
+    if written := re.search(r"(?m)^#\s?text\s?=(.*)", block):
         return written[1]
     lines = (line for line in block.split("\n") if line.strip() and not CONLL_COMMENT.match(line))
     rows = [line.split("\t") if "\t" in line else line.split() for line in lines]
