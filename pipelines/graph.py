@@ -1,4 +1,4 @@
-"""The Beam graph: tokenize, drop near-duplicates if asked to, plan, regroup, write, manifest."""
+"""The Beam graph: tokenize, drop near-duplicates if asked to, plan, regroup, write, search, manifest."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +12,7 @@ from bertscale.data.build.stages.drop import drop, plan_dropping
 from bertscale.data.build.stages.finish import finish
 from bertscale.data.build.stages.plan import plan, plan_after_dropping
 from bertscale.data.build.stages.regroup import regroup
+from bertscale.data.build.stages.search import plan_search, search
 from bertscale.data.build.stages.tokenize import tokenize
 from bertscale.data.build.stages.write import write_bucket
 from bertscale.errors import UserError
@@ -31,7 +32,15 @@ _DROPPING_AND_PLANNING: dict[str, Stage] = {
 
 def stages_of(job: ShardingJob) -> dict[str, Stage]:
     planning = _DROPPING_AND_PLANNING if job.config.near_duplicates else _PLANNING
-    return {"Tokenize": tokenize, **planning, "Regroup": regroup, "Write": write_bucket, "Manifest": finish}
+    writing: dict[str, Stage] = {"Regroup": regroup, "Write": write_bucket}
+    return {
+        "Tokenize": tokenize,
+        **planning,
+        **writing,
+        "Plan search": plan_search,
+        "Search": search,
+        "Manifest": finish,
+    }
 
 
 def build(

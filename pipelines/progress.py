@@ -20,6 +20,7 @@ _MIN_PAUSE_SECONDS = 0.25
 _MAX_PAUSE_SECONDS = 300
 # Last first: a stage, the file that plans it, that file's count of its tasks, and the folder of their receipts.
 _LATER_STAGES = (
+    ("Looking for validation text in training", "search.json", "tasks", "searched"),
     ("Writing shards", "plan.json", "buckets", "written"),
     ("Dropping near-duplicates", "drop.json", "tasks", "dropped"),
     ("Finding near-duplicates", "compare.json", "tasks", "compared"),

@@ -69,7 +69,7 @@ def shard_corpus(config: ShardConfig) -> str:
             warn_of_files_not_held_out(job)
         manifest = read_manifest(job.output)
         clean_up(job)
-    log_warnings(manifest)
+    log_warnings(manifest, manifest.validation_overlap)
     return f"{summarize(manifest)}\n{'shards':<11} {storage.absolute(config.output)}"
 
 

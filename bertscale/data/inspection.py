@@ -15,7 +15,7 @@ from bertscale.config.corpus import InspectConfig
 from bertscale.data.dropped import describe_counts, example_lines, read_dropped_examples
 from bertscale.data.examples import Examples
 from bertscale.data.manifest import SPLITS, Manifest, ShardFile, fetch_tokenizer, read_manifest
-from bertscale.data.overlap import ValidationOverlap, describe_overlap, overlap_warnings
+from bertscale.data.overlap import ValidationOverlap, describe_overlap, overlap_warnings, sample_ngrams
 from bertscale.data.shards import ShardReader
 from bertscale.text import lost_text
 from bertscale.text.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ def inspect_shards(config: InspectConfig) -> str | dict[str, Any]:
     tokenizer = fetch_tokenizer(f"{config.data.rstrip('/')}/tokenizer", manifest.tokenizer_fingerprint)
     files = manifest.train + manifest.validation
     validation = (ShardReader(config.data, file).read_verified() for file in manifest.validation)
-    overlap = ValidationOverlap(validation, tokenizer)
+    overlap = ValidationOverlap(sample_ngrams(validation, tokenizer))
     totals, lengths = _verify_and_count(config.data, manifest, tokenizer, overlap)
     first_shard = ShardReader(config.data, files[0]).read_verified()
     shown_rows = range(min(config.examples, len(first_shard)))
@@ -80,7 +80,7 @@ def summarize(manifest: Manifest) -> str:
     return "\n".join(lines)
 
 
-def log_warnings(manifest: Manifest, overlap_share: float | None = None) -> list[str]:
+def log_warnings(manifest: Manifest, overlap_share: float | None) -> list[str]:
     """Log, and return, each sign that training on these shards would be wasted."""
     warnings = [*_find_warnings(manifest), *overlap_warnings(overlap_share)]
     for warning in warnings:

@@ -41,6 +41,9 @@ class Manifest:
     train: list[ShardFile]
     validation: list[ShardFile]
     versions: dict[str, str] = field(default_factory=dict)  # of the libraries that made them; release 1 has none
+    lowest_keys: list[str] = field(
+        default_factory=list
+    )  # of its documents, in hex: a fair sample, to compare corpora by
 
     @property
     def max_length(self) -> int:
@@ -54,6 +57,12 @@ class Manifest:
     def dupe_factor(self) -> int:
         """The training shards hold this many passes over the text."""
         return int(self.settings.get("dupe_factor", 1))
+
+    @property
+    def validation_overlap(self) -> float | None:
+        """This share of the validation text also occurs in training, if that was measured."""
+        share: float | None = self.counts.get("validation_overlap")
+        return share
 
     @cached_property
     def fingerprint(self) -> str:
@@ -105,7 +114,13 @@ def read_manifest(location: str) -> Manifest:
         validation = [ShardFile.from_json(entry) for entry in stored["validation"]]
         fingerprint = stored["tokenizer_fingerprint"]
         return Manifest(
-            stored["settings"], stored["counts"], fingerprint, train, validation, stored.get("versions", {})
+            stored["settings"],
+            stored["counts"],
+            fingerprint,
+            train,
+            validation,
+            stored.get("versions", {}),
+            stored.get("lowest_keys", []),
         )
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or is not a manifest of shards: {error!r}") from error

@@ -11,12 +11,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bertscale.data.examples import Examples
+from bertscale.data.manifest import Manifest
 from bertscale.data.randomness import draw
 from bertscale.text.tokenizer import Tokenizer
 
 NGRAM_TOKENS = 13
 SAMPLE_SIZE = 4096  # this gives a standard error of at most 0.8 points
 _WARNING_SHARE = 0.1
+_SHARED_DOCUMENTS = 0.02  # of a set; unrelated corpora have fewer in common
 _CHUNK_TOKENS = 1 << 16  # the arrays for so many stay in the processor's cache
 _SCREEN_BITS = 20
 _SCREEN_FACTOR = np.uint32(0x9E3779B1)
@@ -26,10 +28,9 @@ _FACTORS = draw(np.zeros(1, np.uint64), np.arange(NGRAM_TOKENS)) | np.uint64(1)
 class ValidationOverlap:
     """It holds a sample of the validation n-grams, and remembers which were found in training."""
 
-    def __init__(self, validation: Iterable[Examples], tokenizer: Tokenizer) -> None:
-        sample = _sample_ngrams(validation, tokenizer)
+    def __init__(self, sample: np.ndarray) -> None:
         self._hashes = _hash(sample)  # ascending
-        self._is_found = np.zeros(len(sample), bool)
+        self.is_found = np.zeros(len(sample), bool)
         self._passes_screen = np.zeros(1 << _SCREEN_BITS, bool)
         self._passes_screen[_screen_slots(sample)] = True
 
@@ -42,12 +43,12 @@ class ValidationOverlap:
             candidates = candidates[_is_within_one_example(training, start + candidates)]
             hashes = _hash(ngrams[candidates])
             nearest = np.minimum(np.searchsorted(self._hashes, hashes), len(self._hashes) - 1)
-            self._is_found[nearest[self._hashes[nearest] == hashes]] = True
+            self.is_found[nearest[self._hashes[nearest] == hashes]] = True
 
     @property
     def share(self) -> float | None:
         """This share of the sample has been found. It is None if the validation text has no n-gram."""
-        return float(self._is_found.mean()) if len(self._is_found) else None
+        return float(self.is_found.mean()) if len(self.is_found) else None
 
 
 def describe_overlap(share: float | None) -> str:
@@ -56,8 +57,13 @@ def describe_overlap(share: float | None) -> str:
     return f"an estimated {share:.1%} of the validation {NGRAM_TOKENS}-grams also occur in training"
 
 
+def flatters(share: float | None) -> bool:
+    """Say whether so much overlap makes the validation text no fair test."""
+    return share is not None and share > _WARNING_SHARE
+
+
 def overlap_warnings(share: float | None) -> list[str]:
-    if share is None or share <= _WARNING_SHARE:
+    if not flatters(share):
         return []
     return [
         f"The validation loss will flatter the model: {describe_overlap(share)}. To drop near-copies, shard with "
@@ -65,7 +71,7 @@ def overlap_warnings(share: float | None) -> list[str]:
     ]
 
 
-def _sample_ngrams(parts: Iterable[Examples], tokenizer: Tokenizer) -> np.ndarray:
+def sample_ngrams(parts: Iterable[Examples], tokenizer: Tokenizer) -> np.ndarray:
     """Return the distinct n-grams with the lowest hashes, in that order. They are a fair sample."""
     sample = np.zeros((0, NGRAM_TOKENS), np.uint32)
     cutoff = np.iinfo(np.uint64).max  # no higher hash can get into the sample
@@ -80,6 +86,19 @@ def _sample_ngrams(parts: Iterable[Examples], tokenizer: Tokenizer) -> np.ndarra
             if len(sample) == SAMPLE_SIZE:
                 cutoff = hashes[SAMPLE_SIZE - 1]
     return sample
+
+
+def trains_on_validation_of(trained: Manifest, scored: Manifest) -> bool:
+    """Say whether two sets share documents, of which the first holds out fewer. Each holds out its lowest keys."""
+    if not trained.settings.get("holdout", 1) < scored.settings.get("holdout", 0):
+        return False
+    first, second = (manifest.counts["documents"] for manifest in (trained, scored))
+    if first["validation"] / first["used"] >= second["validation"] / second["used"]:
+        return False
+    if not (trained.lowest_keys and scored.lowest_keys):  # then only the very same corpus is recognized
+        return (first["used"], trained.counts["words"]) == (second["used"], scored.counts["words"])
+    comparable = {key for key in scored.lowest_keys if key <= trained.lowest_keys[-1]}
+    return bool(comparable) and len(comparable.intersection(trained.lowest_keys)) > _SHARED_DOCUMENTS * len(comparable)
 
 
 def _ngrams_in_chunks(examples: Examples) -> Iterator[tuple[int, np.ndarray]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from bertscale.config.train import EvaluateConfig, TrainConfig
 from bertscale.data.manifest import Manifest, read_manifest
 from bertscale.data.mixture import ShardSet
+from bertscale.data.overlap import trains_on_validation_of
 from bertscale.data.shard_tokenizers import check_shards
 from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
@@ -95,6 +96,7 @@ def phase_scorers(
     tokenizer: Tokenizer,
     encoder_config: EncoderConfig,
     objectives: dict[str, Objective],
+    has_begun: bool,
 ) -> dict[str, Scorer | None]:
     """Return what scores each phase, or None where there is nothing to score.
 
@@ -111,10 +113,13 @@ def phase_scorers(
     pair_tasks = {one.manifest.settings.get("pair_task") for own in sets_by_section.values() for one in own}
     scorers: dict[str, Scorer | None] = {}
     by_name: dict[str | None, ShardSet] = {}
+    trained_on: list[ShardSet] = []
     for section, own in sets_by_section.items():
+        trained_on += [one for one in own if one.share]
         earlier = {name: replace(one, share=0.0) for name, one in by_name.items() if name}
         by_name = earlier | {one.name: one for one in own}
         sets = [one for one in (*by_name.values(), *scored_only) if cap and _has_validation(one)]
+        sets = [one for one in sets if _is_unseen(one, trained_on, has_begun)]
         validation = Validation(sets, cap, tokenizer, objectives, pair_tasks)
         max_length = max(one.manifest.max_length for one in own if one.share)
         scorers[section] = Scorer(validation, pairs, max_length) if sets or pairs else None
@@ -199,6 +204,22 @@ def _scored_only(
 
 def _has_validation(one: ShardSet) -> bool:
     return any(file.rows for file in one.manifest.validation)
+
+
+def _is_unseen(scored: ShardSet, trained_on: list[ShardSet], has_begun: bool) -> bool:
+    """Refuse a set whose validation text is another's training text. A run that has begun only stops scoring it."""
+    for trained in trained_on:
+        if trains_on_validation_of(trained.manifest, scored.manifest):
+            holdout = trained.manifest.settings["holdout"]
+            fault = (
+                f"{trained.location} trains on documents that {scored.location} holds out, since it has "
+                f"holdout={holdout:g} and not {scored.manifest.settings['holdout']:g}."
+            )
+            if not has_begun:
+                raise UserError(f"{fault} Shard both with one holdout=.")
+            logger.warning(f"{fault} So {scored.location} is not scored.")
+            return False
+    return True
 
 
 def _nothing_held_out(key: str, one: ShardSet) -> str:

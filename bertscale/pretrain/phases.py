@@ -31,12 +31,12 @@ def pretraining_phases(
     encoder_config: EncoderConfig,
     objectives: dict[str, Objective],
     trained_length: int | None,
-    are_separate: bool,
+    stored: Identity,
 ) -> Iterator[Phase]:
     """`encoder_config` and `trained_length` are those of the model before the first phase."""
     next_sentence = "nsp" in objectives
-    scorers = phase_scorers(config, sets_by_section, tokenizer, encoder_config, objectives)
-    streams = Streams(config.seed, restarts=are_separate)
+    scorers = phase_scorers(config, sets_by_section, tokenizer, encoder_config, objectives, has_begun=bool(stored))
+    streams = Streams(config.seed, restarts=SEPARATE_PHASES in stored)
     for number, (section, settings) in enumerate(_phase_settings(config, sets_by_section["train"]).items()):
         sets = sets_by_section[section]
         for one in sets:
@@ -52,7 +52,7 @@ def pretraining_phases(
         mask_rate = _mask_rate(config, section, settings, trained_on)
         identity = _identity(config, section, settings, sets) | {f"phase {number + 1}": section}
         if number == 0:
-            identity |= _run_identity(config, next_sentence) | {SEPARATE_PHASES: are_separate or None}
+            identity |= _run_identity(config, next_sentence) | {SEPARATE_PHASES: stored.get(SEPARATE_PHASES)}
         load = training_loader(stream, [config.seed, number], config.objective.masks, mask_rate, objectives, tokenizer)
         match_share = SAMPLE_RATE * (1 - mask_rate) if "match" in objectives else 0.0
         scorer = scorers[section]
@@ -134,7 +134,6 @@ def _shares(stream: MixtureStream) -> list[SetShare]:
     return [
         SetShare(one.name, one.share, one.tokens, cursor.start / one.examples, one.manifest.dupe_factor)
         for one, cursor in zip(stream.sets, stream.cursors, strict=True)
-        if one.name is not None
     ]
 
 

@@ -17,8 +17,8 @@ from bertscale.pretrain.plan_device import Device, count_nodes, find_device, kno
 from bertscale.train.compile.execution import choose_execution, gpu_step_model
 from bertscale.train.estimates.costs import Workload, training_flops
 from bertscale.train.estimates.memory import Footprint
-from bertscale.train.estimates.set_usage import SetUsage, set_usage, usage_table
-from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
+from bertscale.train.estimates.set_usage import SetUsage, repeat_warnings, set_usage, usage_table
+from bertscale.train.estimates.sizing import batch_warnings
 from bertscale.train.estimates.step_time import Execution, StepModel, StepTime
 from bertscale.train.job import Job, Phase
 
@@ -139,7 +139,7 @@ def plan(config: PlanConfig, given: Sequence[str], chosen: Collection[str] = ())
     config = dataclasses.replace(config, model=true_settings(config, job.encoder_config))
     for phase, planned in zip(job.phases, phases, strict=True):
         warnings += batch_warnings(phase, config.num_gpus, on_gpu)
-        warnings += epoch_warnings(phase, planned.steps)
+        warnings += repeat_warnings(phase, planned.steps)
     step_seconds = phases[0].step_seconds
     hours = None if step_seconds is None else sum(phase.hours or 0 for phase in phases)
     parameters = job.num_parameters, job.teacher.num_parameters if job.teacher else None
@@ -178,7 +178,7 @@ def _plan_phase(
     hours = None
     if step_seconds is not None:
         hours = sum(count * (time_step(size)[0] or 0) for size, count in _batch_sizes(phase, steps)) / 3600
-    tokens_per_example = phase.tokens_per_example if phase.sets else None
+    tokens_per_example = phase.tokens_per_example if phase.is_mixture else None
     footprints = [_footprint(config, device, job, phase, zero) for zero in _stages(config.zero)]
     return PhasePlan(
         steps=steps,
@@ -199,7 +199,7 @@ def _plan_phase(
 
 def _sample_size(phase: Phase) -> int:
     """A mixture is sampled in whole steps where it can be, since part of a step may lack some of its sets."""
-    if phase.sets:
+    if phase.is_mixture:
         return min(phase.batches.step_around(SAMPLE_EXAMPLES - 1).stop, MAX_MIXTURE_SAMPLE)
     return min(phase.epoch_size or 64, SAMPLE_EXAMPLES)
 

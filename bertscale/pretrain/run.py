@@ -66,8 +66,8 @@ def _continued_rate(init: str, stored: Identity) -> float:
 
 def pretraining_job(config: TrainConfig, saved: Origin | None = None, stored: Identity | None = None) -> Job:
     """Describe the run for the step loop. `saved` and `stored` are those of a run that has begun."""
-    are_separate = SEPARATE_PHASES in (stored or {})
-    sets = open_sets(config, are_separate)
+    stored = stored or {}
+    sets = open_sets(config, SEPARATE_PHASES in stored)
     first_data = sets["train"][0].location
     tokenizer = load_shard_tokenizer(first_data)
     init = open_model(config.init) if config.init and not saved else None
@@ -83,9 +83,7 @@ def pretraining_job(config: TrainConfig, saved: Origin | None = None, stored: Id
     objectives = pretraining_objectives(encoder_config, next_sentence, config.objective.match_weight)
     match = "match" in objectives
     phases = list(
-        pretraining_phases(
-            config, sets, tokenizer, encoder_config, objectives, inheritance.trained_length, are_separate
-        )
+        pretraining_phases(config, sets, tokenizer, encoder_config, objectives, inheritance.trained_length, stored)
     )
     if inheritance.sentence_modules and any(phase.steps for phase in phases):
         logger.warning(f"init={config.init} is a sentence-transformers model. {STALE_EMBEDDINGS}")

@@ -8,6 +8,7 @@ from bertscale.config.mixture import SetConfig, shares_of
 from bertscale.config.train import TrainConfig, phase_key
 from bertscale.data.manifest import Manifest, load_shard_tokenizer, read_manifest
 from bertscale.data.mixture import ShardSet
+from bertscale.data.overlap import overlap_warnings
 from bertscale.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,9 @@ def open_sets(config: TrainConfig, has_separate_phases: bool) -> dict[str, list[
         _check_pair_task_of_phase(section, members)
     if config.objective.pairs:
         _check_pair_task_of_run(sets, has_separate_phases)
+    for location, manifest in manifests.items():
+        for warning in overlap_warnings(manifest.validation_overlap):
+            logger.warning(f"{location}: {warning}")
     return sets
 
 

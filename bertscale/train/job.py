@@ -59,9 +59,9 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class SetShare:
-    """A named set of a phase's mixture."""
+    """One of the sets that a phase trains on."""
 
-    name: str
+    name: str | None  # None for `data=`
     share: float  # of the phase's tokens
     size: int  # in tokens
     earlier_epochs: float  # made over it by the phases before
@@ -101,6 +101,10 @@ class Phase:
     @cached_property
     def batches(self) -> BatchSchedule:
         return BatchSchedule(self.batch_size, self.initial_batch_size, self.batch_warmup_steps)
+
+    @property
+    def is_mixture(self) -> bool:
+        return any(one.name is not None for one in self.sets)
 
     def lr_schedule(self, warmup_steps: int, settings: StepConfig) -> Schedule:
         return Schedule(

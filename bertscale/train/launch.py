@@ -25,8 +25,8 @@ from bertscale.train.checkpoint import history, restoring, results, resuming, ru
 from bertscale.train.checkpoint.identity import check_ranks_agree
 from bertscale.train.checkpoint.mirror import Mirror, opened_mirror
 from bertscale.train.estimates.micro_batches import choose_micro_batch_sizes
-from bertscale.train.estimates.set_usage import describe_mixtures
-from bertscale.train.estimates.sizing import batch_warnings, epoch_warnings
+from bertscale.train.estimates.set_usage import describe_mixtures, repeat_warnings
+from bertscale.train.estimates.sizing import batch_warnings
 from bertscale.train.job import Job, Position
 from bertscale.train.progress import Progress
 from bertscale.train.zero.config import check_extra_keys
@@ -105,7 +105,7 @@ class Launch:
             return
         on_gpu = self.cluster.device.type == "cuda"
         for phase in job.phases:
-            for warning in batch_warnings(phase, self.cluster.size, on_gpu) + epoch_warnings(phase, phase.steps):
+            for warning in batch_warnings(phase, self.cluster.size, on_gpu) + repeat_warnings(phase, phase.steps):
                 logger.warning(warning)
 
     # DeepSpeed takes seconds to import, so these methods load it only after all that can be refused has been.

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from bertscale import api
-from bertscale.data.build.stages import finish, plan, regroup, tokenize
+from bertscale.data.build.stages import finish, plan, regroup, search, tokenize
 from bertscale.data.build.stages import write as writing_stage
 from bertscale.data.manifest import read_manifest
 from bertscale.data.shards import write_shard
@@ -78,7 +78,8 @@ def test_each_stage_holds_as_much_for_ten_times_the_corpus(tmp_path, words, corp
 
         receipts = []
         peaks.append([measured(lambda: tokenize.tokenize(job, tasks)), measured(write_buckets)])
-        finish.finish(job, receipts)
+        groups = search.plan_search(job, receipts)
+        finish.finish(job, [receipt for _, group in groups for _, receipt in search.search(job, [group])])
 
     monkeypatch.setattr(tokenize, "tokenize_documents", noting_arrow(tokenize.tokenize_documents))
     monkeypatch.setattr(writing_stage, "write_shard", noting_arrow(write_shard))

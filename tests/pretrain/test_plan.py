@@ -130,7 +130,7 @@ def test_a_warning_about_the_batch_names_one_that_will_do(settings, warning):
 def test_plan_and_train_warn_of_idle_ranks_and_of_absurd_epochs(shards, tmp_path):
     words = [*tiny.SETTINGS, f"data={shards}", "train.batch_size=1", "train.steps=1e6"]
     idle, epochs = api.plan(*words, "num_gpus=2").warnings
-    assert "leaves 1 of 2 ranks" in idle and "38,462 epochs over 26 examples" in epochs and "steps=2600" in epochs
+    assert "leaves 1 of 2 ranks" in idle and "38,462 passes over its text" in epochs and "steps=1040" in epochs
     with Command(2, tmp_path / "log", "train", *words, f"output={tmp_path / 'run'}") as job:
         job.wait_until(lambda: tiny.last_step(tmp_path / "run") >= 1)
     assert f"warning: {idle}\nwarning: {epochs}\n" in job.log.read_text()

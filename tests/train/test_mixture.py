@@ -18,6 +18,7 @@ from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
 from bertscale.pretrain.run import pretraining_job
 from bertscale.text.tokenizer import wordpiece
+from bertscale.train.estimates.set_usage import repeat_warnings
 from tests import oracle, tiny
 from tests.cuda_branches import on_cuda_branches
 from tests.ranks import Command
@@ -402,3 +403,12 @@ def test_counting_each_sets_tokens_adds_no_wait_and_no_collective(ranks, words):
 def test_check_passes_on_a_mixture(ranks, words):
     [report] = ranks(1).each(api.check, *words(EVERYTHING))
     assert report.passed and report.tokens_per_second > 0
+
+
+def test_data_and_a_mixture_of_it_are_warned_of_after_as_many_passes(job):
+    """The set has 26 examples, from ten passes over its text."""
+    for key, settings in ("data", "data={dense}"), ("mixture.a", "mixture.a.data={dense}"):
+        [phase] = job(f"{settings} train.batch_size=13").phases
+        assert not repeat_warnings(phase, steps=8)
+        [warning] = repeat_warnings(phase, steps=10)
+        assert warning.startswith(f"{key} repeats for 5.0 epochs. That is 50 passes")

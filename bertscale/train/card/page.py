@@ -164,7 +164,11 @@ class Card:
         return [f"{seen} Its data:", table(["set", *columns], rows)]
 
     def _leak(self) -> str | None:
-        """Say how much of the dev data was trained on, unless it is held out."""
+        """Say how much of the data that is scored was trained on, unless it is held out."""
+        overlaps = {key: counts["overlap"] for key, counts in self._sets().items() if "overlap" in counts}
+        if overlaps:
+            shares = " and ".join(f"{share:.0%} of that of {code(key)}" for key, share in overlaps.items())
+            return f"of the validation text, {shares} also occurs in the training text"
         dev = self._sets().get("dev", {})
         if not is_leaked(dev):
             return None

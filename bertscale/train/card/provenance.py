@@ -9,6 +9,7 @@ from typing import Any
 
 from bertscale import hub
 from bertscale.config.loop import LoopConfig
+from bertscale.data.overlap import flatters
 from bertscale.train.job import Job
 
 _SHARD_SETTINGS = ("max_length", "dupe_factor", "mask_rate")
@@ -51,12 +52,14 @@ def _records_by_split(sets: dict[str, dict[str, int]]) -> dict[str, dict[str, fl
 
 def _shard_counts(summary: dict[str, Any]) -> dict[str, float]:
     """Shards that were made elsewhere lack some of these."""
+    overlap = summary["counts"].get("validation_overlap")
     counts = {
         "share": summary.get("share"),
         "documents": summary["counts"].get("documents", {}).get("train"),
         "examples": summary["train"]["rows"],
         "tokens": summary["train"]["tokens"],
         **{name: summary["settings"].get(name) for name in _SHARD_SETTINGS},
+        "overlap": overlap if flatters(overlap) else None,
     }
     return {name: count for name, count in counts.items() if isinstance(count, int | float)}
 

@@ -1,7 +1,8 @@
-"""How much of each set of a mixture a phase reads. `plan` and the start of a run both show it."""
+"""How much of each set a phase reads. `plan` and the start of a run both show it."""
 
 from dataclasses import dataclass
 
+from bertscale.config.train import phase_key
 from bertscale.train.job import Job, Phase
 
 MAX_PASSES = 40  # over a set's text, as many as BERT made over its corpus
@@ -16,8 +17,13 @@ class SetUsage:
 
 
 def set_usage(phase: Phase, steps: int) -> list[SetUsage]:
-    tokens = phase.batches.examples_before(steps) * (phase.tokens_per_example or 0)
-    return [SetUsage(one.name, one.share, one.share * tokens, one.share * tokens / one.size) for one in phase.sets]
+    """List the sets of a mixture. A phase with `data=` has none."""
+    tokens = _tokens(phase, steps)
+    return [
+        SetUsage(one.name, one.share, one.share * tokens, one.share * tokens / one.size)
+        for one in phase.sets
+        if one.name is not None
+    ]
 
 
 def usage_table(usages: list[SetUsage]) -> list[str]:
@@ -34,22 +40,35 @@ def describe_mixtures(job: Job) -> list[str]:
     return [
         "\n  ".join([f"The mixture of phase {number}:", *usage_table(set_usage(phase, phase.steps))])
         for number, phase in enumerate(job.phases, start=1)
-        if phase.sets
+        if phase.is_mixture
     ]
 
 
 def repeat_warnings(phase: Phase, steps: int) -> list[str]:
     """Warn of each set whose text the run has read too often by the end of this phase."""
+    if phase.epoch_size is None:  # a plan that was given no shards
+        return []
     section = phase.length_setting.rpartition(".")[0]
-    mixture = "mixture" if section == "train" else f"{section}.mixture"
     warnings = []
-    for one, usage in zip(phase.sets, set_usage(phase, steps), strict=True):
-        epochs = one.earlier_epochs + usage.epochs
+    for one in phase.sets:
+        own_epochs = one.share * _tokens(phase, steps) / one.size
+        epochs = one.earlier_epochs + own_epochs
         passes = epochs * one.dupe_factor
-        if usage.epochs and passes > MAX_PASSES:
-            with_earlier = ", with the earlier phases" if one.earlier_epochs else ""
-            warnings.append(
-                f"{mixture}.{one.name} repeats for {epochs:,.1f} epochs{with_earlier}. That is {passes:,.0f} passes "
-                "over its text, which the model may learn by heart. Lower its share, add text, or take fewer steps."
-            )
+        if not own_epochs or round(passes) <= MAX_PASSES:
+            continue
+        key = phase_key(section, "data" if one.name is None else f"mixture.{one.name}")
+        with_earlier = ", with the earlier phases" if one.earlier_epochs else ""
+        remedy = "Lower its share, add text, or take fewer steps."
+        if one.name is None:
+            examples_left = int((MAX_PASSES / one.dupe_factor - one.earlier_epochs) * phase.epoch_size)
+            enough = phase.batches.index_of(max(0, examples_left))
+            remedy = f"Add text, or train for at most {phase.length_setting}={enough}." if enough else "Add text."
+        warnings.append(
+            f"{key} repeats for {epochs:,.1f} epochs{with_earlier}. That is {passes:,.0f} passes over its text, "
+            f"which the model may learn by heart. {remedy}"
+        )
     return warnings
+
+
+def _tokens(phase: Phase, steps: int) -> float:
+    return phase.batches.examples_before(steps) * (phase.tokens_per_example or 0)

@@ -1,13 +1,11 @@
-"""Warnings about a batch or a length of run that would waste a cluster. `plan` and `train` both give them."""
+"""Warnings about a batch that would waste a cluster. `plan` and `train` both give them."""
 
 import math
 
-from bertscale.train.estimates.set_usage import repeat_warnings
 from bertscale.train.job import Phase
 
 MIN_TOKENS_PER_GPU = 16_000  # in a step. Below this, the update and the collectives outweigh the passes
 _SLACK = 0.85  # 128 examples that were cut at 128 tokens hold a little less, and will do
-MAX_EPOCHS = 100  # over the shards. BERT made 40 over its text
 
 
 def batch_warnings(phase: Phase, ranks: int, on_gpu: bool) -> list[str]:
@@ -29,17 +27,3 @@ def batch_warnings(phase: Phase, ranks: int, on_gpu: bool) -> list[str]:
             f"and it needs about {MIN_TOKENS_PER_GPU:,} to be used well. {remedy}"
         ]
     return []
-
-
-def epoch_warnings(phase: Phase, steps: int) -> list[str]:
-    if phase.sets:
-        return repeat_warnings(phase, steps)
-    examples = phase.batches.examples_before(steps)
-    if not phase.epoch_size or examples <= MAX_EPOCHS * phase.epoch_size:
-        return []
-    epochs = examples / phase.epoch_size
-    enough = max(1, phase.batches.index_of(MAX_EPOCHS * phase.epoch_size))
-    return [
-        f"{steps:,} steps of {phase.batch_size:,} make {epochs:,.0f} epochs over {phase.epoch_size:,} examples, "
-        f"which the model will learn by heart. Add text, or train for at most {phase.length_setting}={enough}."
-    ]

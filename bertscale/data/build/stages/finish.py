@@ -5,15 +5,16 @@ from collections.abc import Iterable
 
 from bertscale import storage
 from bertscale.data.build.job import ShardingJob
+from bertscale.data.build.stages.search import found_share
 from bertscale.data.dropped import DroppedExamples
 from bertscale.data.manifest import Manifest, ShardFile, write_manifest
 from bertscale.errors import UserError
 
 
-def finish(job: ShardingJob, receipts: Iterable[str]) -> list[None]:
+def finish(job: ShardingJob, searches: Iterable[str]) -> list[None]:
     """Write the manifest, once every document that was read is accounted for."""
     planned = storage.read_json(job.work_path("plan.json"))
-    receipts = sorted(set(receipts))
+    receipts = storage.read_json(job.work_path("written.json"))
     totals = Counter[str]()
     files: list[ShardFile] = []
     examples = DroppedExamples()
@@ -38,11 +39,14 @@ def finish(job: ShardingJob, receipts: Iterable[str]) -> list[None]:
         "faults": planned["faults"],
         **{name: totals[name] for name in text_counts},
         "characters": dict(sorted(planned.get("characters", {}).items())),
+        "validation_overlap": found_share(searches),
     }
     files.sort(key=lambda file: file.path)
     train = [file for file in files if file.path.startswith("train/")]
     validation = [file for file in files if file.path.startswith("validation/")]
-    manifest = Manifest(job.recipe(), counts, job.tokenizer_fingerprint, train, validation, job.versions)
+    manifest = Manifest(
+        job.recipe(), counts, job.tokenizer_fingerprint, train, validation, job.versions, planned.get("lowest_keys", [])
+    )
     examples.write(job.output)
     write_manifest(job.output, manifest)
     return []

@@ -9,6 +9,8 @@ from bertscale.data.build.job import ShardingJob
 from bertscale.data.build.tokenized import TokenizedCorpus
 from bertscale.errors import UserError
 
+_KEYS_IN_MANIFEST = 256
+
 
 def plan(job: ShardingJob, task_names: Iterable[str]) -> list[tuple[int, BucketGroup]]:
     """With all the text counted, choose the buckets, in at most `fan_out` groups."""
@@ -39,6 +41,7 @@ def _plan(job: ShardingJob, corpus: TokenizedCorpus) -> list[tuple[int, BucketGr
         "dropped_examples": corpus.examples.by_reason,
         "faults": sorted(corpus.faults)[:5],
         "buckets": len(buckets),
+        "lowest_keys": [f"{key:016x}" for key in corpus.lowest_keys[:_KEYS_IN_MANIFEST]],
         "not_held_out": corpus.file_keys.not_held_out(buckets, corpus.totals["read"]),
     }
     storage.write_json(job.work_path("plan.json"), summary)
