@@ -77,9 +77,11 @@ def python_prose() -> Iterator[str]:
     """Yield a document for each help topic, and one for the docstrings of each module of the standard library."""
     texts = [topics[name] for name in sorted(topics)]
     texts += [_docstrings(module) for module in _standard_modules()]
+    seen: set[str] = set()  # the topics repeat each other, which would put held-out text into training
     for text in texts:
         paragraphs = [" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", text)]
-        prose = [paragraph for paragraph in paragraphs if _is_prose(paragraph)]
+        prose = [paragraph for paragraph in paragraphs if _is_prose(paragraph) and paragraph not in seen]
+        seen.update(prose)
         if prose:
             yield "\n".join(prose)
 
