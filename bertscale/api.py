@@ -201,7 +201,7 @@ def finetune(*overrides: str, **settings: Any) -> dict[str, Any]:
     bertscale finetune init=run/model task=stsb data=STS-B output=stsb-run
     """
     from bertscale import preflight
-    from bertscale.config.compose import compose
+    from bertscale.config.compose import compose, find_choices
     from bertscale.config.finetune import FinetuneConfig
 
     config = compose(FinetuneConfig, "finetune", overrides, settings)
@@ -210,7 +210,7 @@ def finetune(*overrides: str, **settings: Any) -> dict[str, Any]:
     from bertscale.finetune.run import finetune as run_finetune
 
     with _borrowing_torch():
-        return run_finetune(config)
+        return run_finetune(config, find_choices(FinetuneConfig, "finetune", overrides, settings).deliberate)
 
 
 @as_guest()
@@ -241,7 +241,7 @@ def predict(*overrides: str, **settings: Any) -> dict[str, Any] | str:
     bertscale predict init=run/model text="Paris is the [MASK] of France."
     """
     from bertscale import preflight
-    from bertscale.config.compose import compose
+    from bertscale.config.compose import compose, find_choices
     from bertscale.config.finetune import PredictConfig
 
     config = compose(PredictConfig, "predict", overrides, settings)
@@ -250,7 +250,7 @@ def predict(*overrides: str, **settings: Any) -> dict[str, Any] | str:
     from bertscale.finetune.predict import predict as run_predict
 
     with _borrowing_torch():
-        return run_predict(config)
+        return run_predict(config, find_choices(PredictConfig, "predict", overrides, settings).deliberate)
 
 
 @as_guest()
@@ -332,7 +332,7 @@ class Predictor:
     @as_guest()
     def __init__(self, *overrides: str, **settings: Any) -> None:
         from bertscale import preflight
-        from bertscale.config.compose import compose
+        from bertscale.config.compose import compose, find_choices
         from bertscale.config.finetune import PredictorConfig
 
         config = compose(PredictorConfig, "predict", overrides, settings)
@@ -341,7 +341,7 @@ class Predictor:
         from bertscale.finetune.predict import LoadedModel
 
         with _borrowing_torch():
-            self._model = LoadedModel(config)
+            self._model = LoadedModel(config, find_choices(PredictorConfig, "predict", overrides, settings).deliberate)
 
     def __call__(self, texts: Iterable[str], pairs: Iterable[str] | None = None) -> list[dict[str, Any]]:
         """Return what `predict(text=, pair=)` would for each text. A question's pair is its passage."""

@@ -11,7 +11,7 @@ import pydantic
 import yaml
 
 from bertscale import storage
-from bertscale.config import values
+from bertscale.config import ignored, values
 from bertscale.config.compare import CompareConfig, SuiteConfig, SuiteTaskConfig
 from bertscale.config.compose import compose
 from bertscale.config.evaluation import MINIMAL_PAIRS
@@ -109,7 +109,10 @@ def _read_task(name: str, node: yaml.Node, shared: Nodes, suite: SuiteConfig, co
             return _pairs_task(name, own, _settings(EvaluateConfig, nodes), folder)
         settings = _settings(FinetuneConfig, shared) | _settings(FinetuneConfig, nodes)
         learning_rates = config.learning_rates or own.learning_rates or suite.learning_rates
-        return _finetuning_task(name, own, settings, learning_rates, folder)
+        task = _finetuning_task(name, own, settings, learning_rates, folder)
+        # The settings that all tasks share are meant for those that can use them.
+        ignored.warn(ignored.in_finetuning(task.config, bool(task.config.eval_file)), _settings(FinetuneConfig, nodes))
+        return task
     except UserError as error:
         raise UserError(f"{config.suite}, line {node.start_mark.line + 1}, task {name}: {error}") from error
 

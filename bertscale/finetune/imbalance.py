@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -67,6 +68,34 @@ def warn_of_unscored_labels(data: Prepared) -> None:
         )
 
 
+def warn_if_nothing_learnt(scores: Mapping[str, float], data: Prepared, config: FinetuneConfig) -> None:
+    """Compare the scores on the first dev set with what a model that has learnt nothing would score."""
+    if data.head.classifies_texts:
+        warn_if_no_better_than_constant(scores, data, config)
+    elif baseline := _baseline(next(iter(data.evals.values())).items, data):
+        name, constant, guess = baseline
+        if not scores[name] - constant >= _LEAST_GAIN * (100 - constant):  # an undefined score is no better
+            found = f"{scores[name]:.1f}" if math.isfinite(scores[name]) else "undefined"
+            logger.warning(
+                f"The model does little or no better than {guess}: its {name} is {found}, and that would score "
+                f"{constant:.1f}. " + " ".join(_likely_causes(data, config))
+            )
+
+
+def _baseline(items: Sequence[Any], data: Prepared) -> tuple[str, float, str] | None:
+    """Return the name of a score, its value for a guess, and that guess in words. Some sets can show no gain."""
+    if data.head.is_regression:
+        by_luck = min(200 / math.sqrt(len(items)), 50)  # two standard errors of the correlation of unrelated numbers
+        return ("pearson", by_luck, "a lucky guess") if len({item.label for item in items}) > 1 else None
+    if data.head.kind == "span":
+        unanswerable = 100 * sum(not item.answers for item in items) / len(items)
+        return "exact_match", unanswerable, "giving no answers"
+    if tags := Counter(tag for item in items for tag in item.plain_tags or ()):
+        [(tag, count)] = tags.most_common(1)
+        return "accuracy", 100 * count / tags.total(), f"giving every word the commonest tag, {tag!r}"
+    return ("f1", 0.0, "finding no entities") if any(item.entities for item in items) else None
+
+
 def warn_if_no_better_than_constant(scores: Mapping[str, float], data: Prepared, config: FinetuneConfig) -> None:
     """Compare a classifier's scores on the first dev set with those of giving every text the commonest labels."""
     items = next(iter(data.evals.values())).items
@@ -108,10 +137,11 @@ def _likely_causes(data: Prepared, config: FinetuneConfig) -> list[str]:
     if not usual_lr / 5 <= lr <= usual_lr * 5:
         fault = "low" if lr < usual_lr else "high"
         causes.append(f"optimizer.lr={lr:g} is {fault} for a model of this size: try {usual_lr:g}.")
-    steps = math.ceil(config.train.epochs * len(data.train.items) / config.train.batch_size)
+    steps = math.ceil(config.train.epochs * len(data.train.encoded.examples) / config.train.batch_size)
     if steps < _FEW_STEPS:
         causes.append(f"The run has only {steps} steps: raise train.epochs.")
-    counts = Counter(label for item in data.train.items for label in classes_of(item)).values()
+    classified = data.train.items if data.head.classifies_texts else []
+    counts = Counter(label for item in classified for label in classes_of(item)).values()
     if not config.class_weights and counts and max(counts) >= _SKEW * min(counts):
         causes.append(f"The labels have from {min(counts):,} to {max(counts):,} records: try class_weights=balanced.")
     return causes or ["The labels may not follow from the text: check the columns that were read, and max_length."]

@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bertscale import files, storage
+from bertscale.config import ignored
 from bertscale.config.finetune import PredictConfig
 from bertscale.config.loop import Precision
 from bertscale.errors import UserError
@@ -50,9 +51,10 @@ class _Predictor:
 class LoadedModel:
     """The model, its tokenizer and its task's settings, ready for any number of texts."""
 
-    def __init__(self, config: PredictConfig) -> None:
+    def __init__(self, config: PredictConfig, deliberate: Collection[str] = ()) -> None:
         folder = open_model(config.init)
         head = stored_head(folder)
+        ignored.warn(ignored.in_prediction(config, head.kind if head else None), deliberate)
         self._config = config
         self._has_head = head is not None
         self._task = _settings(config, folder, head)
@@ -130,16 +132,16 @@ class LoadedModel:
         warn_of_shortfalls(shortfalls, total, what)
 
 
-def predict(config: PredictConfig) -> dict[str, Any] | str:
+def predict(config: PredictConfig, deliberate: Collection[str] = ()) -> dict[str, Any] | str:
     """Return the prediction for `text`, or a line that says what was written to `output`."""
     if not config.output:
-        return LoadedModel(config).predict_text(config.text or "", config.pair)
+        return LoadedModel(config, deliberate).predict_text(config.text or "", config.pair)
     if storage.is_remote(config.output):
         raise UserError(f"output={config.output}: predictions are written to a local file.")
     if Path(config.output).exists():
         raise UserError(f"output={config.output} exists. Name a new file, or remove that one.")
     inputs = [file for pattern in config.input or () for file in find_inputs([pattern])]
-    total = LoadedModel(config).predict_files(inputs, Path(config.output))
+    total = LoadedModel(config, deliberate).predict_files(inputs, Path(config.output))
     return f"{config.output}: {total:,} predictions"
 
 

@@ -55,6 +55,7 @@ class Prepared:
     evals: dict[str, EncodedSet]
     tests: dict[str, EncodedSet]
     identity: Identity  # what a resumed run may not change
+    has_dev_file: bool
 
     @property
     def sets(self) -> dict[str, EncodedSet]:
@@ -138,6 +139,7 @@ def prepare(config: FinetuneConfig) -> Prepared:
         train=encode(train if config.train.epochs else [], "train"),
         evals={name: encode(items, set_name("dev", name)) for name, items in evals.items()},
         tests={name: encode(items, set_name("test", name)) for name, items in tests.items()},
+        has_dev_file=bool(files.eval),
         identity=_identity(config, task, files, init, init_tokenizer, head) | kept,
     )
     _log_sizes(prepared)

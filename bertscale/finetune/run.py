@@ -6,14 +6,15 @@ import logging
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from bertscale import files
+from bertscale.config import ignored
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
-from bertscale.finetune.imbalance import warn_if_no_better_than_constant, warn_of_unscored_labels
+from bertscale.finetune.imbalance import warn_if_nothing_learnt, warn_of_unscored_labels
 from bertscale.finetune.job import finetuning_job
 from bertscale.finetune.prepare import Prepared, prepare
 from bertscale.finetune.scoring.best_epoch import optimism, report_best
@@ -32,13 +33,16 @@ RESULTS = "results.json"
 Scores = dict[str, float | None]  # None where a score is undefined, as a correlation with a constant is
 
 
-def finetune(config: FinetuneConfig) -> dict[str, Any]:
+def finetune(config: FinetuneConfig, deliberate: Collection[str] = ()) -> dict[str, Any]:
+    """`deliberate` has the keys that the user set."""
     require_file_system(config.output)
     with launched(config) as launch:
         cluster = launch.cluster
         if config.seeds:
             cluster.on_rank_zero(lambda: _check_folder_of_seeds(config.output))
         data = build_from_same_commits(cluster, lambda: prepare(config))
+        ignored.refuse(ignored.in_finetuning(config, data.has_dev_file), deliberate, data.task.is_resumed)
+        ignored.warn(ignored.idle(config), deliberate)
         if not config.seeds:
             return _write_results(config, data, cluster, _run(launch, config, data))
         by_seed = {}
@@ -73,7 +77,8 @@ def _run(launch: Launch, config: FinetuneConfig, data: Prepared) -> Scores:
     test_scores = predict_tests(config, data, outcome.model, launch.cluster) if data.tests else {}
     if data.evals and data.head.classifies_texts:
         warn_of_unscored_labels(data)
-        warn_if_no_better_than_constant(outcome.evaluation, data, config)
+    if data.evals:
+        warn_if_nothing_learnt(outcome.evaluation, data, config)
     found = outcome.evaluation | test_scores
     scores: Scores = {name: value if math.isfinite(value) else None for name, value in found.items()}
     if config.checkpoint.keep_best:

@@ -42,7 +42,7 @@ def detect(files: Sequence[InputFile], config: ReadConfig) -> list[Source]:
         log.warning(f"{fault}. They are left out; format=text reads them as text.")
     layouts = choose_layouts([clues for _, clues in found if clues])
     sources = [replace(source, layout=layouts.get(source.file, source.layout)) for source, _ in found]
-    if config.layout not in ("auto", "lines"):
+    if config.layout != "auto":
         sources = _with_layout_of_rows(sources, config)
     if config.text_field and not any(source.format in _TABLES for source in sources):
         log.warning(f"text_field={config.text_field} has no effect, since no file of the input has columns.")
@@ -55,21 +55,24 @@ def refusal(location: str, fault: BadFile) -> UserError:
 
 
 def _with_layout_of_rows(sources: list[Source], config: ReadConfig) -> list[Source]:
-    """Let `layout=` join the rows of tables as it joins lines, unless they are plainly documents already."""
+    """Let `layout=` join the rows of tables as it joins lines. Refuse one that no file can take."""
     tables = sorted((source for source in sources if source.format in _TABLES), key=lambda table: table.file.location)
     if any(source.layout == config.layout for source in sources):
         if tables:
             log.warning(f"layout={config.layout} applies to the plain text alone. A table's rows stay documents.")
         return sources
     if not tables:
-        log.warning(f"layout={config.layout} has no effect, since this format marks its own documents.")
+        raise UserError(
+            f"layout={config.layout} has no effect, since this format marks its own documents. Leave it out."
+        )
     for table in tables[:_FILES_AT_ONCE]:
         if _has_rows_of_several_lines(table, config):
-            log.warning(
-                f"layout={config.layout} has no effect, since {table.file.location} has rows of several lines. "
-                "Each row is a document."
+            raise UserError(
+                f"layout={config.layout} has no effect, since {table.file.location} has rows of several lines, "
+                "each of which is a document. Leave it out."
             )
-            return sources
+    if config.layout == "lines":  # each row is a document already
+        return sources
     return [replace(source, layout=config.layout) if source.format in _TABLES else source for source in sources]
 
 

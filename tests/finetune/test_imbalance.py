@@ -12,7 +12,11 @@ from bertscale import api
 from bertscale.config.compose import compose
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.finetune import prepare as preparing
-from bertscale.finetune.imbalance import warn_if_no_better_than_constant, warn_of_unscored_labels
+from bertscale.finetune.imbalance import (
+    warn_if_no_better_than_constant,
+    warn_if_nothing_learnt,
+    warn_of_unscored_labels,
+)
 from bertscale.finetune.job import finetuning_job
 from bertscale.finetune.reading.splits import hold_out
 from bertscale.finetune.sequences import TextItem
@@ -104,6 +108,11 @@ def test_weighted_steps_are_the_same_on_two_ranks_with_other_micro_batches(model
         finetune(*words, "class_weights=null", output=tmp_path / "one")
 
 
+def test_a_share_to_hold_out_is_refused_beside_a_dev_file_in_the_folder(model, finetune, tmp_path):
+    with pytest.raises(api.UserError, match="holdout= has no effect"):
+        finetune("holdout=0.3", init=model(), data=write_task(tmp_path, "classify", train=8), output=tmp_path / "run")
+
+
 def test_class_weights_are_refused_outside_text_classification(model, tmp_path):
     with pytest.raises(api.UserError, match="class_weights= is a setting of text classification, not of task=ner"):
         prepared(model(), task="ner", data=write_task(tmp_path, "ner", train=4), class_weights="balanced")
@@ -126,3 +135,23 @@ def test_a_model_no_better_than_a_constant_gets_a_warning(model, tmp_path, messa
     warn_if_no_better_than_constant(scores, data, config)
     assert ("no better" in messages.text) == bool(expected)
     assert all(part in messages.text for part in expected), messages.text
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "poor", "good"),
+    [
+        ("regress", "pearson", 1.5, 70),
+        ("regress", "pearson", float("nan"), 70),
+        ("ner", "f1", 0, 30),
+        ("squad2", "exact_match", 20, 90),
+    ],
+)
+def test_every_kind_of_task_warns_of_a_model_that_learnt_nothing(model, tmp_path, messages, task, name, poor, good):
+    folder = write_task(tmp_path, task, train=8, dev=20)
+    settings = {"init": model(), "task": task, "data": folder, "output": tmp_path / "run"}
+    config = compose(FinetuneConfig, "finetune", settings=settings)
+    data = preparing.prepare(config)
+    warn_if_nothing_learnt({name: good}, data, config)
+    assert "no better" not in messages.text
+    warn_if_nothing_learnt({name: poor}, data, config)
+    assert f"its {name} is" in messages.text and "raise train.epochs" in messages.text

@@ -5,6 +5,7 @@ import random
 import pytest
 from pyarrow import parquet
 
+from bertscale.errors import UserError
 from bertscale.readers.corpus import Tally
 from tests.readers.test_corpus import read
 from tests.readers.ways import CASES
@@ -50,14 +51,16 @@ def test_a_bad_row_is_counted_once_and_ends_its_document(tmp_path):
 
 def test_rows_stay_documents_beside_plain_text_or_if_they_have_several_lines(tmp_path, caplog):
     texts = documents(3, paragraphs=2)
-    assert read(write(tmp_path / "a.jsonl", jsonl(texts)), layout="sentences") == texts
-    assert "layout=sentences has no effect" in caplog.text
+    for layout in ("sentences", "lines"):
+        with pytest.raises(UserError, match=f"layout={layout} has no effect, since .* has rows of several lines"):
+            read(write(tmp_path / "a.jsonl", jsonl(texts)), layout=layout)
     paths = write(tmp_path / "b.jsonl", jsonl(["A.", "B."])), write(tmp_path / "c.txt", "C.\nD.\n")
     assert read(*paths, layout="file") == ["A.", "B.", "C.\nD."]
     assert "layout=file applies to the plain text alone" in caplog.text
 
 
-def test_settings_that_no_file_can_use_are_warned_of(caplog):
-    read(CASES / "wikiextractor-entities/wiki_00", layout="file", text_field="body")
-    assert "layout=file has no effect" in caplog.text
+def test_settings_that_no_file_can_use_are_pointed_out(caplog):
+    with pytest.raises(UserError, match="layout=file has no effect"):
+        read(CASES / "wikiextractor-entities/wiki_00", layout="file")
+    read(CASES / "wikiextractor-entities/wiki_00", text_field="body")
     assert "text_field=body has no effect" in caplog.text

@@ -1,8 +1,10 @@
 """The two ways into the readers: as `vocab` and `shard` read a corpus, and as `finetune` and `predict` read records."""
 
+import dataclasses
 from pathlib import Path
 
 from bertscale.config.corpus import ReadConfig
+from bertscale.errors import UserError
 from bertscale.readers.columns import Column
 from bertscale.readers.corpus import FilePart, Tally, read_documents
 from bertscale.readers.detect import detect
@@ -18,14 +20,21 @@ def documents_of(
     text_field=None,
     format="auto",
     encoding="auto",
-    layout="lines",
+    layout=None,
     on_bad_record="stop",
     parts=1,
     with_fields=False,
     tally=None,
 ):
-    config = ReadConfig(format, layout, text_field, encoding, on_bad_record, max_record_mb=1)
-    [source] = detect(find_inputs([str(path)]), config)
+    """Unless a layout is named, each line of plain text is a document."""
+    config = ReadConfig(format, layout or "lines", text_field, encoding, on_bad_record, max_record_mb=1)
+    try:
+        [source] = detect(find_inputs([str(path)]), config)
+    except UserError as error:
+        if layout or "layout=lines has no effect" not in str(error):
+            raise
+        config = dataclasses.replace(config, layout="auto")
+        [source] = detect(find_inputs([str(path)]), config)
     file_parts = [FilePart(source, part, parts) for part in range(parts)]
     return list(read_documents(file_parts, config, tally or Tally(), with_fields))
 

@@ -33,7 +33,8 @@ def fine_tuned(base, ranks, tmp_path_factory):
     def finetune(family, task):
         work = tmp_path_factory.mktemp(task)
         rows = made_up.write_jsonl(work / "rows.jsonl", ROWS[task])
-        words = [*made_up.SETTINGS, "train.epochs=1", "zero.stage=0", f"max_length={MAX_LENGTH}", f"stride={STRIDE}"]
+        words = [*made_up.SETTINGS, "train.epochs=1", "zero.stage=0", f"max_length={MAX_LENGTH}"]
+        words += [f"stride={STRIDE}"] if task in ("ner", "squad", "squad2") else []
         files = {"train_file": [str(rows)], "eval_file": [str(rows)]}
         ranks(1).each(api.finetune, *words, task=task, init=base(family), output=work / "run", **files)
         return work / "run/model"
