@@ -187,3 +187,10 @@ def test_a_middle_tag_continues_an_entity(model, tmp_path, tags, label):
     for init in model(), model("bert", "token", ("O", "B-LOC", "M-LOC", "E-LOC", "S-LOC")):
         [found], _ = predicted_as_trained(prepared(init, task="ner", train_file=tmp_path / "a.txt", holdout=0))
         assert [(one["label"], one["start"], one["end"]) for one in found["entities"]] == [(label, 0, 3), (label, 4, 5)]
+
+
+def test_entity_types_that_are_spelt_in_two_ways_are_asked_about(model, tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"text": "Bo", "label": [[0, 2, label]]} for label in ("PER", "per")])
+    with pytest.raises(api.UserError, match="line 2: its label is 'per', and an earlier one is 'PER'"):
+        prepared(model(), task="ner", train_file=file, holdout=0)
+    assert len(prepared(model(), "label_names=[PER,per]", task="ner", train_file=file, holdout=0).head.labels) == 5

@@ -3,7 +3,8 @@
 import logging
 import math
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,6 +122,17 @@ def declared_labels(items: Sequence[Item], task: TaskSettings) -> tuple[str, ...
             skipped |= {name for number, name in enumerate(names) if str(number) in task.skip_labels}
         labels |= dict.fromkeys(name for name in names if name not in skipped)
     return tuple(labels)
+
+
+def check_spelling(labels: Iterable[tuple[str, str]]) -> None:
+    """Refuse labels that differ only in case, in width or by a final point. Each comes with its place."""
+    first_spellings: dict[str, str] = {}
+    for label, place in labels:
+        plain = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+        earlier = first_spellings.setdefault(plain, label)
+        if earlier != label:
+            remedy = "Spell them alike or, to keep both, list all the labels in label_names="
+            raise fault(place, f"its label is {label!r}, and an earlier one is {earlier!r}. {remedy}")
 
 
 def check_for_unlabelled(items: Sequence[Item], labels: Sequence[str]) -> None:

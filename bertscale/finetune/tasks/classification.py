@@ -2,7 +2,6 @@
 
 import logging
 import math
-import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,13 @@ from bertscale.finetune.examples import softmax
 from bertscale.finetune.glue import GLUE
 from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.reading.glue_labels import glue_label, warn_of_other_names
-from bertscale.finetune.reading.label_names import Skipped, check_for_unlabelled, declared_labels, label_name
+from bertscale.finetune.reading.label_names import (
+    Skipped,
+    check_for_unlabelled,
+    check_spelling,
+    declared_labels,
+    label_name,
+)
 from bertscale.finetune.scoring.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
 from bertscale.finetune.sequences import LabelScores, TextItem, encode_texts, text_items, text_records, typed_text
 from bertscale.finetune.settings import TaskSettings
@@ -55,7 +60,7 @@ def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
         return GLUE[task.name].labels
     if declared := declared_labels(items, task):
         return declared
-    check_spelling(items)
+    check_spelling((item.label, item.place) for item in items)
     if not task.is_resumed:
         check_for_unlabelled(items, [item.label for item in items])
     counts = Counter(item.label for item in items)
@@ -71,15 +76,6 @@ def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
 def in_order(labels: Iterable[str]) -> tuple[str, ...]:
     """Return each label once: numbers in their order, and then names in theirs."""
     return tuple(sorted(set(labels), key=lambda label: (len(label) if label.isdecimal() else math.inf, label)))
-
-
-def check_spelling(items: Sequence[TextItem]) -> None:
-    first_spellings: dict[str, str] = {}
-    for item in items:
-        plain = unicodedata.normalize("NFKC", item.label).casefold().removesuffix(".")
-        earlier = first_spellings.setdefault(plain, item.label)
-        if earlier != item.label:
-            raise fault(item.place, f"its label is {item.label!r}, and an earlier one is {earlier!r}. Spell them alike")
 
 
 def encode(items: Sequence[TextItem], task: TaskSettings, head: Head, tokenizer: Tokenizer) -> Encoded:

@@ -9,7 +9,7 @@ import torch
 from bertscale.errors import UserError
 from bertscale.finetune.kind import Encoded, Prediction
 from bertscale.finetune.reading.joined_labels import refuse_other_delimiter
-from bertscale.finetune.reading.label_names import Skipped, check_for_unlabelled, declared_labels
+from bertscale.finetune.reading.label_names import Skipped, check_for_unlabelled, check_spelling, declared_labels
 from bertscale.finetune.reading.label_sets import find_form, flag_columns, labels_of
 from bertscale.finetune.scoring.review import Outcomes, class_scores, confusion, mistake, texts_of, worst
 from bertscale.finetune.scoring.thresholds import Thresholds, choose_thresholds
@@ -23,7 +23,7 @@ from bertscale.finetune.sequences import (
     typed_text,
 )
 from bertscale.finetune.settings import TaskSettings
-from bertscale.finetune.tasks.classification import check_spelling, in_order, label_id
+from bertscale.finetune.tasks.classification import in_order, label_id
 from bertscale.model.config import HeadKind
 from bertscale.model.heads import Head
 from bertscale.monitor.review import Confusion, Mistake, Review
@@ -57,7 +57,7 @@ def labels(items: Sequence[TextItem], task: TaskSettings) -> tuple[str, ...]:
         for label in item.label:
             if label not in first_uses:
                 first_uses[label] = replace(item, label=label)
-    check_spelling(list(first_uses.values()))
+    check_spelling((label, item.place) for label, item in first_uses.items())
     check_for_unlabelled(list(first_uses.values()), list(first_uses))
     if task.label_delimiter is None and not task.is_resumed:
         refuse_other_delimiter(items)

@@ -15,7 +15,7 @@ import tokenizers
 from bertscale.errors import UserError
 from bertscale.finetune.examples import Example, framed, softmax, tokenize, windows
 from bertscale.finetune.kind import Encoded, Prediction
-from bertscale.finetune.reading.label_names import Skipped, declared_labels
+from bertscale.finetune.reading.label_names import Skipped, check_spelling, declared_labels
 from bertscale.finetune.reading.tagged import PREFIXED, Sentence, read_sentences
 from bertscale.finetune.scoring.review import Outcomes, class_scores, confusion, marked_excerpt, mistake, worst
 from bertscale.finetune.settings import TaskSettings
@@ -58,6 +58,8 @@ def labels(items: Sequence[Sentence], task: TaskSettings) -> tuple[str, ...]:
         _refuse_mixed_tags(items)
         tags = {tag for item in items for tag in _gold_tags(item)}
         return declared or tuple(sorted(tags, key=lambda tag: (tag != "O", tag)))
+    if not (declared or task.is_resumed):
+        check_spelling((entity.label, item.place) for item in items for entity in item.entities)
     types = {entity.label for item in items for entity in item.entities}
     types |= {entity.label for entity in entities_of([tag for tag in declared if TAG.fullmatch(tag)])}
     in_iob2 = ("O", *(f"{prefix}-{label}" for label in sorted(types) for prefix in "BI"))
