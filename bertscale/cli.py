@@ -11,6 +11,7 @@ from bertscale import __version__, api, guest, rank_env, ssh, streams
 from bertscale.config.arguments import parse_arguments
 from bertscale.config.help import describe
 from bertscale.errors import ShowSettings, UserError, did_you_mean
+from bertscale.finetune.summary import summary
 from bertscale.terminal import printable
 
 COMMANDS = {name: function for name, function in vars(api).items() if name in api.__all__ and name.islower()}
@@ -115,8 +116,6 @@ def _run(name: str, overrides: list[str]) -> object:
         return sweep.agent_trial(name, overrides)
     result = COMMANDS[name](*overrides)
     if name == "finetune" and sys.stdout.isatty():
-        from bertscale.finetune.run import summary
-
         return summary(result)
     return result
 

@@ -47,7 +47,7 @@ def log_odds(examples: Sequence[Example]) -> torch.Tensor:
     A head that starts at 0 first has to push nearly every logit down. The encoder does that by giving all texts one
     hidden state, and at a high learning rate it never recovers.
     """
-    counts = torch.from_numpy(np.sum([example.labels[0] for example in examples], axis=0))
+    counts = torch.from_numpy(np.array([example.labels[0] for example in examples]).sum(0))
     return (counts.clamp(min=0.5) / (len(examples) - counts).clamp(min=0.5)).log()
 
 

@@ -20,7 +20,6 @@ from bertscale.finetune.prepare import Prepared, prepare
 from bertscale.finetune.scoring.best_epoch import optimism, report_best
 from bertscale.finetune.scoring.review import per_class_results
 from bertscale.finetune.set_predictions import predict_tests
-from bertscale.monitor.formatting import align_columns
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.hub_commits import build_from_same_commits
 from bertscale.train.checkpoint.run_folder import require_file_system
@@ -109,20 +108,3 @@ def _write_results(config: FinetuneConfig, data: Prepared, cluster: Cluster, sco
     text = json.dumps(results, indent=2, ensure_ascii=False) + "\n"
     cluster.on_rank_zero(lambda: files.write_text(Path(config.output) / RESULTS, text))
     return results
-
-
-def summary(results: dict[str, Any]) -> str:
-    """Return the overall scores as a table for a terminal, where the whole results would push any warning away."""
-    deviations = results.get("std", {})
-    rows = []
-    for name, value in results.items():
-        if name != "format_version" and isinstance(value, int | float | None):
-            spread = f"± {deviations[name]:.3g}" if deviations.get(name) else ""
-            rows.append(
-                [name, "undefined" if value is None else f"{value:,.4g}" if value % 1 else f"{value:,.0f}", spread]
-            )
-    sizes = ", ".join(f"{name} {counts['records']:,}" for name, counts in results["data"].items())
-    remarks = [f"Records: {sizes}.", results.get("optimistic"), f"The run's {RESULTS} has the rest."]
-    if "seeds" in results:
-        remarks.insert(0, f"These are the means and the standard deviations of {len(results['seeds'])} seeds.")
-    return "\n".join([*align_columns(rows), *filter(None, remarks)])

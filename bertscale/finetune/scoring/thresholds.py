@@ -46,7 +46,9 @@ def choose_thresholds(labels: Sequence[str], gold: np.ndarray, probabilities: np
 
         return _best(gold[:, label], probabilities[:, label], merit)
 
-    return Thresholds(shared, {labels[label]: own(label) for label in np.flatnonzero(support >= _LEAST_SUPPORT)})
+    return Thresholds(
+        shared, {name: own(label) for label, name in enumerate(labels) if support[label] >= _LEAST_SUPPORT}
+    )
 
 
 def _best(gold: np.ndarray, probabilities: np.ndarray, merit: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> float:

@@ -148,7 +148,7 @@ def review(items: Sequence[TextItem], predictions: Sequence[Prediction], task: T
         confidence = np.r_[probabilities[added[row]], 1 - probabilities[missed[row]]].max()
         return mistake(item, texts_of(item), list(item.label), prediction["labels"], float(confidence))
 
-    mistakes = map(mistake_in, np.flatnonzero((gold != given).any(1)))
+    mistakes = map(mistake_in, np.flatnonzero((gold != given).any(1)).tolist())
     pairs = _confusion(head.labels, right, missed, added)
     return Review("labels", worst(mistakes), class_scores(head.labels, outcomes), pairs)
 
