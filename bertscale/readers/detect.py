@@ -122,7 +122,7 @@ def _detect(sample: Sample, config: ReadConfig) -> Source:
         return source
     if not sample.text.strip():
         return replace(source, layout="lines")
-    layout = None if config.layout == "auto" else config.layout
+    layout: str | None = None if config.layout == "auto" else config.layout
     if not layout and not config.text_field and not is_declared_table(source):
         layout = annotated_layout(sample)
     is_plain = source.format == "text" or layout in ("fasta", "conll")

@@ -95,7 +95,7 @@ def _streamed_names(folder: str) -> set[str]:
 
 def _delta_files(folder: str) -> set[str]:
     """Replay a Delta table's log. A file is known by its path together with its deletion vector, if it has one."""
-    live = set()
+    live: set[tuple[str, str | None, int | None]] = set()
     for action in _delta_actions(f"{folder}/_delta_log"):
         if action.get("sidecar"):
             raise _unread_delta(folder, "V2 checkpoints")
