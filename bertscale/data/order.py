@@ -3,6 +3,9 @@
 An epoch takes the shards in a seeded order, a window of them at a time. A window takes its shards' blocks in a
 seeded order, and a block its rows. No step permutes all rows, and neighbouring positions share a block, so a rank
 reads little more than its own examples.
+
+A large window is cut into lanes, which give a block each in turn. Where the batch divides such a round, a rank meets
+the same lanes in every round, and can fetch its next blocks from a bucket by one request.
 """
 
 import functools
@@ -13,12 +16,17 @@ from typing import TypeVar
 
 import numpy as np
 
+from bertscale import storage
 from bertscale.data.examples import Examples, Slice
 from bertscale.data.manifest import ShardFile
+from bertscale.data.read_ahead import ReadAhead
 from bertscale.data.shards import BLOCK_ROWS, OpenFiles, ShardReader
 
 WINDOW_SHARDS = 16
 CACHED_BLOCKS = 256
+LANES = 512
+_MIN_LANE_BLOCKS = 16
+_READ_AHEAD_BYTES = 384 << 20  # enough for one rank that reads all lanes
 T = TypeVar("T")
 
 
@@ -27,10 +35,20 @@ def _permutation(size: int, *key: int) -> np.ndarray:
     return np.random.PCG64([len(key), *key]).random_raw(size).argsort(kind="stable")
 
 
+def _by_lanes(size: int, *key: int) -> np.ndarray:
+    """Cut a ring of `size` blocks into equal lanes, from a seeded place. Take their first blocks, their second, ..."""
+    edges = np.arange(LANES + 1) * size // LANES
+    lanes = _permutation(LANES, *key)
+    rounds = edges[lanes] + np.arange(math.ceil(size / LANES))[:, None]
+    turn = int(np.random.PCG64([len(key) + 1, *key, 0]).random_raw()) % size
+    return (rounds[rounds < edges[lanes + 1]] + turn) % size
+
+
 class Order:
     """Maps positions in an endless run of epochs to rows of shards with the given sizes."""
 
-    def __init__(self, shard_rows: Sequence[int], seed: Sequence[int]) -> None:
+    def __init__(self, shard_rows: Sequence[int], seed: Sequence[int], has_lanes: bool = False) -> None:
+        self._has_lanes = has_lanes
         self._rows = np.array(shard_rows, dtype=np.int64)
         self._seed = seed
         self.epoch_size = int(self._rows.sum())
@@ -63,11 +81,17 @@ class Order:
         windows, _ = self._epoch(epoch)
         members = windows[window]
         counts = (self._rows[members] + BLOCK_ROWS - 1) // BLOCK_ROWS  # of blocks
-        order = _permutation(counts.sum(), *self._seed, epoch, window)
-        shards = np.repeat(members, counts)[order]
-        blocks = np.concatenate([np.arange(count) for count in counts])[order]
+        shards = np.repeat(members, counts)
+        blocks = np.concatenate([np.arange(count) for count in counts])
         sizes = np.minimum(BLOCK_ROWS, self._rows[shards] - blocks * BLOCK_ROWS)
-        return shards, blocks, np.r_[0, sizes.cumsum()]
+        full = np.flatnonzero(sizes == BLOCK_ROWS)
+        key = (*self._seed, epoch, window)
+        if self._has_lanes and len(full) >= LANES * _MIN_LANE_BLOCKS:
+            # Short blocks go last, since each would move the ranks on to other lanes.
+            order = np.r_[full[_by_lanes(len(full), *key)], np.flatnonzero(sizes < BLOCK_ROWS)]
+        else:
+            order = _permutation(len(blocks), *key)
+        return shards[order], blocks[order], np.r_[0, sizes[order].cumsum()]
 
 
 def _find(starts: np.ndarray, offset: int) -> tuple[int, int]:
@@ -86,10 +110,14 @@ class ExampleStream:
         seed: Sequence[int],
         open_files: OpenFiles | None = None,
         cached_blocks: int = CACHED_BLOCKS,
+        has_lanes: bool = False,
     ) -> None:
-        self.order = Order([file.rows for file in files], seed)
+        self.order = Order([file.rows for file in files], seed, has_lanes)
         self._reader = _shared_cache(lambda shard: ShardReader(location, files[shard], open_files), 2 * WINDOW_SHARDS)
-        self._block = _shared_cache(lambda shard, block: self._reader(shard).block(block), cached_blocks)
+        read_block: Callable[[ShardReader, int], Examples] = ShardReader.block
+        if storage.is_remote(str(location)):
+            read_block = ReadAhead(_READ_AHEAD_BYTES * cached_blocks // CACHED_BLOCKS).block
+        self._block = _shared_cache(lambda shard, block: read_block(self._reader(shard), block), cached_blocks)
         # The last block that was read, shuffled, and its positions. A small set of a mixture returns to it often.
         self._latest = (range(0), Examples.concatenate([]))
 

@@ -82,12 +82,12 @@ class ShardReader:
     """Reads blocks of `BLOCK_ROWS` examples, from any number of threads, and checks each one."""
 
     def __init__(self, location: str, file: ShardFile, open_files: OpenFiles | None = None) -> None:
-        self._name = f"{str(location).rstrip('/')}/{file.path}"
+        self.name = f"{str(location).rstrip('/')}/{file.path}"
         self._expected = file
         # An object in a bucket takes no descriptor, and opening it again would take a request.
-        self._open_files = open_files if open_files and not storage.is_remote(self._name) else OpenFiles()
+        self._open_files = open_files if open_files and not storage.is_remote(self.name) else OpenFiles()
         try:
-            size = self._open_files.get(self._name).size()
+            size = self._open_files.get(self.name).size()
         except FileNotFoundError as error:
             raise self._error("is missing") from error
         if size != file.bytes:
@@ -104,9 +104,21 @@ class ShardReader:
     def num_blocks(self) -> int:
         return len(self._sizes)
 
+    @property
+    def bytes_per_block(self) -> int:
+        return self._expected.bytes // max(1, self.num_blocks)
+
     def block(self, index: int) -> Examples:
         """Read and check one block. Its offsets are int64, and its other arrays int32."""
-        data = self._read(int(self._starts[index]), int(self._sizes[index]))
+        return self.parse(index, self.fetch(range(index, index + 1))[index])
+
+    def fetch(self, blocks: range) -> dict[int, bytes]:
+        """Return the unchecked bytes of neighbouring blocks, by one read."""
+        edges = offsets_of(self._sizes[blocks.start : blocks.stop])
+        data = self._read(int(self._starts[blocks.start]), int(edges[-1]))
+        return {index: data[start:end] for index, (start, end) in zip(blocks, pairwise(edges), strict=True)}
+
+    def parse(self, index: int, data: bytes) -> Examples:
         if zlib.crc32(data) != self._checksums[index]:
             raise self._error(f"is damaged in block {index}")
         return _from_batch(pa.ipc.read_record_batch(pa.py_buffer(data), self._schema))
@@ -121,15 +133,15 @@ class ShardReader:
 
     def _read(self, offset: int, size: int) -> bytes:
         try:
-            data = self._open_files.get(self._name).read_at(size, offset)
+            data = self._open_files.get(self.name).read_at(size, offset)
         except OSError as error:
-            raise UserError(f"The shard {self._name} could not be read: {error}") from error
+            raise UserError(f"The shard {self.name} could not be read: {error}") from error
         if len(data) < size:
             raise self._error("was emptied or cut while it was being read")
         return data
 
     def _error(self, what: str) -> UserError:
-        return UserError(f"The shard {self._name} {what}. Copy it again, or make the shards again.")
+        return UserError(f"The shard {self.name} {what}. Copy it again, or make the shards again.")
 
 
 def _sha256(data: bytes | pa.Buffer) -> str:

@@ -14,13 +14,14 @@ class Streams:
     """Makes the stream of one phase after another. A set that an earlier phase read goes on where it stopped.
 
     A set is known by its shards, whatever its name. `restarts` is for a stored run with `SEPARATE_PHASES`, whose
-    phases each start a new order until one has a mixture.
+    phases each start a new order until one has a mixture. Such a run is also from before orders had lanes.
     """
 
     def __init__(self, seed: int, restarts: bool = False) -> None:
         self._seed = seed
         self._phases = 0
         self._restarts = restarts
+        self._has_lanes = not restarts
         self._open_files = OpenFiles()
         self._cursors: dict[tuple[str, int], Cursor] = {}
 
@@ -44,7 +45,7 @@ class Streams:
         one = sets[number]
         seed = [self._seed, self._phases, number] if number else [self._seed, self._phases]
         cached_blocks = max(_MIN_CACHED_BLOCKS, CACHED_BLOCKS // len(sets))
-        return ExampleStream(one.location, one.manifest.train, seed, self._open_files, cached_blocks)
+        return ExampleStream(one.location, one.manifest.train, seed, self._open_files, cached_blocks, self._has_lanes)
 
 
 def _keys(sets: list[ShardSet]) -> list[tuple[str, int]]:

@@ -1,3 +1,6 @@
+from collections import Counter
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,8 +18,8 @@ quick = settings(max_examples=60, derandomize=True, deadline=None)
 shard_sizes = st.lists(st.integers(0, 200), min_size=1, max_size=40).filter(any)
 
 
-def rows(sizes, seed, start, stop):
-    found = Order(sizes, [seed]).locate(start, stop)
+def rows(sizes, seed, start, stop, has_lanes=False):
+    found = Order(sizes, [seed], has_lanes).locate(start, stop)
     return [(shard, block * BLOCK_ROWS + row) for shard, block, in_block in found for row in in_block.tolist()]
 
 
@@ -50,6 +53,21 @@ def test_seeds_and_epochs_differ_and_neighbours_come_from_several_shards():
 def test_the_order_is_the_one_that_stored_runs_were_trained_in():
     """A change here would make every resumed run repeat some examples and miss others."""
     assert rows([5, 8, 130], 3, 140, 146) == [(2, 28), (2, 17), (2, 11), (1, 7), (1, 4), (1, 5)]
+
+
+@quick
+@given(shard_sizes, st.integers(0, 9), st.integers(0, 10**9), st.integers(1, 7))
+def test_every_epoch_by_lanes_holds_each_example_once(sizes, seed, epoch, lanes):
+    with mock.patch.multiple(order, LANES=lanes, _MIN_LANE_BLOCKS=1):
+        found = rows(sizes, seed, epoch * sum(sizes), (epoch + 1) * sum(sizes), has_lanes=True)
+    assert sorted(found) == [(shard, row) for shard, size in enumerate(sizes) for row in range(size)]
+
+
+def test_a_step_by_lanes_draws_evenly_on_its_window_and_on_other_blocks_in_each_epoch():
+    sizes = [100_000] * 16
+    steps = [set(rows(sizes, 0, start, start + 16_384, has_lanes=True)) for start in (0, sum(sizes), 2 * sum(sizes))]
+    assert all(500 < count < 1600 for count in Counter(shard for shard, _ in steps[0]).values())
+    assert len(steps[0] & steps[1]) + len(steps[1] & steps[2]) < 2000
 
 
 def test_step_one_million_is_reached_without_reading_or_sorting_what_came_before(monkeypatch):

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from bertscale.data import read_ahead
 from bertscale.data.shards import BLOCK_ROWS
 from bertscale.train.checkpoint import store
 from tests import tiny
@@ -24,9 +25,15 @@ def many_shards(tmp_path_factory):
     return tiny.make_shards(tmp_path_factory.mktemp("many"), train=[STEPS * BLOCK_ROWS] * 2, max_length=8)
 
 
-def start(data, run, *settings, **options):
+def fetch_single_blocks(then):
+    read_ahead._REQUEST_BLOCKS = 1
+    then()
+
+
+def start(data, run, *settings, prepare=tuple):
     words = [*tiny.SETTINGS, *SETTINGS, f"train.micro_batch_size={BLOCK_ROWS}", f"data={data}", f"output={run}"]
-    return Command(2, run.with_suffix(".log"), "train", *words, *settings, **options)
+    prepare = functools.partial(fetch_single_blocks, prepare)
+    return Command(2, run.with_suffix(".log"), "train", *words, *settings, prepare=prepare)
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ VERSION = 3
 NOT_RECORDED = "not recorded"  # in place of a value that an earlier version lacks and that could have been any
 
 # `upgrade` gives these to the runs that began so, and each keeps its own. No new run has them.
-SEPARATE_PHASES = "phases with data= are separate"  # each starts a new order, and may have its own pair task
+SEPARATE_PHASES = "phases with data= are separate"  # each starts a new order, without lanes, and has its pair task
 IGNORES_CLASS_NAMES = "names of classes are ignored"
 
 
