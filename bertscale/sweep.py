@@ -1,7 +1,6 @@
 """Many runs from one command: `--multirun`, and the trials of `wandb agent`."""
 
 import dataclasses
-import functools
 import json
 import logging
 import math
@@ -17,19 +16,19 @@ from typing import Any
 from bertscale import api, files
 from bertscale.config.arguments import Arguments
 from bertscale.config.combinations import Combination, combinations
-from bertscale.config.compose import MissingSettings, compose
+from bertscale.config.compose import MissingSettings, compose, find_choices
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.config.loop import LoopConfig
 from bertscale.config.train import TrainConfig
 from bertscale.config.values import flatten
-from bertscale.errors import Stopped, UserError, check_format_version
+from bertscale.errors import Diverged, Stopped, UserError, check_format_version
 from bertscale.monitor import journal
 from bertscale.monitor.formatting import align_columns
 from bertscale.monitor.report import REPORT, write_report
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "sweep.json"
 SCHEMAS: dict[str, type[LoopConfig]] = {"train": TrainConfig, "finetune": FinetuneConfig}
 
@@ -71,7 +70,7 @@ class Record:
     """This is OUTPUT/sweep.json. Every rank holds a copy, and rank 0 writes it."""
 
     group: str  # in W&B
-    finished: dict[str, dict[str, Any]] = field(default_factory=dict)  # each run's settings and scores, by its name
+    finished: dict[str, dict[str, Any]] = field(default_factory=dict)  # by name: its settings, identity and scores
     failed_starts: dict[str, int] = field(default_factory=dict)
 
 
@@ -125,11 +124,8 @@ class Sweep:
         queue = sorted(trials, key=lambda trial: self._record.failed_starts.get(trial.combination.name, 0))
         with _wandb_group(self._record.group):
             for number, trial in enumerate(queue, 1):
-                trial.scores = self._cluster.on_rank_zero(functools.partial(self._recorded_scores, trial))
-                state = "" if trial.scores is None else " is finished already"
-                logger.info(f"Run {number} of {len(queue)}: {trial.combination}{state}")
-                if trial.scores is None:
-                    self._run_trial(trial)
+                logger.info(f"Run {number} of {len(queue)}: {trial.combination}")
+                self._run_trial(trial)
 
     def report(self, trials: Sequence[Trial]) -> Path | None:
         """Lay all runs that logged anything over each other. Fine-tuning with `seeds=` has them one level down."""
@@ -137,6 +133,8 @@ class Sweep:
             return None
         runs = []
         for trial in trials:
+            if trial.failure and trial.failure.exit_status != Diverged.exit_status:  # its curves may be of other data
+                continue
             folder = self._output / trial.combination.name
             runs += [run for run in [folder, *sorted(folder.glob("seed-*"))] if (run / journal.METRICS).is_file()]
         if not runs:
@@ -144,25 +142,16 @@ class Sweep:
         write_report(runs, self._output / REPORT)
         return self._output / REPORT
 
-    def _recorded_scores(self, trial: Trial) -> dict[str, float | None] | None:
-        """Return a run's scores, if it finished with these settings and its result is still there."""
-        recorded = self._record.finished.get(trial.combination.name)
-        result = self._output / trial.combination.name / ("model" if self._command == "train" else "results.json")
-        if recorded is None or not result.exists():
-            return None
-        # A key that a later release adds is no change, but a new entry such as a phase is.
-        settings = _settings(trial)
-        is_same = all(settings.get(key) == value for key, value in recorded["settings"].items())
-        return recorded["scores"] if is_same else None
-
     def _run_trial(self, trial: Trial) -> None:
         name = trial.combination.name
         record = self._record
-        record.finished.pop(name, None)
         record.failed_starts[name] = record.failed_starts.get(name, 0) + 1  # now, since a crash leaves no time
         self._save_record()
         try:
-            trial.scores = self._train(trial)
+            if self._is_finished(trial):
+                logger.info("It is finished already.")
+            else:
+                record.finished[name] = self._train(trial)
         except Stopped:
             record.failed_starts[name] -= 1
             self._save_record()
@@ -174,25 +163,64 @@ class Sweep:
             details = str(error) if isinstance(error, UserError | OSError) else traceback.format_exc()
             logger.warning(f"{trial.combination} failed: {details}")
         else:
+            trial.scores = record.finished[name]["scores"]
             del record.failed_starts[name]
-            record.finished[name] = {"settings": _settings(trial), "scores": trial.scores}
             self._save_record()
 
-    def _train(self, trial: Trial) -> dict[str, float | None]:
-        assert trial.config is not None
-        name = trial.combination.name
-        prefix = trial.config.wandb.name or os.environ.get("WANDB_NAME")
-        own = _own_folders(dataclasses.replace(trial.config, output=str(self._output)), name)
-        own["wandb.name"] = f"{prefix}-{name}" if prefix else None
-        if self._command == "train":
-            results: dict[str, Any] = api.train(*trial.combination.words, **own).evaluation
+    def _is_finished(self, trial: Trial) -> bool:
+        """Say whether a start would find the same run, on the same data, with nothing left to do."""
+        from bertscale.finetune.run import finetuning_identity
+        from bertscale.pretrain.run import pretraining_identity
+        from bertscale.train.checkpoint.identity import describe_changes, upgrade
+        from bertscale.train.checkpoint.stored_run import stored_identity
+
+        recorded = self._record.finished.get(trial.combination.name)
+        config = self._own_config(trial)
+        if recorded is None or not self._cluster.on_rank_zero(lambda: _has_result(trial, config, recorded["settings"])):
+            return False
+        stored = self._cluster.on_rank_zero(lambda: stored_identity(config)) or upgrade(recorded.get("identity", {}))
+        if not stored:  # version 1 recorded none, and the run's checkpoints have been removed
+            return True
+        if isinstance(config, TrainConfig):
+            choices = find_choices(TrainConfig, "train", trial.combination.words, {})
+            now = pretraining_identity(config, choices)
+            decided_at_start = {"train.steps"} if config.train.hours else set()
         else:
-            results = api.finetune(*trial.combination.words, **own)
-        return {
+            assert isinstance(config, FinetuneConfig)
+            now = finetuning_identity(config)
+            decided_at_start = {"seed"} if config.seeds else set()
+        return describe_changes(stored, now).keys() <= decided_at_start
+
+    def _train(self, trial: Trial) -> dict[str, Any]:
+        """Return the run's entry in the record."""
+        from bertscale.train.checkpoint.stored_run import stored_identity
+
+        words = trial.combination.words
+        if self._command == "train":
+            results: dict[str, Any] = api.train(*words, **self._own_settings(trial)).evaluation
+        else:
+            results = api.finetune(*words, **self._own_settings(trial))
+        scores = {
             key: value if math.isfinite(value) else None
             for key, value in results.items()
             if isinstance(value, int | float) and key != "format_version" and "examples" not in key
         }
+        identity = self._cluster.on_rank_zero(lambda: stored_identity(self._own_config(trial)))
+        return {
+            "settings": self._cluster.on_rank_zero(lambda: _settings(trial)),
+            "identity": identity,
+            "scores": scores,
+        }
+
+    def _own_settings(self, trial: Trial) -> dict[str, Any]:
+        assert trial.config is not None
+        name = trial.combination.name
+        prefix = trial.config.wandb.name or os.environ.get("WANDB_NAME")
+        folders = _own_folders(dataclasses.replace(trial.config, output=str(self._output)), name)
+        return folders | {"wandb.name": f"{prefix}-{name}" if prefix else None}
+
+    def _own_config(self, trial: Trial) -> LoopConfig:
+        return compose(SCHEMAS[self._command], self._command, trial.combination.words, self._own_settings(trial))
 
     def _save_record(self) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION} | dataclasses.asdict(self._record), indent=2)
@@ -212,14 +240,25 @@ def _compose_trial(command: str, combination: Combination) -> Trial:
         return Trial(combination, failure=error)
 
 
+def _has_result(trial: Trial, config: LoopConfig, recorded_settings: dict[str, Any]) -> bool:
+    """A key that a later release adds is no change of the settings, but a new entry such as a phase is."""
+    result = Path(config.output, "model" if isinstance(config, TrainConfig) else "results.json")
+    settings = _settings(trial)
+    return result.exists() and all(settings.get(key) == value for key, value in recorded_settings.items())
+
+
 def _settings(trial: Trial) -> dict[str, Any]:
-    """Return what decides a run, as JSON holds it. Sections that the user names are kept whole."""
+    """Return all that a run is asked to do, as JSON holds it. Sections that the user names are kept whole."""
+    from bertscale.finetune.reading.splits import find_splits, fingerprint
+
     assert trial.config is not None
     settings: dict[str, Any] = {}
     for name, value in dataclasses.asdict(trial.config).items():
         is_section = dataclasses.is_dataclass(getattr(trial.config, name))
         if name not in ("output", "wandb"):
             settings |= dict(flatten({name: value})) if is_section else {name: value}
+    if isinstance(trial.config, FinetuneConfig):  # they are no part of the identity, but are predicted at each start
+        settings["test sets"] = {name: fingerprint(inputs) for name, inputs in find_splits(trial.config).test.items()}
     return dict(json.loads(json.dumps(settings)))
 
 

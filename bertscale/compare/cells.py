@@ -23,6 +23,7 @@ from bertscale.finetune.reading import splits
 from bertscale.finetune.run import Scores, finetune
 from bertscale.pretrain.evaluate import evaluate
 from bertscale.readers.inputs import find_inputs
+from bertscale.train.checkpoint.identity import VERSION, describe_changes
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class CellResult:
     is_optimistic: bool = False  # the set that is reported also chose an epoch or a threshold, or is not held out
     has_diverged: bool = False
     failure: str | None = None  # unlike divergence, a failure may pass, so it is never stored
+    version: int = VERSION  # of the identity of runs, when the cell was run
 
 
 def list_cells(suite: Suite, compared: Sequence[Model]) -> list[Cell]:
@@ -103,10 +105,11 @@ def run_cell(cell: Cell, folder: Path) -> CellResult:
                 result = _finetune(cell, cell.task, folder)
         except (Diverged, OutputsNotFinite):
             result = CellResult(has_diverged=True)
-    if models.fingerprint(cell.model.source) != cell.model.fingerprint or _fingerprint_data(cell.task) != cell.data:
+    now = cell.identity | {"model": models.fingerprint(cell.model.source), "data": _fingerprint_data(cell.task)}
+    if changes := describe_changes(cell.identity, now):
         if folder.exists():  # no later start may go on from it
             files.remove(folder)
-        raise UserError("The model or the task's files changed during the comparison.")
+        raise UserError(f"Its {' and '.join(changes)} changed during the comparison.")
     return dataclasses.replace(result, warnings=list(dict.fromkeys(warnings)))
 
 

@@ -17,7 +17,7 @@ from bertscale.locks import LockHeld, locked
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class ComparisonFolder:
@@ -36,7 +36,7 @@ class ComparisonFolder:
         try:
             stored = json.loads(path.read_bytes())
             check_format_version(stored["format_version"], FORMAT_VERSION, str(path))
-            return CellResult(**stored["result"])
+            return CellResult(**{"version": 2} | stored["result"])  # version 1 of this file does not say
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError):

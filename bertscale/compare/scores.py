@@ -30,7 +30,7 @@ def summarize(config: CompareConfig, suite: Suite, models: Sequence[Model], fini
         seeds=suite.seeds,
         tasks={task.name: TaskFacts(task.group, task.metric, _is_optimistic(task, finished)) for task in suite.tasks},
         models=columns,
-        notes=[*notes, *_warnings(finished, columns)],
+        notes=[*notes, *_mixed_releases(finished), *_warnings(finished, columns)],
         failures=list(dict.fromkeys(_failures(finished))),
         output=config.output,
         format=config.format,
@@ -112,6 +112,17 @@ def _notes_on_model(model: Model, scores: dict[str, TaskScore]) -> Iterator[str]
         swept = {name: score for name, score in scores.items() if len(score.trials) > 1}
         if names := [name for name, score in swept.items() if score.learning_rate == score.trials[index].learning_rate]:
             yield f"{model.name}: the {end} learning rate was the best on {', '.join(names)}. Try one beyond it."
+
+
+def _mixed_releases(finished: Finished) -> Iterator[str]:
+    """A stored cell keeps the defaults that it ran with, as a stored run does."""
+    tuned = [(cell, result) for cell, result in finished if cell.learning_rate is not None and not result.failure]
+    for task in dict.fromkeys(cell.task.name for cell, _ in tuned):
+        if len({result.version for cell, result in tuned if cell.task.name == task}) > 1:
+            yield (
+                f"{task}: an earlier release ran some of its cells, with other defaults, so its scores may differ for "
+                "that reason alone. A new output= runs them all alike."
+            )
 
 
 def _warnings(finished: Finished, columns: dict[str, ModelScores]) -> Iterator[str]:

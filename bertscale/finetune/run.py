@@ -22,6 +22,7 @@ from bertscale.finetune.scoring.review import per_class_results
 from bertscale.finetune.set_predictions import predict_tests
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.hub_commits import build_from_same_commits
+from bertscale.train.checkpoint.identity import Identity, identity
 from bertscale.train.checkpoint.run_folder import require_file_system
 from bertscale.train.launch import Launch, launched
 
@@ -51,6 +52,13 @@ def finetune(config: FinetuneConfig, deliberate: Collection[str] = ()) -> dict[s
             by_seed[str(seed)] = _run(launch, seed_config, data)
             _write_results(seed_config, data, cluster, by_seed[str(seed)])
         return _write_results(config, data, cluster, _mean_and_std(list(by_seed.values())) | {"seeds": by_seed})
+
+
+def finetuning_identity(config: FinetuneConfig) -> Identity:
+    """Return the identity that `finetune` would give a run with `seed`, and train nothing."""
+    with launched(config) as launch:
+        job = finetuning_job(config, build_from_same_commits(launch.cluster, lambda: prepare(config)), launch.cluster)
+        return identity(job, config, job.steps)
 
 
 def _config_for_seed(config: FinetuneConfig, seed: int) -> FinetuneConfig:

@@ -26,9 +26,10 @@ from bertscale.pretrain.objectives import pretraining_objectives
 from bertscale.pretrain.own_settings import continued_rate, true_settings, unused_settings_warnings, with_rate
 from bertscale.pretrain.phases import first_stream, pretraining_phases, with_rope_theta
 from bertscale.pretrain.sets import data_key, open_sets
+from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.hub_commits import build_from_same_commits
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
-from bertscale.train.checkpoint.identity import SEPARATE_PHASES, Identity
+from bertscale.train.checkpoint.identity import SEPARATE_PHASES, Identity, identity
 from bertscale.train.checkpoint.stored_run import stored_identity, stored_origin
 from bertscale.train.estimates.costs import count_parameters
 from bertscale.train.job import Job
@@ -39,22 +40,34 @@ logger = logging.getLogger(__name__)
 
 def pretrain(config: TrainConfig, choices: Choices) -> Outcome:
     with launched(config) as launch:
-        # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
-        saved = launch.cluster.on_rank_zero(lambda: stored_origin(config) if config.init else None)
-        stored = launch.cluster.on_rank_zero(lambda: stored_identity(config))
-        if (init := config.init) and choices.recipe_rates:
-            rate = launch.cluster.on_rank_zero(lambda: _continued_rate(init, stored))
-            config = with_rate(config, choices.recipe_rates, rate)
-        job = build_from_same_commits(launch.cluster, lambda: pretraining_job(config, saved, stored))
-        ignored.refuse(ignored.in_pretraining(config, job.phases[0].steps), choices.deliberate, bool(stored))
-        ignored.warn(ignored.idle(config), choices.deliberate)
-        if init and not saved:
-            fingerprint = launch.cluster.on_rank_zero(lambda: open_model(init).fingerprint())
-            carried = launch.cluster.on_rank_zero(lambda: untrained_weights(open_model(init), "nsp" in job.objectives))
-            job = dataclasses.replace(job, init_fingerprint=fingerprint, carried_weights=carried)
-        for warning in unused_settings_warnings(config, job.encoder_config, choices.chosen):
-            logger.warning(warning)
-        return launch.run(job, dataclasses.replace(config, model=true_settings(config, job.encoder_config)))
+        return launch.run(*_build_job(config, choices, launch.cluster))
+
+
+def pretraining_identity(config: TrainConfig, choices: Choices) -> Identity:
+    """Return the identity that `pretrain` would end with, and train nothing."""
+    with launched(config) as launch:
+        job, config = _build_job(config, choices, launch.cluster)
+        return identity(job, config, job.steps)
+
+
+def _build_job(config: TrainConfig, choices: Choices, cluster: Cluster) -> tuple[Job, TrainConfig]:
+    """Also return the settings as the job has them."""
+    # Once a run has a checkpoint, it must not depend on init=, which may have been pruned or trained further since.
+    saved = cluster.on_rank_zero(lambda: stored_origin(config) if config.init else None)
+    stored = cluster.on_rank_zero(lambda: stored_identity(config))
+    if (init := config.init) and choices.recipe_rates:
+        rate = cluster.on_rank_zero(lambda: _continued_rate(init, stored))
+        config = with_rate(config, choices.recipe_rates, rate)
+    job = build_from_same_commits(cluster, lambda: pretraining_job(config, saved, stored))
+    ignored.refuse(ignored.in_pretraining(config, job.phases[0].steps), choices.deliberate, bool(stored))
+    ignored.warn(ignored.idle(config), choices.deliberate)
+    if init and not saved:
+        fingerprint = cluster.on_rank_zero(lambda: open_model(init).fingerprint())
+        carried = cluster.on_rank_zero(lambda: untrained_weights(open_model(init), "nsp" in job.objectives))
+        job = dataclasses.replace(job, init_fingerprint=fingerprint, carried_weights=carried)
+    for warning in unused_settings_warnings(config, job.encoder_config, choices.chosen):
+        logger.warning(warning)
+    return job, dataclasses.replace(config, model=true_settings(config, job.encoder_config))
 
 
 def _continued_rate(init: str, stored: Identity) -> float:

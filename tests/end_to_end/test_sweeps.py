@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,9 @@ import pytest
 import yaml
 
 from bertscale import api
+from bertscale.config.arguments import parse_arguments
 from bertscale.monitor import journal
+from bertscale.sweep import multirun
 from tests import tiny
 from tests.helpers import ROOT, free_port
 from tests.monitor.stand_in import KEY, serving
@@ -169,3 +172,30 @@ def test_wandb_agent_runs_each_trial_in_its_own_folder_as_the_sweeps_run(experim
         assert server.history(run_id)[-1]["train/loss"] == tiny.column(folders[run_id], "train/loss")[-1]
         opened = next(sent for sent in server.sent("UpsertBucket") if sent["name"] == run_id)
         assert (opened["sweep"], opened["project"]) == ("sweep7", "project")
+
+
+def sweep(*words):
+    return multirun(words[0], parse_arguments([*words[1:], "--multirun"]))
+
+
+def test_a_finished_run_whose_data_changed_is_refused_as_it_is_outside_a_sweep(ranks, experiment, tmp_path):
+    task = shutil.copytree(STORED / "tasks/classify", tmp_path / "task")
+    tuning = ["finetune", f"init={STORED / BERT}", f"data={task}", *EXACT.split(), "max_length=32", "train.epochs=1"]
+    sweeps = [[*tuning, f"output={tmp_path / 'a'}"], ["train", f"config={experiment}", f"output={tmp_path / 'b'}"]]
+
+    def failures():
+        results = [ranks(1).each(sweep, *words, "optimizer.lr=choice(0.01)")[0] for words in sweeps]
+        return [(str(result.trials[0].failure), result.report) for result in results if result.exit_status]
+
+    assert failures() == []
+    for checkpoints in tmp_path.glob("a/*/checkpoints"):
+        shutil.rmtree(checkpoints)
+    assert failures() == []
+    assert [len(starts(run.parent)) for run in tmp_path.glob("[ab]/*/model")] == [1, 1]
+
+    shutil.copy(task / "train.jsonl", task / "dev.jsonl")
+    shutil.rmtree(tmp_path / "shards")
+    tiny.make_shards(tmp_path / "shards", seed=1)
+    (_, first_report), (pretraining, second_report) = failures()
+    assert "other settings or data:\n  data: shards" in pretraining
+    assert first_report is second_report is None

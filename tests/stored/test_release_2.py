@@ -68,3 +68,8 @@ def test_a_finished_comparison_gives_its_table_and_runs_no_cell(program, folder)
     cells = checksums(folder / "comparison/cells")
     assert_includes(json.loads(program.command(cases.COMPARISON)), ANSWERS["comparison"])
     assert checksums(folder / "comparison/cells") == cells
+
+
+def test_a_comparison_that_gains_cells_says_that_they_ran_under_other_defaults(program):
+    notes = json.loads(program.command(cases.COMPARISON, f"init={release_1.BERT}", "seeds=[1,2]"))["notes"]
+    assert any(note.startswith("kinds: an earlier release ran some of its cells") for note in notes)
