@@ -13,6 +13,7 @@ from bertscale.finetune.scoring.thresholds import Thresholds, store_thresholds
 from bertscale.finetune.set_predictions import open_exported, predict_set
 from bertscale.finetune.settings import settings_to_save
 from bertscale.finetune.tasks import kind_of_task
+from bertscale.finetune.token_spans import with_whole_offsets
 from bertscale.model.folder import TASK_KEY
 from bertscale.model.heads import TaskModel, load_task_model, save_task_config_and_tokenizer
 from bertscale.model.trained_length import after_training
@@ -28,6 +29,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
     train = config.train
     examples = data.train.encoded.examples
     encoder_config = data.encoder_config
+    tokenizer = with_whole_offsets(data.tokenizer)
     fields = {TASK_KEY: settings_to_save(task)}
     if data.head.is_multilabel:
         fields[TASK_KEY]["threshold"] = (task.thresholds or Thresholds()).shared  # until an evaluation chooses one
@@ -90,7 +92,7 @@ def finetuning_job(config: FinetuneConfig, data: Prepared, cluster: Cluster) -> 
         num_parameters=count_parameters(lambda: TaskModel(encoder_config, data.head)),
         build_model=build_model,
         save_config_and_tokenizer=lambda config, trained_length, folder: save_task_config_and_tokenizer(
-            folder, config, data.tokenizer, data.head, trained_length=trained_length, **fields
+            folder, config, tokenizer, data.head, trained_length=trained_length, **fields
         ),
         phases=[phase],
         eval_every=max(math.ceil(steps_per_epoch), 1),

@@ -7,6 +7,7 @@ character. A character that normalizing joins to the one before, such as an acce
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -51,6 +52,16 @@ def tokenize_in_pieces(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[t
             pieces = np.array(_pieces(view.spaced, encoding), np.int32).reshape(-1, 4)
             characters = np.c_[view.places[pieces[:, 2]], view.places[pieces[:, 3] - 1] + 1]
             yield encoding, Pieces(pieces[:, :2], characters)
+
+
+def with_whole_offsets(tokenizer: Tokenizer) -> Tokenizer:
+    """Return a tokenizer whose own offsets cut no letter off a word, for `transformers` to use with a saved model."""
+    text = "the a in"
+    offsets = tokenizer.backend.encode(text).offsets
+    if all(any(start <= text.index(word) < end for start, end in offsets) for word in text.split()):
+        return tokenizer
+    untrimmed = tokenizer.backend.to_str().replace('"trim_offsets":true', '"trim_offsets":false')
+    return replace(tokenizer, backend=tokenizers.Tokenizer.from_str(untrimmed))
 
 
 @functools.lru_cache(1)

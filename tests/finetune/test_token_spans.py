@@ -7,6 +7,7 @@ import unicodedata
 import numpy as np
 import pytest
 import tokenizers
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,7 +15,7 @@ from bertscale import api
 from bertscale.finetune.reading.squad import Question
 from bertscale.finetune.tags import Entity
 from bertscale.finetune.tasks import question_answering, tagging
-from bertscale.finetune.token_spans import tokenize_in_pieces
+from bertscale.finetune.token_spans import tokenize_in_pieces, with_whole_offsets
 from bertscale.model.heads import Head
 from bertscale.text.tokenizer import load_tokenizer
 from tests.finetune import made_up
@@ -129,6 +130,15 @@ def test_a_model_remembers_that_it_learnt_by_token(model, finetune, tmp_path):
     assert prepared(tuned, "task=ner", "train.epochs=0", **files).task.tags_tokens
     words = write_jsonl(tmp_path / "words.jsonl", made_up.sentences(4))
     assert not prepared(tuned, "task=ner", train_file=words).task.tags_tokens
+
+
+def test_transformers_gets_whole_words_from_the_saved_tokenizer(model, finetune, tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", spans(2))
+    finetune("task=ner", "train.epochs=0", init=model("robbert"), eval_file=file, output=tmp_path / "run")
+    stock = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
+    assert stock("we saw Oslo", return_offsets_mapping=True)["offset_mapping"][1:-1] == [(0, 2), (3, 6), (7, 11)]
+    sound = load_tokenizer(str(model("roberta")))
+    assert with_whole_offsets(sound) is sound
 
 
 def test_a_model_that_learnt_by_word_tags_words(model, tmp_path):
