@@ -22,7 +22,7 @@ learning_rates: [0.01]
 finetune:
   train: {epochs: 2, batch_size: 16, precision: fp32}
 tasks:
-  moods: {data: moods, score_file: scored.jsonl, metric: accuracy, learning_rates: [0.01, 1e30]}
+  moods: {data: moods, score_file: scored.jsonl, metric: accuracy, learning_rates: [0.01, 1e18]}
   pairs: {minimal_pairs: {data: pairs.jsonl}}
 """
 
@@ -75,15 +75,17 @@ def test_the_scores_are_those_of_finetune_and_evaluate_and_outlive_divergence(fi
     assert {path.suffix for path in (folder / "out").rglob("*.*")} == {".json", ".html", ".lock"}
 
 
-def test_a_dev_score_is_optimistic_if_it_chose_the_epoch_and_a_test_score_is_not(copy):
+def test_a_dev_score_is_optimistic_if_it_chose_the_epoch_and_a_test_score_only_if_it_was_trained_on(copy):
+    made_up.write_jsonl(copy / "new.jsonl", [row | {"text": f"where {row['text']}"} for row in made_up.moods(9)])
     shared = "checkpoint: {keep_best: true}, best_by: accuracy, class_weights: balanced, train.patience: 1"
     (copy / "suite.yaml").write_text(
         f"seeds: [0]\nlearning_rates: [0.01]\nfinetune: {{data: moods, {shared}}}\n"
-        "tasks: {dev: {metric: f1}, test: {metric: f1, score_file: scored.jsonl}}"
+        "tasks: {dev: {metric: f1}, test: {metric: f1, score_file: new.jsonl}, "
+        "leaked: {metric: f1, score_file: moods/train.jsonl}}"
     )
     comparison = compare()
     assert comparison.exit_status == 0, comparison.failures
-    assert [task.is_optimistic for task in comparison.tasks.values()] == [True, False]
+    assert [task.is_optimistic for task in comparison.tasks.values()] == [True, False, True]
 
 
 def change_weights(folder):
