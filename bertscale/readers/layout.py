@@ -71,7 +71,7 @@ def annotated_layout(sample: Sample) -> str | None:
     rows = [line.split() for line in lines if not CONLL_COMMENT.match(line)]
     is_tagged = all(len(cells) > 1 and TAG.fullmatch(cells[-1]) for cells in rows)
     is_treebank = all(len(cells) >= 8 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows)
-    has_sentences = re.search(r"\n\s*\n\S" if is_tagged else r"\n\s*\n(#.*\n)*1\t", sample.text)
+    has_sentences = re.search(r"\n[ \t]*\n\S" if is_tagged else r"\n[ \t]*\n(#.*\n)*1\t", sample.text)
     is_named = last_suffix(sample.source.file).startswith("conll")
     return "conll" if is_named or (rows and (is_tagged or is_treebank) and has_sentences) else None
 
