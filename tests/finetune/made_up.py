@@ -64,15 +64,18 @@ ENCODERS = {
     "modern-bpe": (transformers.ModernBertConfig, save_byte_level, "cls"),
     "roberta": (transformers.RobertaConfig, partial(stock_tokenizers.save, "roberta"), None),
     "camembert": (transformers.CamembertConfig, partial(stock_tokenizers.save, "camembert"), None),
+    "distilbert": (transformers.DistilBertConfig, save_wordpiece, None),
+}
+# These differ from those above only in how their tokenizers cut a text.
+OTHER_TOKENIZERS = {
     "robbert": (transformers.RobertaConfig, lambda folder: stock_tokenizers.robbert().save_pretrained(folder), None),
     "mmbert": (transformers.ModernBertConfig, lambda folder: stock_tokenizers.mmbert().save_pretrained(folder), "cls"),
-    "distilbert": (transformers.DistilBertConfig, save_wordpiece, None),
 }
 
 
 def save_model(folder, encoder="bert", kind="masked", labels=(), spread=0.2, positions=128, **fields):
     """A folder of random weights, as `transformers` writes it."""
-    configure, save_tokenizer, pooling = ENCODERS[encoder]
+    configure, save_tokenizer, pooling = (ENCODERS | OTHER_TOKENIZERS)[encoder]
     save_tokenizer(folder)
     fields |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 35}
     fields["vocab_size"] = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
