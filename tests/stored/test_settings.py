@@ -68,7 +68,7 @@ def test_other_values_are_accepted(program, line):
 
 
 def test_train_takes_every_setting(program, folder):
-    line = f"data=shards output=run {cases.SMALL} train.steps=1"
+    line = f"data=shards output=run {cases.SMALL} train.steps=1 train.schedule=wsd"
     settings = VALUES["train"] | parsed(line) | {"output": "typed"}
     program.call("train", *typed(settings))
     assert_settings(stored_config(folder / "typed"), settings)
@@ -104,7 +104,8 @@ def test_a_task_has_its_scores(program, folder, task):
 
 
 def test_finetune_takes_every_setting(program, folder):
-    line = f"init={cases.MODERNBERT} data=tasks/classify output=run"
+    """In this run each of them has an effect, or it would be refused."""
+    line = f"init={cases.MODERNBERT} task=squad2 train_file=[tasks/squad2/train.jsonl] train.schedule=wsd"
     settings = VALUES["finetune"] | parsed(line) | {"output": "typed"}
     program.call("finetune optimizer=adamw zero=stage1", *typed(settings))
     assert_settings(stored_config(folder / "typed"), settings)
