@@ -125,16 +125,19 @@ def check(*overrides: str, **settings: Any) -> CheckReport:
     bertscale check model=base train.batch_size=256
     """
     from bertscale import preflight
-    from bertscale.config.compose import chosen_keys, compose
+    from bertscale.config import ignored
+    from bertscale.config.compose import compose, find_choices
     from bertscale.config.plan import CheckConfig
 
     config = compose(CheckConfig, "check", overrides, settings)
     preflight.check(config)
+    choices = find_choices(CheckConfig, "check", overrides, settings)
+    ignored.warn(ignored.in_pretraining(config, config.train.steps), choices.deliberate)
 
     from bertscale.pretrain.check.command import check as run_check
 
     with _borrowing_torch():
-        return run_check(config, chosen_keys(CheckConfig, "check", overrides, settings))
+        return run_check(config, choices.chosen)
 
 
 @as_guest()
@@ -144,16 +147,19 @@ def plan(*overrides: str, **settings: Any) -> Plan | dict[str, Any]:
     bertscale plan model=large max_length=128 gpu=h100 num_gpus=8
     """
     from bertscale import preflight
-    from bertscale.config.compose import as_typed, chosen_keys, compose
+    from bertscale.config import ignored
+    from bertscale.config.compose import as_typed, compose, find_choices
     from bertscale.config.plan import PlanConfig
 
     config = compose(PlanConfig, "plan", overrides, settings)
     preflight.plan(config)
+    choices = find_choices(PlanConfig, "plan", overrides, settings)
+    ignored.warn(ignored.in_pretraining(config, config.train.steps), choices.deliberate)
 
     from bertscale.pretrain.plan import plan as run_plan
 
     with _borrowing_torch():
-        return run_plan(config, as_typed(overrides, settings), chosen_keys(PlanConfig, "plan", overrides, settings))
+        return run_plan(config, as_typed(overrides, settings), choices.chosen)
 
 
 @as_guest()

@@ -25,7 +25,7 @@ checkpoint:
 faults:
   timeout: 600  # seconds without progress before a hung job ends itself
   max_skipped: 5  # the run stops after this many steps in a row with a non-finite loss or gradient
-  max_high_steps: auto  # it stops after this many steps in a row with a loss far above its best, or if it ends so;
-                        # auto is 5% of the run, from 50 to 2,000 steps, and null never stops it
+  max_high_steps: auto  # it stops once the training or held-out loss has been far above its best for this many
+                        # steps, or if it ends so; auto is 5% of the run, from 50 to 2,000, and null never stops it
 tensorboard: false  # also write all of metrics.jsonl to OUTPUT/tensorboard; needs `pip install tensorboard`
 tracker: null  # module:function, a function of yours that is given each row of metrics.jsonl, such as for MLflow

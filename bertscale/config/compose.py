@@ -60,10 +60,6 @@ def compose(
     return _validate(schema, command, resolved, _unanswered(merged) if command == "train" else [])
 
 
-def chosen_keys(schema: type, command: str, overrides: Sequence[str], settings: Mapping[str, Any]) -> Collection[str]:
-    return find_choices(schema, command, overrides, settings).chosen
-
-
 def find_choices(schema: type, command: str, overrides: Sequence[str], settings: Mapping[str, Any]) -> Choices:
     arguments = parse_arguments(overrides)
     names_size = "model" in [parse_word(word).key for word in arguments.words] or isinstance(settings.get("model"), str)
