@@ -216,7 +216,7 @@ def finetune(*overrides: str, **settings: Any) -> dict[str, Any]:
     from bertscale.finetune.run import finetune as run_finetune
 
     with _borrowing_torch():
-        return run_finetune(config, find_choices(FinetuneConfig, "finetune", overrides, settings).deliberate)
+        return run_finetune(config, find_choices(FinetuneConfig, "finetune", overrides, settings))
 
 
 @as_guest()

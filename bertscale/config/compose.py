@@ -37,8 +37,9 @@ class Choices:
     """Where a command's settings came from, by their keys. The defaults are those of a caller that asks for nothing."""
 
     chosen: Collection[str] = ()  # set by the user, or by a size that `model=` or a recipe has picked
-    # Typed, or changed by a file of the user's. A saved run and the output of `--cfg job` list every key.
-    deliberate: Collection[str] = ()
+    # What is typed, or is changed by a file of the user's, with whether it differs from its default. A saved run and
+    # the output of `--cfg job` list every key, so a file does not ask for all that it holds.
+    deliberate: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     recipe_rates: Collection[str] = ()  # learning rates that are the fast recipe's for a new model
 
 
@@ -71,15 +72,17 @@ def find_choices(schema: type, command: str, overrides: Sequence[str], settings:
     def is_chosen(file: str | None) -> bool:
         return file is None or (file.startswith("model/") and file not in defaults)
 
+    def is_changed(setting: Setting) -> bool:
+        return bool(_with_type(schema, setting).value != presets.get(setting.key))
+
     def is_deliberate(setting: Setting) -> bool:
         if setting.shipped_in or setting.value in (None, []):
             return False
-        is_preset = _with_type(schema, setting).value == presets.get(setting.key)
-        return not (setting.place and (setting.is_literal or is_preset))
+        return not setting.place or (not setting.is_literal and is_changed(setting))
 
     return Choices(
         chosen={key for key, setting in merged.items() if is_chosen(setting.shipped_in)},
-        deliberate={key for key, setting in merged.items() if is_deliberate(setting)},
+        deliberate={key: is_changed(setting) for key, setting in merged.items() if is_deliberate(setting)},
         recipe_rates=_recipe_rates(merged),
     )
 

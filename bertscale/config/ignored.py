@@ -15,12 +15,15 @@ logger = logging.getLogger(__name__)
 Reasons = dict[str, str]
 
 
-def refuse(reasons: Mapping[str, str], deliberate: Collection[str], is_resumed: bool = False) -> None:
-    """Raise an error for those that the user has set. A run that has begun cannot drop a setting, so it is warned."""
-    if is_resumed:
-        warn(reasons, deliberate)
-    elif lines := _explain(reasons, deliberate):
+def refuse(reasons: Mapping[str, str], deliberate: Mapping[str, bool], is_resumed: bool = False) -> None:
+    """Raise an error for those that the user has changed.
+
+    A default that is only spelled out gets a warning. So does a run that has begun, which cannot drop a setting.
+    """
+    changed = [key for key, is_changed in deliberate.items() if is_changed and not is_resumed]
+    if lines := _explain(reasons, changed):
         raise UserError("\n".join(f"{line} Leave it out." for line in lines))
+    warn(reasons, deliberate)
 
 
 def warn(reasons: Mapping[str, str], deliberate: Collection[str]) -> None:
@@ -39,7 +42,7 @@ def _explain(reasons: Mapping[str, str], deliberate: Collection[str]) -> list[st
 
 def in_pretraining(config: TrainConfig, first_phase_steps: int) -> Reasons:
     train = config.train
-    reasons = {}
+    reasons: Reasons = {}
     if "wsd" not in (train.schedule, *(phase.schedule for phase in config.phases.values())):
         reasons |= _without_wsd(config)
     if train.tokens or train.hours:
@@ -56,8 +59,6 @@ def in_finetuning(config: FinetuneConfig, has_dev_file: bool) -> Reasons:
         reasons["seed"] = "seeds= lists the seeds"
     if has_dev_file and config.holdout:
         reasons["holdout"] = "there is a dev file to score, and so no training text is held out"
-    if config.task not in ("squad", "squad2"):
-        reasons["max_answer_length"] = f"task={config.task} has no answers"
     if config.task == "ner":
         reasons["pair_field"] = "task=ner reads one text"
     elif config.task not in ("squad", "squad2"):
@@ -67,7 +68,7 @@ def in_finetuning(config: FinetuneConfig, has_dev_file: bool) -> Reasons:
 
 def in_prediction(config: PredictConfig, head_kind: str | None) -> Reasons:
     """`head_kind` is None for a model that fills in masks."""
-    reasons = {}
+    reasons: Reasons = {}
     if head_kind != "span":
         reasons |= dict.fromkeys(("max_answer_length", "null_threshold"), f"init={config.init} answers no questions")
     if head_kind not in ("span", "token"):
@@ -91,7 +92,7 @@ def in_vocabulary(config: VocabConfig) -> Reasons:
 
 def idle(config: LoopConfig) -> Reasons:
     """These change no result, and one file may serve a trial and the real run. So they deserve only a warning."""
-    reasons = {}
+    reasons: Reasons = {}
     if config.wandb.mode == "disabled":
         names = ("wandb.entity", "wandb.name", "wandb.project", "wandb.log_model", "wandb.examples")
         reasons |= dict.fromkeys(names, "wandb.mode=disabled")
@@ -99,6 +100,8 @@ def idle(config: LoopConfig) -> Reasons:
         reasons["train.tf32"] = f"train.precision={config.train.precision} has no fp32 matmuls"
     if isinstance(config, TrainConfig) and not (config.train.eval_examples or config.minimal_pairs.data):
         reasons["train.eval_every"] = "with train.eval_examples=0 nothing is scored"
+    if isinstance(config, FinetuneConfig) and config.task not in ("squad", "squad2"):
+        reasons["max_answer_length"] = f"task={config.task} has no answers"
     if isinstance(config, FinetuneConfig) and not config.train.epochs:
         training = ("optimizer", "train.warmup", "train.schedule", "train_limit", "model.dropout")
         reasons |= dict.fromkeys(training, "train.epochs=0 only scores")

@@ -28,6 +28,7 @@ _QUOTED = re.compile(r"""(["'])(?P<text>(?:(?!\1).)*)\1""")
 _SCIENTIFIC_NOTATION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)e[-+]?\d{1,2}", re.IGNORECASE)
 _RESOLVER = re.compile(r"\$\{[^{}]*:")  # as in ${oc.env:HOME}
 _YAML_NULL = "tag:yaml.org,2002:null"
+_YAML_DATE = "tag:yaml.org,2002:timestamp"
 _DEEPEST_KEY = 16
 # The limits of a YAML file, with its aliases written out, and of the value of an interpolation.
 MOST_CHARACTERS = 1_000_000
@@ -67,7 +68,7 @@ class _LimitedLoader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         values, characters = self._values, self._characters
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+        event: Any = self.peek_event()
         node = super().compose_node(parent, index)
         if not isinstance(event, yaml.AliasEvent):
             more_values, more_characters = 1, len(getattr(event, "value", ""))
@@ -286,15 +287,11 @@ def _construct(node: yaml.Node, kind: ValueType) -> Any:
     return construct(node)
 
 
-class _Constructor(SafeConstructor):
-    """No setting is a date, so one stays text."""
-
-
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-
-
 def construct(node: yaml.Node) -> Any:
+    """No setting is a date, so one stays text."""
+    constructor: Any = SafeConstructor()
+    constructor.yaml_constructors = constructor.yaml_constructors | {_YAML_DATE: SafeConstructor.construct_yaml_str}
     try:
-        return _Constructor().construct_object(node, deep=True)
+        return constructor.construct_object(node, deep=True)
     except (KeyError, IndexError) as error:  # as from `!!bool maybe`
         raise yaml.MarkedYAMLError(problem="a value does not fit its tag", problem_mark=node.start_mark) from error

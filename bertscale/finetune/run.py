@@ -6,12 +6,13 @@ import logging
 import math
 import re
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from bertscale import files
 from bertscale.config import ignored
+from bertscale.config.compose import Choices
 from bertscale.config.finetune import FinetuneConfig
 from bertscale.errors import UserError
 from bertscale.finetune.imbalance import warn_if_nothing_learnt, warn_of_unscored_labels
@@ -33,8 +34,8 @@ RESULTS = "results.json"
 Scores = dict[str, float | None]  # None where a score is undefined, as a correlation with a constant is
 
 
-def finetune(config: FinetuneConfig, deliberate: Collection[str] = ()) -> dict[str, Any]:
-    """`deliberate` has the keys that the user set."""
+def finetune(config: FinetuneConfig, choices: Choices | None = None) -> dict[str, Any]:
+    deliberate = choices.deliberate if choices else {}
     require_file_system(config.output)
     with launched(config) as launch:
         cluster = launch.cluster

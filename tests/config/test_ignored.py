@@ -29,15 +29,14 @@ def check(line, is_resumed=False):
     ("with_effect", "key", "spoiler"),
     [
         ("train train.decay=0 train.schedule=wsd", "train.decay", "train.schedule=cosine"),
-        ("train train.decay=0.2 recipe=fast", "train.decay", "recipe=paper"),
+        ("train train.decay=0.3 recipe=fast", "train.decay", "recipe=paper"),
         ("train train.steps=5", "train.steps", "train.tokens=1e6"),
         ("train train.steps=5", "train.steps", "train.hours=1"),
         ("train train.initial_batch_size=2 train.batch_warmup_steps=9", "train.batch_warmup_steps", "train.steps=8"),
         ("finetune train.decay=0.5 train.schedule=wsd", "train.decay", "train.schedule=linear"),
-        ("finetune holdout=0", "holdout", "holdout=0.1"),
-        ("finetune seed=0", "seed", "seeds=[1,2]"),
+        ("finetune holdout=0", "holdout", "holdout=0.2"),
+        ("finetune seed=3", "seed", "seeds=[1,2]"),
         ("finetune stride=9 task=ner", "stride", "task=classify"),
-        ("finetune max_answer_length=9 task=squad", "max_answer_length", "task=ner"),
         ("finetune pair_field=b", "pair_field", "task=ner"),
     ],
 )
@@ -47,6 +46,11 @@ def test_a_setting_is_refused_once_it_would_have_no_effect(caplog, with_effect, 
         check(f"{with_effect} {spoiler}")
     check(f"{with_effect} {spoiler}", is_resumed=True)
     assert f"{key}= has no effect" in caplog.text
+
+
+def test_a_default_that_is_spelled_out_is_pointed_out(caplog):
+    check("finetune seed=0 seeds=[1,2]")
+    assert "seed= has no effect" in caplog.text
 
 
 def test_a_file_that_lists_every_setting_asks_for_those_that_it_changes(tmp_path):
