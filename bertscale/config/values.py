@@ -69,19 +69,20 @@ class _LimitedLoader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         values, characters = self._values, self._characters
         event: Any = self.peek_event()
+        mark = event.start_mark
         node = super().compose_node(parent, index)
         if not isinstance(event, yaml.AliasEvent):
             more_values, more_characters = 1, len(getattr(event, "value", ""))
         elif id(node) in self._sizes:
             more_values, more_characters = self._sizes[id(node)]
         else:
-            raise yaml.MarkedYAMLError(problem=f"*{event.anchor} is nested in itself", problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem=f"*{event.anchor} is nested in itself", problem_mark=mark)
         self._values += more_values
         self._characters += more_characters
         self._sizes.setdefault(id(node), (self._values - values, self._characters - characters))
         if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
             problem = f"with its aliases written out, it is over {LIMITS}"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
         return node
 
 
