@@ -178,9 +178,8 @@ class Sweep:
         config = self._own_config(trial)
         if recorded is None or not self._cluster.on_rank_zero(lambda: _has_result(trial, config, recorded["settings"])):
             return False
-        stored = self._cluster.on_rank_zero(lambda: stored_identity(config)) or upgrade(recorded.get("identity", {}))
-        if not stored:  # version 1 recorded none, and the run's checkpoints have been removed
-            return True
+        # The run may have been started outside the sweep since. Either is empty if it was not recorded, or was removed.
+        stored = [upgrade(recorded.get("identity", {})), self._cluster.on_rank_zero(lambda: stored_identity(config))]
         if isinstance(config, TrainConfig):
             choices = find_choices(TrainConfig, "train", trial.combination.words, {})
             now = pretraining_identity(config, choices)
@@ -189,7 +188,7 @@ class Sweep:
             assert isinstance(config, FinetuneConfig)
             now = finetuning_identity(config)
             decided_at_start = {"seed"} if config.seeds else set()
-        return describe_changes(stored, now).keys() <= decided_at_start
+        return all(describe_changes(one, now).keys() <= decided_at_start for one in stored if one)
 
     def _train(self, trial: Trial) -> dict[str, Any]:
         """Return the run's entry in the record."""
