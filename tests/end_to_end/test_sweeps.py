@@ -200,7 +200,7 @@ def test_a_finished_run_whose_data_changed_is_refused_as_it_is_outside_a_sweep(r
     assert "other settings or data:\n  data: shards" in pretraining
     assert first_report is second_report is None
 
-    [run] = (tmp_path / "b").glob("optimizer*")
+    run = tmp_path / "b/run"
     shutil.rmtree(run)
     [outcome] = ranks(1).each(api.train, config=experiment, output=run)
     [result] = ranks(1).each(sweep, *sweeps[1], "optimizer.lr=choice(0.01)")
