@@ -6,8 +6,8 @@ from typing import Annotated
 from annotated_types import Ge, Gt, Le, Lt, MinLen
 from pydantic import AfterValidator, AllowInfNan
 
-_LARGEST = 10**18  # sums and products of a few such numbers stay finite
-Count = Annotated[int, Ge(1), Le(_LARGEST)]
+_LARGEST = 1e38  # fp32 holds it, and a sum of such numbers is finite in Python
+Count = Annotated[int, Ge(1), Le(10**18)]
 BatchSize = Annotated[int, Ge(1), Le(2**20)]  # ten times the largest that a published recipe uses
 NonNegativeInt = Annotated[int, Ge(0), Le(2**64 - 1)]  # torch takes no larger seed
 Positive = Annotated[float, Gt(0), Le(_LARGEST), AllowInfNan(False)]
