@@ -7,6 +7,7 @@ from tests import tiny
 
 SAVE_EVERY = 5
 SETTINGS = [*tiny.SETTINGS, "model.num_hidden_layers=1", "train.steps=120", "zero.stage=2", "faults.timeout=30"]
+SETTINGS += ["faults.max_high_steps=null"]  # so many steps on so few examples overfit
 SETTINGS += [f"checkpoint.every={SAVE_EVERY}", "checkpoint.keep=100"]
 # On slow links a step takes over a second, so a run waits for its fault without using a processor.
 SLOW_LINK = "300kbit"
