@@ -42,7 +42,7 @@ def choose_accelerator() -> str | None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"
     try:
         torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:
+    except (AssertionError, RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         fault: str | None = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
     else:
         fault = _missing_kernels(_local_rank() % torch.cuda.device_count())
