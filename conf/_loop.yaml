@@ -9,8 +9,8 @@ train:
   precision: auto  # fp32, bf16, fp16, or auto: bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU
   tf32: false  # on CUDA, let fp32 matmuls round their inputs to TF32
   activation_checkpointing: false  # recompute each layer in the backward pass: far less memory, a third more work
-  compile: auto  # torch.compile the layers and the loss: true, false, or auto, for a CUDA run long enough to repay it
-  deterministic: false  # on CUDA, only kernels that repeat bit for bit; a CPU always does
+  compile: auto  # fused kernels in CUDA graphs: true, false, or auto, for a GPU run that is long enough to repay their trial
+  deterministic: false  # on CUDA, only kernels that repeat bit for bit; a CPU and the fast path always do
   log_every: 10  # steps
 deepspeed: {}  # more DeepSpeed keys, such as deepspeed.wall_clock_breakdown=true
 checkpoint:

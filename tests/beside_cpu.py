@@ -27,7 +27,7 @@ def assert_follows_a_cpu(run, cpu, words, tolerance=0.04):
     errors = torch.stack([(found[name] - wanted[name]).norm() for name in gradients])
     sizes = torch.stack([wanted[name].norm() for name in gradients])
     assert errors.norm() < tolerance * sizes.norm()
-    assert (errors < 4 * tolerance * sizes).all()
+    assert (errors < 4 * tolerance * sizes).all(), dict(zip(gradients, (errors / sizes).tolist(), strict=True))
     for key in ("train/loss", "eval/loss"):
         assert tiny.column(run, key) == pytest.approx(tiny.column(reference, key), abs=tolerance)
     assert tiny.column(run, "train/tokens") == tiny.column(reference, "train/tokens")

@@ -16,6 +16,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Only the ranks of tests/gpu see a GPU: the other tests start more ranks than a machine may have devices.
 os.environ.setdefault("BERTSCALE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported, which torch and DeepSpeed may do
 
 _limit_spinning()  # or torch's idle threads would take a core from the tests beside them
 

@@ -1,6 +1,6 @@
 """The model's CUDA branches on a CPU, with real values. A kernel from the formula stands in for flash attention.
 
-Autograd and the compiler treat the operator as they do on a GPU, since only its kernels are ours.
+Autograd treats the operator as it does on a GPU, since only its kernels are ours.
 """
 
 import functools
@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from bertscale.model import attention, cpu_kernels
+from bertscale.ops import attention, dispatch
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def cuda_branches():
     register_flash_kernels()
     with (
         mock.patch.object(attention, "_has_flash", lambda device, head_size: head_size % 8 == 0),
-        mock.patch.object(cpu_kernels, "on_cpu", lambda x: False),
+        mock.patch.object(dispatch, "on_cpu", lambda x: False),
     ):
         yield
 
@@ -43,7 +43,7 @@ def _forward(query, key, value, query_offsets, key_offsets, max_query, max_key, 
         assert rows.dtype in (torch.bfloat16, torch.float16) and rows.dtype == value.dtype
         assert rows.stride(-1) == value.stride(-1) == 1
         assert offsets.dtype == torch.int32 and offsets[0] == 0 and offsets[-1] == len(rows)
-        assert 0 < offsets.diff().min() <= offsets.diff().max() <= longest
+        assert 0 <= offsets.diff().min() <= offsets.diff().max() <= longest
     seed = torch.randint(2**62, (2,)) if rate else torch.zeros(2, dtype=torch.int64)
     outputs = [
         (probabilities * keep) @ v

@@ -9,8 +9,8 @@ import psutil
 import torch
 import torch.nn.functional as F
 
-from bertscale.model import attention
 from bertscale.model.families import bert, modernbert
+from bertscale.ops import attention
 
 _attend, _linear, _all_reduce = attention.attend, F.linear, torch.distributed.all_reduce
 
@@ -24,18 +24,18 @@ def _attention(replacement):
 
 
 def zero_attention():
-    return _attention(lambda *arguments: 0 * _attend(*arguments))
+    return _attention(lambda *arguments, **keywords: 0 * _attend(*arguments, **keywords))
 
 
 def wrong_window():
-    def attend(query, key, value, queries, keys, dropout, window=None):
-        return _attend(query, key, value, queries, keys, dropout, window and window + 1)
+    def attend(projected, spans, rate, window=None, queries=None):
+        return _attend(projected, spans, rate, window and window + 1, queries)
 
     return _attention(attend)
 
 
 def no_attention_dropout():
-    return _attention(lambda *arguments: _attend(*arguments[:5], 0.0, *arguments[6:]))
+    return _attention(lambda projected, spans, _, *rest, **keywords: _attend(projected, spans, 0.0, *rest, **keywords))
 
 
 def scaled_matmul(factor=1.02):

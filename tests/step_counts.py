@@ -1,15 +1,18 @@
 """Counting what a step asks of a GPU: kernel launches, waits for the device, and collectives.
 
-A run of one step is subtracted from a longer one, so only `bertscale.api` is needed, of any release.
+A run of one step is subtracted from a longer one. Copies to and from the device count as launches.
 """
 
 import inspect
+import sys
 import tempfile
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from bertscale import api
 
@@ -19,6 +22,7 @@ THIN_BASE = [
     *["model.max_position_embeddings=33", "train.eval_examples=0", "wandb.mode=disabled", "optimizer.clip=1e-6"],
 ]
 _READS = {"cpu", "item", "tolist", "equal", "nonzero", "__bool__", "__float__", "__int__", "__index__"}
+_COPIERS = {"upload", "__init__"}  # on a CPU, the copies that `Cluster.upload` and `_Exchange` make are no operators
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "lift_fresh", "_record_function", "set_")
 # Operators that launch more than one kernel on CUDA.
 _KERNELS = {"_flash_attention_backward": 3, "native_layer_norm_backward": 2, "embedding_dense_backward": 12}
@@ -49,17 +53,45 @@ class _Reads(TorchFunctionMode):
         self.readers = set(readers)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ == "to" and inspect.currentframe().f_back.f_code.co_name in _COPIERS:
+            self.counts["launches"] += bool(kwargs and kwargs.get("non_blocking"))
         if function.__name__ in _READS:
             caller = Path(inspect.currentframe().f_back.f_code.co_filename)
             self.counts["waits"] += bool(self.readers & set(caller.parts[-4:-1]) and "tests" not in caller.parts[-3:])
         return function(*args, **kwargs or {})
 
 
+@contextmanager
+def _fast_path(counts):
+    """Count the Triton kernels and the graphs of `tests/graphs.py`, and nothing that happens inside them."""
+    graphs = sys.modules.get("tests.graphs")
+    if graphs is None:
+        yield
+        return
+
+    def counting(function, launches):
+        def counted(*arguments, **keywords):
+            before = counts.copy()
+            with _disable_current_modes():
+                result = function(*arguments, **keywords)
+            counts.clear()
+            counts.update(before, launches=launches)
+            return result
+
+        return counted
+
+    with (
+        mock.patch.object(graphs.GridExecutor, "__call__", counting(graphs.GridExecutor.__call__, 1)),
+        mock.patch.object(graphs.Recorder, "replay", counting(graphs.Recorder.replay, 3)),  # torch sets seed and offset
+    ):
+        yield
+
+
 def counts_per_step(*words, readers=("bertscale", "deepspeed")):
     totals = []
     for steps in (1, 1, 3):  # the first run fills caches
         counts = Counter()
-        with tempfile.TemporaryDirectory() as run, _Reads(counts, readers), _Operators(counts):
+        with tempfile.TemporaryDirectory() as run, _Reads(counts, readers), _Operators(counts), _fast_path(counts):
             api.train(*words, f"train.steps={steps}", output=run)
         totals.append(counts)
     return {name: (totals[2][name] - totals[1][name]) / 2 for name in ("launches", "waits", "collectives")}

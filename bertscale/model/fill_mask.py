@@ -52,7 +52,7 @@ class MaskFiller:
         mask_indices = np.flatnonzero(input_ids == self.tokenizer.mask_id)
         tokens = pack(input_ids, offsets, lengths, mask_indices)
         hidden = self.model.transform(self.model.encoder(tokens))  # [masks, hidden]
-        probabilities = self.model.decoder(hidden).softmax(-1)[:, : self.tokenizer.size]  # [masks, vocabulary]
+        probabilities = self.model.decoder.logits(hidden).softmax(-1)[:, : self.tokenizer.size]  # [masks, vocabulary]
         scores, ids = probabilities.topk(min(top_k, self.tokenizer.size))  # [masks, top_k]
 
         def candidate(token: int, score: float) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig, HeadKind
-from bertscale.model.cpu_kernels import dropout
 from bertscale.model.folder import ModelFolder, load_weights, save_config_and_tokenizer
 from bertscale.model.initialization import initialize
 from bertscale.model.layers import Pooler
-from bertscale.model.loss import LossOutput
+from bertscale.model.loss import LossOutput, TargetLosses, add_up, count_targets
 from bertscale.model.names import stored_name
-from bertscale.model.packing import Packed
+from bertscale.model.packing import Packed, Padding
+from bertscale.ops.dropout import dropout
 from bertscale.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -60,9 +60,16 @@ class TaskBatch(NamedTuple):
     labels: Tensor
     tokens_by_set: None = None
     class_weights: Tensor | None = None  # [labels]; they come with the batch, since a model's buffers may be in 16 bits
+    real_targets: Tensor | None = None  # only with padding: see `add_up`
 
     def num_targets(self) -> dict[str, int]:
         return {"task": len(self.labels)}
+
+    def padded(self, padding: Padding) -> "TaskBatch":
+        real_targets = count_targets(self.num_targets())
+        return self._replace(
+            tokens=padding.tokens(self.tokens), labels=padding.rows(self.labels), real_targets=real_targets
+        )
 
 
 class _Output(nn.Linear):
@@ -107,42 +114,38 @@ class TaskModel(nn.Module):
 
     def forward(self, batch: TaskBatch) -> dict[str, LossOutput]:
         logits = self.logits(batch.tokens)
-        correct = None
+        is_correct = None
         if self.head.kind == "span":
-            loss = _span_loss(logits, batch)
+            losses = _span_losses(logits, batch)
         elif self.head.is_regression:
-            loss = F.mse_loss(logits[:, 0], batch.labels.float(), reduction="sum")
+            losses = F.mse_loss(logits[:, 0], batch.labels.float(), reduction="none")
         elif self.head.is_multilabel:
             losses = F.binary_cross_entropy_with_logits(
                 logits, batch.labels.float(), pos_weight=batch.class_weights, reduction="none"
-            )  # [examples, labels]
-            loss = losses.mean(1).sum()
+            ).mean(1)
         else:
-            loss = F.cross_entropy(logits, batch.labels, batch.class_weights, reduction="sum")
-            correct = (logits.argmax(-1) == batch.labels).sum()
-        return {"task": LossOutput(loss, correct, logits.detach())}
-
-
-def _pad_by_example(rows: Tensor, tokens: Packed, filler: float) -> Tensor:
-    """Lay [tokens, width] out as [examples, length, width], with `filler` in the empty slots."""
-    num_examples = len(tokens.spans.cu_seqlens) - 1
-    grid = rows.new_full((num_examples, tokens.spans.max_length, rows.shape[1]), filler)
-    example_ids = (tokens.position_ids == 0).cumsum(0) - 1  # [tokens]
-    grid[example_ids, tokens.position_ids] = rows
-    return grid
+            losses = F.cross_entropy(logits, batch.labels, batch.class_weights, reduction="none")
+            is_correct = logits.argmax(-1) == batch.labels
+        return add_up({"task": TargetLosses(losses, is_correct, logits.detach())}, batch.real_targets)
 
 
 def _mean_pool(hidden: Tensor, tokens: Packed) -> Tensor:
-    sums = _pad_by_example(hidden, tokens, 0).sum(1, dtype=torch.float32)  # [examples, hidden]
-    lengths = tokens.spans.cu_seqlens.diff()  # [examples]
-    return (sums / lengths[:, None]).to(hidden.dtype)
+    rows = torch.arange(len(hidden), device=hidden.device)
+    offsets = tokens.spans.cu_seqlens[:, None]
+    is_member = (offsets[:-1] <= rows) & (rows < offsets[1:])  # [examples, tokens]
+    with torch.autocast(hidden.device.type, enabled=False):  # a long text's sum may not fit in fp16
+        sums = is_member.float() @ hidden.float()  # [examples, hidden]
+    return (sums / offsets.diff(dim=0).clamp(min=1)).to(hidden.dtype)
 
 
-def _span_loss(logits: Tensor, batch: TaskBatch) -> Tensor:
+def _span_losses(logits: Tensor, batch: TaskBatch) -> Tensor:
     """Return the mean of the start's and the end's cross-entropy, each over the example's own tokens."""
-    log_probabilities = _pad_by_example(logits, batch.tokens, -torch.inf).log_softmax(1)  # [examples, length, 2]
-    at_labels = log_probabilities.gather(1, batch.labels[:, None, :])  # [examples, 1, 2]
-    return -at_labels.sum() / 2
+    offsets, max_length = batch.tokens.spans
+    rows = torch.arange(len(logits), device=logits.device)
+    examples = torch.searchsorted(offsets[1:].long(), rows, right=True)  # [tokens]
+    grid = logits.new_full((len(batch.labels), max_length, 2), torch.finfo(logits.dtype).min)
+    grid[examples, rows - offsets[examples]] = logits
+    return -grid.log_softmax(1).gather(1, batch.labels[:, None, :]).mean((1, 2))
 
 
 def make_head(config: EncoderConfig, kind: HeadKind, labels: tuple[str, ...], is_multilabel: bool = False) -> Head:

@@ -18,10 +18,29 @@ class LossOutput(NamedTuple):
     outputs: Tensor  # what evaluation needs: predicted ids, logits or log-probabilities
 
 
-def fix_width(logits: Tensor) -> None:
-    """Keep the classes out of the symbolic sizes, or a compiled kernel would load two bytes at a time."""
-    if torch.compiler.is_compiling():
-        torch._dynamo.mark_static(logits, 1)
+class TargetLosses(NamedTuple):
+    """A `LossOutput` before it is added up."""
+
+    losses: Tensor  # [targets], fp32
+    is_correct: Tensor | None  # [targets]
+    outputs: Tensor
+
+
+def add_up(results: Mapping[str, TargetLosses], real_targets: Tensor | None) -> dict[str, LossOutput]:
+    """Leave out any padding. `real_targets` has the count of those before it for each objective, sorted by name."""
+    sums = {}
+    for number, (name, (losses, is_correct, outputs)) in enumerate(sorted(results.items())):
+        if real_targets is not None:
+            is_real = torch.arange(len(losses), device=losses.device) < real_targets[number]
+            losses = losses.where(is_real, 0)
+            is_correct = None if is_correct is None else is_correct & is_real
+        sums[name] = LossOutput(losses.sum(), None if is_correct is None else is_correct.sum(), outputs)
+    return {name: sums[name] for name in results}
+
+
+def count_targets(num_targets: Mapping[str, int]) -> Tensor:
+    """Return the `real_targets` of a batch that is about to be padded."""
+    return torch.tensor([num_targets[name] for name in sorted(num_targets)])
 
 
 def sums_of(results: Mapping[str, LossOutput]) -> dict[str, Tensor]:
@@ -34,6 +53,18 @@ def sums_of(results: Mapping[str, LossOutput]) -> dict[str, Tensor]:
     return sums
 
 
+class Sums(NamedTuple):
+    """`sums_of` as one tensor, which takes one kernel to add up or to send."""
+
+    names: tuple[str, ...]
+    values: Tensor  # in fp64
+
+    @staticmethod
+    def of(results: Mapping[str, LossOutput]) -> "Sums":
+        sums = sums_of(results)
+        return Sums(tuple(sums), torch.stack([value.double() for value in sums.values()]))
+
+
 def weighted_loss(results: Mapping[str, LossOutput], weights: Tensor) -> Tensor:
     """Return the weighted sum of the losses. `weights` has one number for each objective, sorted by name."""
-    return (torch.stack([results[name].loss for name in sorted(results)]) * weights).sum()
+    return (torch.stack([results[name].loss for name in sorted(results)]) * weights.float()).sum()

@@ -3,18 +3,13 @@
 It is built on the host, so the model never waits for a size.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-
-class Spans(NamedTuple):
-    """Where each example lies in a flat run of rows."""
-
-    cu_seqlens: Tensor  # [examples + 1], int32
-    max_length: int
+from bertscale.ops.attention import Spans
 
 
 class Packed(NamedTuple):
@@ -24,6 +19,60 @@ class Packed(NamedTuple):
     spans: Spans
     output_indices: Tensor | None  # [outputs]: the tokens whose last hidden state is wanted, ascending; None for all
     output_spans: Spans  # where each example lies among the outputs
+
+    @property
+    def num_examples(self) -> int:
+        return len(self.spans.cu_seqlens) - 1
+
+
+class Padding(NamedTuple):
+    """What brings a micro-batch to fixed shapes. The spare rows hold zeros, and make up examples of their own."""
+
+    sizes: dict[int, int]  # the capacity for the count of its tokens, and for that of its examples
+    row_multiple: int  # any other count, such as that of its targets, is rounded up to a multiple of this
+    max_length: int
+
+    def capacity(self, count: int) -> int:
+        """Tensors that have a row for the same things have the same count, so they stay alike."""
+        return self.sizes.get(count, max(1, -(-count // self.row_multiple)) * self.row_multiple)
+
+    def rows(self, x: Tensor) -> Tensor:
+        return torch.cat([x, x.new_zeros(self.capacity(len(x)) - len(x), *x.shape[1:])])
+
+    def tokens(self, tokens: Packed) -> Packed:
+        return Packed(
+            input_ids=self.rows(tokens.input_ids),
+            token_type_ids=self.rows(tokens.token_type_ids),
+            position_ids=self.rows(tokens.position_ids),
+            spans=self._spans(tokens.spans),
+            output_indices=None if tokens.output_indices is None else self.rows(tokens.output_indices),
+            output_spans=self._spans(tokens.output_spans),
+        )
+
+    def _spans(self, spans: Spans) -> Spans:
+        offsets = spans.cu_seqlens.numpy()
+        num_fillers = self.capacity(len(offsets) - 1) - (len(offsets) - 1)
+        capacity = self.capacity(int(offsets[-1]))
+        ends = (offsets[-1] + self.max_length * np.arange(1, num_fillers + 1)).clip(max=capacity)
+        assert ends[-1] == capacity, "Attention would leave the rows that belong to no example unwritten."
+        return Spans(torch.from_numpy(np.concatenate([offsets, ends]).astype(np.int32)), self.max_length)
+
+
+class Batch(Protocol):
+    """A batch is a `NamedTuple` of tensors, which the model maps to a `LossOutput` for each objective."""
+
+    @property
+    def tokens(self) -> Packed: ...
+
+    @property
+    def tokens_by_set(self) -> dict[str, int] | None:
+        """In a mixture, this has every set of the phase, with how many of the tokens came from it."""
+
+    def num_targets(self) -> dict[str, int]:
+        """Count each objective's targets. Its summed loss is divided by their total over the step."""
+
+    def padded(self, padding: Padding) -> "Batch":
+        """Return a batch with the same losses and counts. All in it but its tensors must be hashable."""
 
 
 def pack(

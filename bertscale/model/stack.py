@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bertscale.errors import UserError
@@ -19,7 +19,7 @@ class LayerStack(nn.Module):
     layers: nn.ModuleList
     activation_checkpointing = False
 
-    def run_layer(self, layer: nn.Module, *inputs: Any) -> Tensor:
+    def run_layer(self, layer: nn.Module, *inputs: Any) -> Any:
         if self.activation_checkpointing and self.training:
             return checkpoint(layer, *inputs, use_reentrant=False)
         return layer(*inputs)

@@ -9,8 +9,8 @@ from bertscale.errors import UserError
 from bertscale.model.config import EncoderConfig
 from bertscale.model.folder import ModelFolder, load_weights
 from bertscale.model.names import WORD_EMBEDDINGS, stored_name
-from bertscale.model.pretraining import NEVER, PretrainingBatch, PretrainingModel
-from bertscale.model.soft_targets import Compare, SoftTargets, Subtract
+from bertscale.model.pretraining import PretrainingBatch, PretrainingModel
+from bertscale.ops.vocabulary_loss import NEVER, SoftTargets
 
 
 class TeacherModel(nn.Module):
@@ -20,8 +20,6 @@ class TeacherModel(nn.Module):
         super().__init__()
         self.model = model
         self.temperature = temperature
-        self.compare = Compare(temperature)
-        self.subtract = Subtract(temperature)
         self.requires_grad_(False).eval()
 
     @torch.no_grad()
@@ -29,9 +27,7 @@ class TeacherModel(nn.Module):
         hidden = self.model.encoder(batch.tokens)  # [outputs, hidden]
         masked = self.model.transform(hidden.index_select(0, batch.masked))  # [targets, hidden]
         decoder = self.model.decoder
-        kernels = self.compare.forward, self.subtract.forward
-        soft_targets = SoftTargets(masked, decoder.weight, decoder.bias, self.temperature, *kernels)
-        return batch._replace(soft_targets=soft_targets)
+        return batch._replace(soft_targets=SoftTargets(masked, decoder.weight, decoder.bias, self.temperature))
 
 
 def teacher_config(folder: ModelFolder, student: EncoderConfig) -> EncoderConfig:

@@ -5,13 +5,12 @@ import logging
 import os
 import socket
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -101,21 +100,6 @@ class Cluster:
         received = sent.new_empty(sum(receive_sizes))
         dist.all_to_all_single(received, sent, receive_sizes, send_sizes)
         return received
-
-    def gather_scalars(self, named: Mapping[str, torch.Tensor | float]) -> dict[str, np.ndarray]:
-        """Return each scalar's value on each rank, by one collective and one wait for the device.
-
-        A name must be a tensor on all ranks or on none.
-        """
-        on_device = {key: value for key, value in named.items() if isinstance(value, torch.Tensor)}
-        on_host = {key: value for key, value in named.items() if not isinstance(value, torch.Tensor)}
-        columns = [value.to(self.device, torch.float64).view(1) for value in on_device.values()]
-        uploaded = self.upload(list(on_host.values()))
-        table = torch.zeros(self.size, len(named), dtype=torch.float64, device=self.device)
-        torch.cat([*columns, uploaded], out=table[self.rank])
-        self.sum_in_place(table)
-        by_name = table.cpu().numpy().T  # here the host waits
-        return dict(zip([*on_device, *on_host], by_name, strict=True))
 
     def upload(self, values: Sequence[float]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.float64).to(self.device, non_blocking=True)

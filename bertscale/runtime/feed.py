@@ -9,13 +9,15 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 
 from bertscale.errors import Stopped, UserError
 from bertscale.model.loss import LossOutput
-from bertscale.model.packing import Packed
+from bertscale.model.packing import Batch
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.hardware import pin, to_device
+from bertscale.runtime.shapes import FixedBatch, FixedShapes
 from bertscale.storage import retries
 
 logger = logging.getLogger(__name__)
@@ -23,23 +25,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _THREADS = 8  # they hide an object store's latency
 _MICRO_BATCHES_AHEAD = 16
+_REFILLED_TOGETHER = 8  # micro-batches, which one thread then loads
 _SECONDS_BEFORE_LATE = 0.5
 _WAITS_BEFORE_WARNING = 4
 _WAITS_BETWEEN_WARNINGS = 60
-
-
-class Batch(Protocol):
-    """A batch is a `NamedTuple` of tensors, which the model maps to a `LossOutput` for each objective."""
-
-    @property
-    def tokens(self) -> Packed: ...
-
-    @property
-    def tokens_by_set(self) -> dict[str, int] | None:
-        """In a mixture, this has every set of the phase, with how many of the tokens came from it."""
-
-    def num_targets(self) -> dict[str, int]:
-        """Count each objective's targets. Its summed loss is divided by their total over the step."""
 
 
 Load = Callable[[int, int], Batch]
@@ -54,9 +43,18 @@ class MicroBatchRange(NamedTuple):
     is_dummy: bool  # a dummy counts for nothing, and is run because ZeRO needs all ranks to make as many passes
 
 
+class Group(NamedTuple):
+    """The micro-batches that this rank needs at once, such as those of a step."""
+
+    load: Load
+    ranges: list[MicroBatchRange]
+    shapes: FixedShapes | None = None
+
+
 class MicroBatch(NamedTuple):
     batch: Batch
     is_dummy: bool
+    fixed: FixedBatch | None = None  # the same, padded, if its group has fixed shapes
 
 
 class DataUnavailable(UserError):
@@ -105,10 +103,10 @@ def split_across_ranks(start: int, stop: int, cluster: Cluster, micro_batch_size
 class Feed:
     """A feed yields this rank's micro-batches for one group after another. The next load while one is worked on."""
 
-    def __init__(self, groups: Iterable[tuple[Load, list[MicroBatchRange]]], cluster: Cluster) -> None:
+    def __init__(self, groups: Iterable[Group], cluster: Cluster) -> None:
         self._groups = iter(groups)
         self._cluster = cluster
-        self._loading: deque[list[Future[MicroBatch]]] = deque()
+        self._loading: deque[list[Future[list[MicroBatch]]]] = deque()
         self._open = ExitStack()
         self._pool = self._open.enter_context(retries.thread_pool(_THREADS, "loader"))
 
@@ -116,7 +114,7 @@ class Feed:
         self._load_ahead()
         if not self._loading:
             raise StopIteration
-        return [future.result() for future in self._loading.popleft()]
+        return [micro_batch for future in self._loading.popleft() for micro_batch in future.result()]
 
     def close(self) -> None:
         self._open.close()
@@ -170,18 +168,43 @@ class Feed:
             group = next(self._groups, None)
             if group is None:
                 return
-            load, ranges = group
-            self._loading.append([self._pool.submit(self._fetch, load, positions) for positions in ranges])
+            load, ranges, shapes = group
+            size = _REFILLED_TOGETHER if shapes and shapes.max_tokens else 1
+            parts = [Group(load, ranges[start : start + size], shapes) for start in range(0, len(ranges), size)]
+            self._loading.append([self._pool.submit(self._fetch, part) for part in parts])
 
-    def _fetch(self, load: Load, positions: MicroBatchRange) -> MicroBatch:
-        batch = load(positions.start, positions.stop)
-        return MicroBatch(pin(batch, self._cluster.device), positions.is_dummy)
+    def _fetch(self, group: Group) -> list[MicroBatch]:
+        device = self._cluster.device
+        batches = [group.load(start, stop) for start, stop, _ in group.ranges]
+        are_dummies = [positions.is_dummy for positions in group.ranges]
+        if group.shapes is None:
+            return [
+                MicroBatch(pin(batch, device), is_dummy) for batch, is_dummy in zip(batches, are_dummies, strict=True)
+            ]
+        if len(batches) > 1 and not any(are_dummies):
+            batches = _refill(batches, group.load, group.ranges[0].start, group.shapes)
+        fixed = [one._replace(data=pin(one.data, device)) for one in group.shapes.fix(batches)]
+        return list(map(MicroBatch, batches, are_dummies, fixed))
 
 
-def evaluator(
-    forward: Callable[[Batch], dict[str, LossOutput]],
+def _refill(batches: list[Batch], load: Load, start: int, shapes: FixedShapes) -> list[Batch]:
+    """Load the same examples again as fewer micro-batches, if they are short enough for that."""
+    cuts = shapes.cuts(np.concatenate([np.diff(batch.tokens.spans.cu_seqlens.numpy()) for batch in batches]))
+    if len(cuts) - 1 >= len(batches):
+        return batches
+    return [load(start + first, start + end) for first, end in itertools.pairwise(cuts)]
+
+
+def evaluator(model: Callable[[Batch], dict[str, LossOutput]], cluster: Cluster, micro_batch_size: int) -> Evaluator:
+    """Return an evaluator for a model that is on the device, outside any engine."""
+    return spread(lambda micro_batch: model(to_device(micro_batch.batch, cluster.device)), cluster, micro_batch_size)
+
+
+def spread(
+    forward: Callable[[MicroBatch], dict[str, LossOutput]],
     cluster: Cluster,
     micro_batch_size: int,
+    shapes: FixedShapes | None = None,
     heartbeat: Callable[[], None] = lambda: None,
     must_stop: Callable[[], bool] = lambda: False,
 ) -> Evaluator:
@@ -193,14 +216,14 @@ def evaluator(
     ) -> list[T]:
         kept = []
         ranges = split_across_ranks(0, count, cluster, max(1, int(micro_batch_size / relative_length)))
-        groups = [(load, ranges[start : start + _THREADS]) for start in range(0, len(ranges), _THREADS)]
+        groups = [Group(load, ranges[start : start + _THREADS], shapes) for start in range(0, len(ranges), _THREADS)]
         with closing(Feed(groups, cluster)) as feed:
             for _ in groups:
                 feed.wait_on_all_ranks(heartbeat, must_stop)
                 for micro_batch in next(feed):
                     if cluster.sum([must_stop()]).item():
                         raise Stopped("Stopped during an evaluation.")
-                    outputs = forward(to_device(micro_batch.batch, cluster.device))
+                    outputs = forward(micro_batch)
                     if not micro_batch.is_dummy:
                         kept.append(keep(micro_batch.batch, outputs))
         return list(itertools.chain.from_iterable(cluster.gather(kept)))

@@ -150,6 +150,12 @@ def set_numerics(settings: StepConfig) -> None:
     torch.use_deterministic_algorithms(settings.deterministic)
 
 
+def autocast_forward(model: torch.nn.Module, device: torch.device, precision: str) -> None:
+    """Make a model whose weights stay in fp32 compute in `precision`."""
+    if precision != "fp32":
+        model.forward = torch.autocast(device.type, DTYPES[precision])(model.forward)
+
+
 def seed_generators(seed: int, device: torch.device) -> None:
     """Seed the CPU and this device. `torch.manual_seed` would record a stack trace for each kind that is absent."""
     torch.default_generator.manual_seed(seed)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from bertscale.model.loss import LossOutput
 from bertscale.monitor.run import Monitor
-from bertscale.runtime.feed import Batch, evaluator
+from bertscale.runtime.feed import MicroBatch, spread
 from bertscale.runtime.stopping import StopRequest
 from bertscale.train.job import Evaluation
 from bertscale.train.setup import Setup
@@ -15,14 +15,15 @@ def evaluate_at(
 ) -> Evaluation | None:
     """Return None if the step's phase has nothing to be scored on. Once a stop is overdue, all raise `Stopped`."""
 
-    def forward(batch: Batch) -> dict[str, LossOutput]:
+    def forward(micro_batch: MicroBatch) -> dict[str, LossOutput]:
         heartbeat()
         if monitor:
             monitor.advance(step)  # a long evaluation is no stall
-        return setup.engine.forward(batch, training=False)
+        return setup.engine.evaluate(micro_batch)
 
     evaluate = setup.job.phase_at(step).evaluate
     if evaluate is None:
         return None
-    micro_batch_size = setup.micro_batches.sizes[setup.job.locate(step).phase]
-    return evaluate(evaluator(forward, setup.engine.cluster, micro_batch_size, heartbeat, lambda: stop.is_overdue))
+    phase = setup.job.locate(step).phase
+    size, shapes = setup.micro_batches.sizes[phase], setup.shapes(phase, may_refill=False)
+    return evaluate(spread(forward, setup.engine.cluster, size, shapes, heartbeat, lambda: stop.is_overdue))

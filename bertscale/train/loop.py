@@ -185,6 +185,7 @@ class Loop:
             provenance=provenance(self._job, self._config, self._progress.provenance),
             loss_scale=loss_scale.state() if loss_scale else None,
             micro_batch_sizes=self._setup.micro_batches.automatic,
+            paths=self._setup.choice.tried,
         )
         if self._monitor:
             self._monitor.sync()

@@ -26,6 +26,7 @@ class Progress:
     identity: dict[str, Any] = field(default_factory=dict)  # the settings that a resumed run must keep
     provenance: dict[str, Any] = field(default_factory=dict)  # the origin and the data's size, for the model card
     micro_batch_sizes: dict[str, int] = field(default_factory=dict)  # what `auto` chose, by what it was chosen for
+    paths: dict[str, str] = field(default_factory=dict)  # what each trial of the fast path chose, likewise
     loss_watch: LossWatch = field(default_factory=LossWatch)
     held_out_watch: HeldOutWatch = field(default_factory=HeldOutWatch)
     milestones: list[int] = field(default_factory=list)  # steps that are kept whatever a later start's settings are

@@ -1,14 +1,11 @@
-"""One optimizer step on all ranks. Our code makes the host wait for the device once, for the gradient's norm."""
+"""One optimizer step on all ranks. Our code makes the host wait for the device once, after queueing the update."""
 
 import time
 from collections.abc import Callable
 
-from torch import Tensor
-
-from bertscale.model.loss import sums_of, weighted_loss
-from bertscale.runtime.feed import Batch, Feed, MicroBatch
-from bertscale.runtime.hardware import peak_memory, to_device
-from bertscale.runtime.timing import Stopwatch
+from bertscale.model.loss import Sums
+from bertscale.runtime.feed import Feed, MicroBatch
+from bertscale.runtime.hardware import peak_memory
 from bertscale.train.estimates.costs import Workload, training_flops
 from bertscale.train.job import Job
 from bertscale.train.metrics import StepResult
@@ -34,8 +31,6 @@ class Stepper:
         self._heartbeat = heartbeat
         self._requests = requests
         self._all_have_next_data = False
-        self._stopwatch = Stopwatch(engine.cluster.device)
-        self._loss_weights = engine.cluster.upload([job.objectives[name].weight for name in sorted(job.objectives)])
 
     def step(self, feed: Feed, lr: float) -> StepResult:
         """Take a step. If it raises `DataUnavailable` or `Stopped`, it does so on all ranks and has changed nothing."""
@@ -47,8 +42,8 @@ class Stepper:
 
         work = [Workload.of(micro_batch.batch) for micro_batch in micro_batches if not micro_batch.is_dummy]
         targets = {name: sum(part.targets[name] for part in work) for name in self._job.objectives}
-        loss_sums = self._accumulate(micro_batches, targets)
-        sums = {f"{name}/targets": count for name, count in targets.items()} | loss_sums
+        sums = self._accumulate(micro_batches, targets)
+        counts = {f"{name}/targets": count for name, count in targets.items()}
 
         # The ranks learn by this step's own exchange whether the next can begin, so it needs no other.
         looked_ahead = time.perf_counter()
@@ -62,17 +57,17 @@ class Stepper:
             "flops": sum(training_flops(self._job, part) for part in work),
             "memory": peak_memory(self._cluster.device),
             "data_wait": data_wait,
-            "busy": data_wait + self._stopwatch.take(),
+            "busy": data_wait + self._engine.stopwatch.take(),
             **{f"tokens/{name}": count for name, count in tokens_by_set.items()},
         }
-        update = self._engine.step(lr, {**sums, **requests, **costs, "is_next_ready": is_next_ready})
+        update = self._engine.step(lr, sums, {**counts, **requests, **costs, "is_next_ready": is_next_ready})
         by_rank = update.scalars
         self._all_have_next_data = bool(by_rank["is_next_ready"].all())
         return StepResult(
             applied=update.applied,
             lr=lr,
             grad_norm=update.grad_norm,
-            sums={key: float(by_rank[key].sum()) for key in sums},
+            sums={key: float(by_rank[key].sum()) for key in (*counts, *sums.names)},
             requests={request for request in requests if by_rank[request].any()},
             tokens=int(by_rank["tokens"].sum()),
             tokens_by_set={name: int(by_rank[f"tokens/{name}"].sum()) for name in tokens_by_set},
@@ -83,34 +78,30 @@ class Stepper:
             memory=float(by_rank["memory"].max()),
         )
 
-    def _accumulate(self, micro_batches: list[MicroBatch], targets: dict[str, int]) -> dict[str, Tensor]:
+    def _accumulate(self, micro_batches: list[MicroBatch], targets: dict[str, int]) -> Sums:
         """Add up the gradient of the step's loss, and return this rank's sums."""
+        names = sorted(targets)
+        factors = [self._engine.loss_factor * self._job.objectives[name].weight for name in names]
+        weights, counts = self._cluster.upload([*factors, *(targets[name] for name in names)]).chunk(2)
         # Dividing by the whole step's count of targets makes the gradient the same however the step is cut up.
-        totals = self._cluster.sum([targets[name] for name in sorted(targets)]).clamp(min=1)
-        weights = (self._engine.loss_factor * self._loss_weights / totals).float()
-        total: dict[str, Tensor] = {}
-        for batch, is_dummy in micro_batches:
-            if is_dummy:
-                discarded = self._forward_backward(batch, 0 * weights)
-                sums = {key: 0 * value for key, value in discarded.items()}
-            else:
-                sums = self._forward_backward(batch, weights)
-            total = {key: total[key] + value for key, value in sums.items()} if total else sums
+        weights = weights / self._cluster.sum_in_place(counts).clamp(min=1)
+        total = None
+        for micro_batch in micro_batches:
+            sums = self._engine.train(micro_batch, 0 * weights if micro_batch.is_dummy else weights)
+            if micro_batch.is_dummy:
+                sums.values.zero_()
+            if total:
+                sums.values.add_(total.values)
+            total = sums
             self._heartbeat()
+        assert total is not None
         return total
-
-    def _forward_backward(self, batch: Batch, weights: Tensor) -> dict[str, Tensor]:
-        """The stopwatch leaves out the backward pass, which may wait for other ranks."""
-        with self._stopwatch.running():
-            outputs = self._engine.forward(to_device(batch, self._cluster.device), training=True)
-        self._engine.backward(weighted_loss(outputs, weights))
-        return sums_of(outputs)
 
 
 def _tokens_by_set(micro_batches: list[MicroBatch]) -> dict[str, int]:
     """Count this rank's tokens. A rank that has only a dummy names every set too, as the exchange of scalars needs."""
     total: dict[str, int] = {}
-    for batch, is_dummy in micro_batches:
+    for batch, is_dummy, _ in micro_batches:
         for name, count in (batch.tokens_by_set or {}).items():
             total[name] = total.get(name, 0) + (0 if is_dummy else count)
     return total

@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ class GpuRanks(Ranks):
     """After an error they are closed, since CUDA may be unusable in them."""
 
     def __init__(self, size, **environment):
-        super().__init__(size, SPAWN, CUDA_VISIBLE_DEVICES=os.environ["BERTSCALE_TEST_GPUS"], **environment)
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):  # a rank may import Triton before it is set up
+            super().__init__(size, SPAWN, CUDA_VISIBLE_DEVICES=os.environ["BERTSCALE_TEST_GPUS"], **environment)
         self.each(log_everything)
 
     def each(self, function, *arguments, **keywords):

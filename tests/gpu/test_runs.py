@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 import warnings
 from unittest import mock
 
@@ -15,7 +16,7 @@ from tests.beside_cpu import SETTINGS, assert_follows_a_cpu
 pytestmark = pytest.mark.gpu
 FP16 = "train.precision=fp16 deepspeed.fp16.initial_scale_power=8"
 CASES = {
-    "": "uncompiled",
+    "": "uncompiled",  # it is too short to repay the trial
     "train.compile=true": "compiled",
     "train.compile=true recipe=fast": "compiled",
     "train.compile=true recipe=transfer": "compiled",
@@ -30,6 +31,19 @@ CASES = {
 
 def execution(run):
     return json.loads((run / "events.jsonl").read_text().splitlines()[0])["facts"]["execution"]
+
+
+def match_references(dtype):
+    from tests.ops.cases import CASES, assert_matches_reference
+
+    torch.set_float32_matmul_precision("highest")
+    for name in CASES:
+        assert_matches_reference(name, torch.device("cuda"), dtype, tolerance=1e-4 if dtype == torch.float32 else None)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_each_kernel_matches_its_reference(gpu, dtype):
+    gpu.each(match_references, dtype)
 
 
 @pytest.mark.parametrize("settings", CASES)
@@ -49,12 +63,29 @@ def test_two_ranks_follow_a_cpu(two_gpus, ranks, shards, tmp_path, settings):
 
 
 @pytest.mark.parametrize("settings", ["", "train.compile=true", "zero.stage=3 recipe=fast", f"zero.stage=2 {FP16}"])
-def test_in_deterministic_mode_a_gpu_resumes_bit_for_bit_with_dropout(gpu, shards, tmp_path, settings):
-    words = [*SETTINGS, f"data={shards}", *settings.split(), "model.dropout=0.1", "train.deterministic=true"]
+def test_a_gpu_resumes_bit_for_bit_with_dropout(gpu, shards, tmp_path, settings):
+    """Only the plain path needs torch's deterministic mode for that."""
+    words = [*SETTINGS, f"data={shards}", *settings.split(), "model.dropout=0.1"]
+    words.append(f"train.deterministic={'compile' not in settings}")
     gpu.each(api.train, *words, output=tmp_path / "unbroken")
     gpu.each(api.train, *words, output=tiny.rewind(tmp_path / "unbroken", 3, tmp_path / "run"))
     assert execution(tmp_path / "run") == CASES.get(settings, "uncompiled")
     tiny.assert_identical(tmp_path / "run", tmp_path / "unbroken")
+
+
+def illegal_access(*words):
+    """The trial's process reads far outside a buffer, after which it cannot use CUDA."""
+    from bertscale.train.fast import trial
+
+    plant = "t.Trial._compare_updates = lambda _: torch.ones(1).cuda()[torch.tensor([10**9]).cuda()].item()"
+    code = f"import torch, {trial.__name__} as t; {plant}; t.main()"
+    with mock.patch.object(trial, "COMMAND", [sys.executable, "-c", code]):
+        api.train(*words)
+
+
+def test_a_trial_that_spoils_its_cuda_context_leaves_the_run_on_the_plain_path(gpu, shards, tmp_path):
+    gpu.each(illegal_access, *SETTINGS, f"data={shards}", f"output={tmp_path}", "train.compile=true")
+    assert execution(tmp_path) == "uncompiled" and tiny.last_step(tmp_path) == 6
 
 
 def count_waits(*words):
@@ -76,9 +107,9 @@ def count_waits(*words):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "lamb", "muon"])
-def test_the_host_waits_once_in_a_step(gpu, shards, tmp_path, optimizer):
+def test_the_host_waits_for_nothing_but_the_steps_scalars(gpu, shards, tmp_path, optimizer):
     words = [*SETTINGS, f"data={shards}", f"output={tmp_path}", f"optimizer={optimizer}"]
-    assert gpu.each(count_waits, *words) == [[1] * 6]
+    assert gpu.each(count_waits, *words) == [[0] * 6], "torch does not count the wait for an event"
 
 
 @pytest.mark.parametrize(

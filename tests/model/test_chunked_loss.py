@@ -11,17 +11,15 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from bertscale import api
-from bertscale.model import chunked_loss
-from bertscale.model.chunked_loss import ChunkedLoss
 from bertscale.model.families.xlm_roberta import XlmRobertaConfig
 from bertscale.model.folder import save_config_and_tokenizer
+from bertscale.ops import vocabulary_loss as chunked_loss
+from bertscale.ops.vocabulary_loss import vocabulary_loss
 from bertscale.pretrain.batches import collate
 from bertscale.pretrain.initial_weights import init_weights
-from bertscale.train.compile.compilation import compile_modules, tracing_settings
-from bertscale.train.compile.gradients import compute_gradients, relative_errors
 from tests import tiny
 from tests.beside_cpu import assert_follows_a_cpu
-from tests.cuda_branches import cuda_branches, on_cuda_branches
+from tests.cuda_branches import on_cuda_branches
 from tests.model.stock import save_stock
 from tests.model.test_fast_path import Recorder
 from tests.step_counts import THIN_BASE, counts_per_step
@@ -55,7 +53,7 @@ def test_losses_predictions_and_gradients_equal_those_of_torch(targets, vocab_si
     inputs = x, weight, bias = random_inputs(targets, targets, vocab_size)
     labels = torch.randperm(vocab_size)[:targets]
     with small_chunks():
-        losses, predicted = ChunkedLoss(weight, bias)(spread * x, labels)
+        losses, predicted, _ = vocabulary_loss(spread * x, weight, bias, labels)
     logits = F.linear(spread * x.double(), weight.double(), bias.double())
     expected = F.cross_entropy(logits, labels, reduction="none").float()
     direction = torch.randn(targets) / spread
@@ -69,22 +67,20 @@ def test_in_bf16_a_nearly_certain_label_keeps_its_gradient():
     x, weight, bias = random_inputs(0, 1, 61, torch.bfloat16)
     bias.detach().zero_()[20] = 11
     with small_chunks():
-        losses, _ = ChunkedLoss(weight, bias)(0 * x, torch.tensor([20]))
+        losses, *_ = vocabulary_loss(0 * x, weight, bias, torch.tensor([20]))
     losses.sum().backward()
     assert bias.grad[20].item() == pytest.approx(-60 / (60 + np.exp(11)), rel=0.01)
 
 
-def test_a_model_gives_the_same_scores_and_log_probabilities_in_chunks():
-    whole = init_weights(SMALL, True).eval()
+@pytest.mark.parametrize("wants_log_probabilities", [False, True])
+def test_a_model_gives_the_same_scores_and_log_probabilities_in_chunks(wants_log_probabilities):
+    model = init_weights(SMALL, True).eval()
     batch = collate(tiny.make_examples([60, 9, 40], targets=[50, 2, 30]), True)
-    batch.masked_labels[::2] = whole(batch)["mlm"].outputs[::2]  # so that some are right
+    batch.masked_labels[::2] = model(batch)["mlm"].outputs[::2]  # so that some are right
+    batch = batch._replace(wants_log_probabilities=wants_log_probabilities)
     with small_chunks():
-        chunked = init_weights(SMALL, True).eval()
-        chunked.load_state_dict(whole.state_dict(), strict=False)
-        assert whole.chunked_loss is None and chunked.chunked_loss is not None
-        torch.testing.assert_close(chunked(batch), whole(batch))
-        batch = batch._replace(wants_log_probabilities=True)
-        torch.testing.assert_close(chunked(batch), whole(batch))
+        in_chunks = model(batch)
+    torch.testing.assert_close(in_chunks, model(batch))
 
 
 def test_no_tensor_holds_a_number_for_each_target_and_token():
@@ -99,22 +95,8 @@ def test_no_tensor_holds_a_number_for_each_target_and_token():
 def test_the_logits_are_computed_twice_and_no_more():
     x, weight, bias = random_inputs(0, 10, 61)
     with small_chunks(), FlopCounterMode(display=False) as counter:
-        ChunkedLoss(weight, bias)(x, torch.arange(10))[0].sum().backward()
+        vocabulary_loss(x, weight, bias, torch.arange(10))[0].sum().backward()
     assert counter.get_total_flops() == 8 * 10 * 61 * 8
-
-
-def test_compiled_it_has_no_graph_break_and_is_traced_once_for_all_sizes():
-    with small_chunks(), cuda_branches(), tracing_settings():
-        plain, compiled = (init_weights(SMALL, False).eval().half() for _ in range(2))
-        compiled.load_state_dict(plain.state_dict())
-        torch.compiler.reset()
-        compile_modules(compiled.chunked_loss, backend="aot_eager")
-        compile_modules(compiled.encoder.embeddings, backend="aot_eager")
-        for number, lengths in enumerate([[20, 30], [9, 12, 50], [64] * 3]):
-            batch = collate(tiny.make_examples(lengths), False)
-            with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-                results = [compute_gradients(model, batch, torch.device("cpu")) for model in (compiled, plain)]
-            assert relative_errors(*results)[0] < 5e-3
 
 
 @pytest.fixture(scope="module")

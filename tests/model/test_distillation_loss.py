@@ -6,18 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bertscale.model.chunked_loss import DistillationLoss
 from bertscale.model.fill_mask import load_masked_model
 from bertscale.model.folder import open_model
 from bertscale.model.names import stored_parameters
-from bertscale.model.soft_targets import Compare, SoftTargets, Subtract
 from bertscale.model.teacher import TeacherModel, load_teacher, teacher_config
+from bertscale.ops.vocabulary_loss import SoftTargets, vocabulary_loss
 from bertscale.pretrain.batches import collate
 from bertscale.pretrain.initial_weights import init_weights
-from bertscale.train.compile.compilation import compile_modules, tracing_settings
-from bertscale.train.compile.gradients import compute_gradients, relative_errors
 from tests import oracle, tiny
-from tests.cuda_branches import cuda_branches
 from tests.model.stock import save_stock
 from tests.model.test_chunked_loss import SMALL, XLM_R_VOCABULARY, random_inputs, small_chunks
 from tests.model.test_fast_path import Recorder
@@ -68,9 +64,9 @@ def test_losses_and_gradients_equal_the_formula_over_transformers(
 def test_each_target_has_its_own_loss_however_sure_the_models_are(targets, vocab_size, spread):
     inputs = x, weight, bias = random_inputs(0, targets, vocab_size)
     hidden, *decoder = (tensor.detach() for tensor in random_inputs(1, targets, vocab_size))
-    soft_targets = SoftTargets(spread * hidden, *decoder, 2.0, Compare(2.0), Subtract(2.0))
+    soft_targets = SoftTargets(spread * hidden, *decoder, 2.0)
     with small_chunks():
-        *_, found = DistillationLoss(weight, bias)(spread * x, torch.zeros(targets, dtype=torch.long), soft_targets)
+        *_, found = vocabulary_loss(spread * x, weight, bias, torch.zeros(targets, dtype=torch.long), soft_targets)
     log_q = (F.linear(spread * x, weight, bias).double() / 2).log_softmax(-1)
     log_p = (F.linear(spread * hidden, *decoder).double() / 2).log_softmax(-1)
     expected = 4 * F.kl_div(log_q, log_p, log_target=True, reduction="none").sum(-1).float()
@@ -87,18 +83,3 @@ def test_no_tensor_holds_a_number_for_each_target_and_token():
         student(teacher(distilled(tiny.make_examples([60], targets=[50]))))["distillation"].loss.backward()
     sizes = [x.numel() for _, arguments, _ in recorder.calls for x in arguments if isinstance(x, torch.Tensor)]
     assert max(sizes) == student.decoder.weight.numel() < 50 * XLM_R_VOCABULARY / 10
-
-
-def test_compiled_it_has_no_graph_break_and_is_traced_once_for_all_sizes():
-    with small_chunks(), cuda_branches(), tracing_settings():
-        student = init_weights(SMALL, False).eval().half()
-        teacher_model = init_weights(SMALL, False).half()
-        plain, compiled = (TeacherModel(teacher_model, 2.0) for _ in range(2))
-        torch.compiler.reset()
-        for kernel in compiled.compare, compiled.subtract:
-            compile_modules(kernel, backend="aot_eager")
-        for number, lengths in enumerate([[20, 30], [9, 12, 50]]):
-            batch = distilled(tiny.make_examples(lengths))
-            with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-                results = [compute_gradients(student, batch, torch.device("cpu"), one) for one in (compiled, plain)]
-            assert relative_errors(*results)[0] < 5e-3

@@ -13,12 +13,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bertscale.config.compose import compose
 from bertscale.config.train import TrainConfig
-from bertscale.model import attention, cpu_kernels
 from bertscale.model.families import new_encoder_config
 from bertscale.model.families.bert import BertConfig
 from bertscale.model.families.modernbert import ModernBertConfig
-from bertscale.model.packing import Spans
 from bertscale.model.pretraining import PretrainingModel
+from bertscale.ops import attention, cpu
+from bertscale.ops.attention import Queries, Spans
+from bertscale.ops.dropout import dropout
 from bertscale.pretrain.batches import collate
 from bertscale.pretrain.initial_weights import init_weights
 from bertscale.pretrain.objectives import pretraining_objectives
@@ -60,16 +61,15 @@ def test_attention_with_dropout_equals_the_formula_under_the_same_mask(monkeypat
     rng, masks = np.random.default_rng(seed), []
     key_lengths = rng.integers(1, 12, 4).tolist()
     query_lengths = [int(rng.integers(1, length + 1)) for length in key_lengths]
-    monkeypatch.setattr(cpu_kernels, "CACHED_ELEMENTS", 200)  # several chunks
-    draw = cpu_kernels.keep_mask
-    monkeypatch.setattr(
-        cpu_kernels, "keep_mask", lambda *arguments: masks.append(draw(*arguments)) or masks[-1].clone()
-    )
+    monkeypatch.setattr(cpu, "CACHED_ELEMENTS", 200)  # several chunks
+    draw = cpu.keep_mask
+    monkeypatch.setattr(cpu, "keep_mask", lambda *arguments: masks.append(draw(*arguments)) or masks[-1].clone())
     torch.manual_seed(seed)
     inputs = [
         torch.randn(sum(n), 3, 8, dtype=torch.float64, requires_grad=True) for n in (query_lengths, *[key_lengths] * 2)
     ]
-    found = attention.attend(*inputs, spans(query_lengths), spans(key_lengths), 0.3)
+    queries = Queries(inputs[0], spans(query_lengths))
+    found = attention.attend(torch.stack(inputs[1:], 1), spans(key_lengths), 0.3, queries=queries).view_as(inputs[0])
 
     wanted = []
     parts = [x.split(n) for x, n in zip(inputs, (query_lengths, key_lengths, key_lengths), strict=True)]
@@ -84,23 +84,24 @@ def test_attention_with_dropout_equals_the_formula_under_the_same_mask(monkeypat
 def test_dropout_drops_at_its_rate_keeps_the_mean_and_follows_the_seed():
     x = torch.ones(1001, 999, requires_grad=True)
     torch.manual_seed(0)
-    first, second = cpu_kernels.dropout(x, 0.1), cpu_kernels.dropout(x, 0.1)
+    first, second = dropout(x, 0.1), dropout(x, 0.1)
     assert (first == 0).float().mean().item() == pytest.approx(0.1, abs=0.002)
     assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.01, abs=0.001)
     assert first.mean().item() == pytest.approx(1, abs=0.002)
     assert torch.autograd.grad(first.sum(), x)[0].equal(first)
     torch.manual_seed(0)
-    assert cpu_kernels.dropout(x, 0.1).equal(first)
+    assert dropout(x, 0.1).equal(first)
 
 
-def test_cross_entropy_in_place_equals_torch():
+@pytest.mark.parametrize("weigh", [lambda losses: 0.3 * losses.sum(), lambda losses: losses @ torch.linspace(0, 1, 41)])
+def test_cross_entropy_in_place_equals_torch(weigh):
     torch.manual_seed(0)
     logits, labels = (30 * torch.randn(41, 20_001)).requires_grad_(), torch.randint(20_001, (41,))
-    loss, predicted = cpu_kernels.cross_entropy(logits.clone(), labels)
-    wanted = F.cross_entropy(logits, labels, reduction="sum")
+    loss, predicted = cpu.CrossEntropy.apply(logits.clone(), labels)
+    wanted = F.cross_entropy(logits, labels, reduction="none")
     torch.testing.assert_close(loss, wanted)
     assert predicted.equal(logits.argmax(-1))
-    torch.testing.assert_close(*(torch.autograd.grad(0.3 * x, logits) for x in (loss, wanted)))
+    torch.testing.assert_close(*(torch.autograd.grad(weigh(x), logits) for x in (loss, wanted)))
 
 
 @both_encoders

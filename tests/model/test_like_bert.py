@@ -9,11 +9,11 @@ import transformers
 
 from bertscale import api
 from bertscale.errors import UserError
-from bertscale.model import cpu_kernels
 from bertscale.model.fill_mask import MaskFiller, load_masked_model
 from bertscale.model.folder import open_model
 from bertscale.model.heads import load_task_model, make_head, stored_head
 from bertscale.model.packing import pack
+from bertscale.ops import cpu
 from tests import oracle, tiny
 from tests.cuda_branches import on_cuda_branches
 from tests.finetune.made_up import CLASSES
@@ -68,13 +68,12 @@ def test_a_roberta_with_no_first_position_is_refused(tmp_path, pad_token_id):
 )
 def test_dropout_has_the_places_and_rates_of_transformers(monkeypatch, tmp_path, model_type, rates, kind):
     """On both sides a dropout is made to multiply by its rate, which shows in the logits."""
-    monkeypatch.setattr(torch, "dropout", lambda x, rate, train: x * rate)
+    monkeypatch.setattr(cpu.Dropout, "apply", lambda x, rate, seed: x * rate)
     monkeypatch.setattr(torch.nn.Dropout, "forward", lambda module, x: x * module.p)
     folder = open_model(str(save_stock(tmp_path, model_type, CLASSES[kind], **rates)))
     ours = load_task_model(folder, folder.config, stored_head(folder), keep_head=True).train()
     ids = np.arange(5, 14)
-    with cpu_kernels.torch_dropout():
-        found = ours.logits(pack(ids, np.array([0, 9]), np.array([9]), None))
+    found = ours.logits(pack(ids, np.array([0, 9]), np.array([9]), None))
 
     output = CLASSES[kind].from_pretrained(tmp_path).train()(torch.tensor(ids)[None])
     expected = torch.stack([output.start_logits, output.end_logits], -1) if kind == "span" else output.logits

@@ -18,7 +18,7 @@ from bertscale.data.order import ExampleStream
 from bertscale.errors import UserError
 from bertscale.model.families.bert import BertConfig
 from bertscale.model.folder import save_config_and_tokenizer
-from bertscale.model.soft_targets import Subtract
+from bertscale.ops import vocabulary_loss
 from bertscale.pretrain.run import pretraining_job
 from bertscale.text.tokenizer import wordpiece
 from bertscale.train.estimates.costs import Workload, training_flops
@@ -28,7 +28,6 @@ from tests.cuda_branches import on_cuda_branches
 from tests.model.stock import save_stock
 from tests.model.test_chunked_loss import in_small_chunks
 from tests.pretrain.test_check import failures
-from tests.ranks import Command
 from tests.step_counts import counts_per_step
 
 STEPS = 4
@@ -114,16 +113,6 @@ def test_a_run_in_16_bits_on_the_cuda_branches_follows_one_in_fp32(ranks, words,
     words = [*words, "model.dropout=0", "train.steps=2", *settings.split()]
     ranks(2).each(on_cuda_branches, api.train, *words, output=tmp_path / "run")
     assert_follows_a_cpu(tmp_path / "run", ranks(1), words)
-
-
-@pytest.mark.long
-def test_with_inductor_it_is_the_uncompiled_run(words, expected, tmp_path):
-    settings = [*words, "model.dropout=0", "train.compile=true", f"output={tmp_path / 'run'}"]
-    with Command(1, tmp_path / "log", "train", *settings) as job:
-        job.ranks[0].join(900)
-        assert job.statuses() == [0] and "in fp32, compiled" in job.log.read_text()
-    for key, values in expected.items():
-        assert tiny.column(tmp_path / "run", key) == pytest.approx(values, rel=1e-4), key
 
 
 def test_a_teacher_adds_no_wait_for_the_device(ranks, words):
@@ -233,12 +222,14 @@ def test_a_plan_counts_the_teacher(tmp_path):
 
 
 def with_wrong_sign_in_16_bits(function, *arguments):
-    forward = Subtract.forward
+    to_gradient = vocabulary_loss.to_gradient
 
-    def faulty(self, logits, *others):
-        return forward(self, logits, *others) * (1 if logits.dtype == torch.float32 else -1)
+    def faulty(logits, labels, start, hard, soft):
+        if logits.dtype != torch.float32:
+            soft = soft._replace(terms=-soft.terms)
+        return to_gradient(logits, labels, start, hard, soft)
 
-    with mock.patch.object(Subtract, "forward", faulty):
+    with mock.patch.object(vocabulary_loss, "to_gradient", faulty):
         return function(*arguments)
 
 

@@ -113,7 +113,9 @@ def test_small_batches_on_many_gpus_are_bound_by_the_host_and_the_network():
     alone, spread = first_phase(), first_phase("num_gpus=32")
     assert spread.utilization < alone.utilization / 3
     assert spread.step_seconds > 6 * 110e6 / 450e9, "the gradient and the weights must cross NVLink"
-    assert spread.step_parts.host > 3 * spread.step_parts.device
+    assert spread.step_parts.host < spread.step_parts.device, "a CUDA graph leaves the host little to do"
+    plain = first_phase("num_gpus=32", "train.compile=false")
+    assert plain.step_parts.host > 3 * plain.step_parts.device
     assert first_phase("num_gpus=32", "train.batch_size=8192").utilization > 0.85 * alone.utilization
 
 
@@ -145,7 +147,8 @@ def test_plan_and_train_warn_of_idle_ranks_and_of_absurd_epochs(shards, tmp_path
         ("train.hours=5", "compiled"),
         ("train.steps=1000 train.compile=true", "compiled"),
         ("train.compile=false", "uncompiled"),
-        ("train.batch_size=32", "uncompiled"),
+        ("train.batch_size=32 train.steps=2000", "compiled"),
+        ("train.batch_size=32 zero.stage=2", "uncompiled"),
         ("zero.stage=2 train.batch_size=4096", "compiled"),
         ("zero.stage=3 train.compile=true", "uncompiled"),
     ],

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bertscale.train.zero.flat_step import _row_norms
+from bertscale.ops.adamw import sum_of_squares
 from tests.cuda_branches import on_cuda_branches
 from tests.step_counts import THIN_BASE, counts_per_step
 
@@ -62,4 +62,4 @@ def test_where_deepspeed_takes_the_step_we_add_one_wait(ranks, shards, settings)
 
 def test_the_norm_of_a_long_buffer_is_exact_on_a_cpu():
     flat = torch.randn(30_000_001, generator=torch.Generator().manual_seed(0))
-    assert float(torch.cat(_row_norms(flat)).double().norm()) == pytest.approx(float(flat.double().norm()), rel=1e-6)
+    assert float(sum_of_squares([flat]).sqrt()) == pytest.approx(float(flat.double().norm()), rel=1e-6)

@@ -1,23 +1,25 @@
 """BERT (Devlin et al., 2018), on a flat run of tokens with no padding."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bertscale.config.train import ModelConfig
-from bertscale.model import cpu_kernels, flops
-from bertscale.model.attention import attend
+from bertscale.model import flops
 from bertscale.model.config import EncoderConfig, HeadKind, HeadLayout
-from bertscale.model.cpu_kernels import Embedding, LayerNorm, dropout
-from bertscale.model.layers import ACTIVATIONS, Transform
+from bertscale.model.layers import Transform
 from bertscale.model.matching_head import set_matching_head
-from bertscale.model.packing import Packed, Spans
+from bertscale.model.packing import Packed
 from bertscale.model.stack import LayerStack
+from bertscale.ops.activation import ACTIVATIONS, linear_activation
+from bertscale.ops.attention import Queries, Spans, attend
+from bertscale.ops.dropout import dropout
+from bertscale.ops.embedding import Embedding
+from bertscale.ops.linear import joint_linear
+from bertscale.ops.norm import Hidden, LayerNorm, linear_add_norm
 from bertscale.text.tokenizer import Tokenizer
 
 
@@ -139,11 +141,13 @@ class Encoder(LayerStack):
     def forward(self, tokens: Packed) -> Tensor:
         """Return the last hidden state of the tokens in `tokens.output_indices`."""
         x = self.embeddings(tokens.input_ids, tokens.token_type_ids, self.positions(tokens))  # [tokens, hidden]
+        hidden = Hidden(x, x)
         *layers, last = self.layers
         for layer in layers:
-            x = self.run_layer(layer, x, tokens.spans, None, tokens.spans)  # [tokens, hidden]
+            hidden = self.run_layer(layer, *hidden, tokens.spans, None, tokens.spans)
         # Nothing attends to the last layer's output, so it is computed only where it is needed.
-        return self.run_layer(last, x, tokens.spans, tokens.output_indices, tokens.output_spans)  # [outputs, hidden]
+        hidden = self.run_layer(last, *hidden, tokens.spans, tokens.output_indices, tokens.output_spans)
+        return hidden.normalized  # [outputs, hidden]
 
     def positions(self, tokens: Packed) -> Tensor:
         """Return each token's row in the position embeddings."""
@@ -169,8 +173,6 @@ class Encoder(LayerStack):
 
 
 class Embeddings(nn.Module):
-    is_compilable = True
-
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.word = Embedding(config.vocab_size, config.hidden_size)
@@ -189,8 +191,6 @@ class Embeddings(nn.Module):
 
 
 class Layer(nn.Module):
-    is_compilable = True
-
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.query = nn.Linear(config.hidden_size, config.hidden_size)
@@ -201,41 +201,29 @@ class Layer(nn.Module):
         self.up = nn.Linear(config.hidden_size, config.intermediate_size)
         self.down = nn.Linear(config.intermediate_size, config.hidden_size)
         self.output_norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.activation = ACTIVATIONS[config.hidden_act]
-        self.num_heads = config.num_attention_heads
+        self.activation = config.hidden_act
+        self.heads = config.num_attention_heads, config.head_size
         self.dropout = config.hidden_dropout_prob
         self.attention_dropout = config.attention_probs_dropout_prob
         self.drops_attention_output = config.drops_attention_output
 
-    def forward(self, x: Tensor, spans: Spans, output_indices: Tensor | None, output_spans: Spans) -> Tensor:
+    def forward(
+        self, x: Tensor, residual: Tensor, spans: Spans, output_indices: Tensor | None, output_spans: Spans
+    ) -> Hidden:
         """Return the next hidden state of the rows in `output_indices`, or of all rows if that is None."""
         attention_dropout = self.attention_dropout if self.training else 0.0
         hidden_dropout = self.dropout if self.training else 0.0
 
-        if output_indices is None:
-            query, key, value = project_to_heads(x, [self.query, self.key, self.value], self.num_heads)
-            output_spans = spans
-        else:
-            key, value = project_to_heads(x, [self.key, self.value], self.num_heads)  # [tokens, heads, head size]
-            x = x.index_select(0, output_indices)  # [outputs, hidden]
-            query = self.query(x).unflatten(-1, (self.num_heads, -1))  # [outputs, heads, head size]
-        attended = attend(query, key, value, output_spans, spans, attention_dropout).flatten(1)  # [outputs, hidden]
-        attended = dropout(self.attention_output(attended), hidden_dropout if self.drops_attention_output else 0.0)
-        x = self.attention_norm(x + attended)  # [outputs, hidden]
-        return self.output_norm(x + dropout(self.feed_forward(x), hidden_dropout))  # [outputs, hidden]
+        queries = None
+        linears = [self.query, self.key, self.value]
+        if output_indices is not None:
+            residual = residual.index_select(0, output_indices)  # [outputs, hidden]
+            queries = Queries(self.query(residual).unflatten(1, self.heads), output_spans)
+            linears = [self.key, self.value]
+        projected = joint_linear(x, linears).unflatten(1, (-1, *self.heads))  # [tokens, 3 or 2, heads, head size]
+        x = attend(projected, spans, attention_dropout, queries=queries)  # [outputs, hidden]
+        rate = hidden_dropout if self.drops_attention_output else 0.0
+        x, residual = linear_add_norm(x, self.attention_output, rate, residual, self.attention_norm, is_post_norm=True)
 
-    def feed_forward(self, x: Tensor) -> Tensor:
-        x = self.activation(self.up(x))  # [outputs, intermediate]
-        return self.down(x)  # [outputs, hidden]
-
-
-def project_to_heads(x: Tensor, linears: Sequence[nn.Linear], num_heads: int) -> Sequence[Tensor]:
-    """Apply linear layers of one size to `x`, and return each output as [rows, heads, head size].
-
-    On a GPU that is one matmul. A CPU would only pay for the copies.
-    """
-    if cpu_kernels.on_cpu(x):
-        return [linear(x).unflatten(-1, (num_heads, -1)) for linear in linears]
-    weight = torch.cat([linear.weight for linear in linears])  # [linears * hidden, hidden]
-    bias = torch.cat([linear.bias for linear in linears])
-    return F.linear(x, weight, bias).view(x.shape[0], len(linears), num_heads, -1).unbind(1)
+        x = linear_activation(x, self.up, self.activation)  # [outputs, intermediate]
+        return linear_add_norm(x, self.down, hidden_dropout, residual, self.output_norm, is_post_norm=True)

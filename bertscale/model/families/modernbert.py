@@ -8,20 +8,23 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bertscale.config.train import ModelConfig
 from bertscale.errors import UserError
 from bertscale.model import flops
-from bertscale.model.attention import attend
 from bertscale.model.config import EncoderConfig, HeadKind, HeadLayout
-from bertscale.model.cpu_kernels import Embedding, LayerNorm, dropout
 from bertscale.model.layers import Transform
 from bertscale.model.matching_head import set_matching_head
 from bertscale.model.names import TRAINING_ONLY_PAIR_HEAD
-from bertscale.model.packing import Packed, Spans
+from bertscale.model.packing import Packed
 from bertscale.model.stack import LayerStack
+from bertscale.ops.activation import linear_activation
+from bertscale.ops.attention import Queries, Spans, attend
+from bertscale.ops.dropout import dropout
+from bertscale.ops.embedding import Embedding
+from bertscale.ops.norm import LayerNorm, linear_add_norm, pre_norm
+from bertscale.ops.rotary import Rotation, rotate
 from bertscale.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -222,13 +225,15 @@ class Encoder(LayerStack):
         """Return the last hidden state of the tokens in `tokens.output_indices`."""
         config = self.config
         x = self.embeddings(tokens)  # [tokens, hidden]
-        local_rope = rope_cos_sin(tokens, config.head_size, config.local_rope_theta)
-        global_rope = rope_cos_sin(tokens, config.head_size, config.global_rope_theta)
+        local_rotation, global_rotation = (
+            Rotation.at(tokens.position_ids, tokens.spans.max_length, config.head_size, theta)
+            for theta in (config.local_rope_theta, config.global_rope_theta)
+        )
         for number, layer in enumerate(self.layers):
-            cos_sin = global_rope if config.window(number) is None else local_rope
+            rotation = global_rotation if config.window(number) is None else local_rotation
             # Nothing attends to the last layer's output, so it is computed only where it is needed.
             output_indices = tokens.output_indices if number == len(self.layers) - 1 else None
-            x = self.run_layer(layer, x, cos_sin, tokens.spans, output_indices, tokens.output_spans)
+            x = self.run_layer(layer, x, rotation, tokens.spans, output_indices, tokens.output_spans)
         return self.norm(x)  # [outputs, hidden]
 
     def init_matching_head(self) -> None:
@@ -254,8 +259,6 @@ class Embeddings(nn.Module):
 
 
 class Layer(nn.Module):
-    is_compilable = True
-
     def __init__(self, config: ModernBertConfig, number: int) -> None:
         super().__init__()
         hidden = config.hidden_size
@@ -272,59 +275,28 @@ class Layer(nn.Module):
         self.dropout = config.mlp_dropout
 
     def forward(
-        self,
-        x: Tensor,
-        cos_sin: tuple[Tensor, Tensor],
-        spans: Spans,
-        output_indices: Tensor | None,
-        output_spans: Spans,
+        self, x: Tensor, rotation: Rotation, spans: Spans, output_indices: Tensor | None, output_spans: Spans
     ) -> Tensor:
         """Return the next hidden state of the rows in `output_indices`, or of all rows if that is None."""
-        attention_dropout = self.attention_dropout if self.training else 0.0
+        rate = self.attention_dropout if self.training else 0.0
         mlp_dropout = self.dropout if self.training else 0.0
 
-        projected = self.query_key_value(self.attention_norm(x) if self.attention_norm else x)  # [tokens, 3 * hidden]
-        query, key, value = projected.unflatten(-1, (3, self.num_heads, -1)).unbind(1)  # [tokens, heads, head size]
-        query = apply_rope(query, *cos_sin)
-        key = apply_rope(key, *cos_sin)
+        x, residual = pre_norm(x, self.attention_norm) if self.attention_norm else (x, x)
+        projected = self.query_key_value(x).unflatten(1, (3, self.num_heads, -1))  # [tokens, 3, heads, head size]
+        projected = rotate(projected, rotation)
         if output_indices is None:
-            attended = attend(query, key, value, spans, spans, attention_dropout, self.window)
+            x = attend(projected, spans, rate, self.window)
         elif self.window is None:
-            attended = attend(query.index_select(0, output_indices), key, value, output_spans, spans, attention_dropout)
+            query, keys_and_values = projected.split([1, 2], 1)
+            queries = Queries(query.squeeze(1).index_select(0, output_indices), output_spans)
+            x = attend(keys_and_values, spans, rate, queries=queries)
         else:  # a window counts rows, so here the outputs can only be picked after the attention
-            attended = attend(query, key, value, spans, spans, attention_dropout, self.window)
-            attended = attended.index_select(0, output_indices)  # [outputs, heads, head size]
+            x = attend(projected, spans, rate, self.window).index_select(0, output_indices)
         if output_indices is not None:
-            x = x.index_select(0, output_indices)
-        x = x + dropout(self.attention_output(attended.flatten(1)), attention_dropout)  # [outputs, hidden]
+            residual = residual.index_select(0, output_indices)  # [outputs, hidden]
+        x, residual = linear_add_norm(
+            x, self.attention_output, rate, residual, self.feed_forward_norm, is_post_norm=False
+        )
 
-        signal, gate = linear_in_halves(self.feed_forward_norm(x), self.up)  # [outputs, intermediate]
-        return x + self.down(dropout(F.gelu(signal.contiguous()) * gate, mlp_dropout))  # [outputs, hidden]
-
-
-def rope_cos_sin(tokens: Packed, head_size: int, theta: float) -> tuple[Tensor, Tensor]:
-    """Return the cosine and the signed sine of each token's rotary angles, each [tokens, 1, head size] in fp32."""
-    device = tokens.position_ids.device
-    frequencies = 1 / theta ** (torch.arange(0, head_size, 2, device=device) / head_size)  # [head size / 2]
-    positions = torch.arange(tokens.spans.max_length, device=device)  # [length]
-    angles = (positions[:, None] * frequencies)[:, None, :]  # [length, 1, head size / 2]
-    cos = angles.cos()
-    sin = angles.sin()
-    cos = torch.cat([cos, cos], -1)[tokens.position_ids]
-    sin = torch.cat([-sin, sin], -1)[tokens.position_ids]
-    return cos, sin
-
-
-def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate `x`, which is [tokens, heads, head size]. Rolling it by half a head swaps the two halves."""
-    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.shape[-1] // 2, -1), sin.to(x.dtype))
-
-
-def linear_in_halves(x: Tensor, linear: nn.Linear) -> Sequence[Tensor]:
-    """Return the two halves of a linear layer's output.
-
-    Compiled code makes two matmuls, because there joining the halves' gradients costs a tenth of a step.
-    """
-    if torch.compiler.is_compiling():
-        return [F.linear(x, half) for half in linear.weight.chunk(2)]
-    return linear(x).chunk(2, -1)
+        x = linear_activation(x, self.up, "gelu", is_gated=True, rate=mlp_dropout)  # [outputs, intermediate]
+        return residual + self.down(x)  # [outputs, hidden]

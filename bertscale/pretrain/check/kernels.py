@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bertscale.model import attention, cpu_kernels
-from bertscale.model.packing import Spans
+from bertscale.ops import attention
+from bertscale.ops.attention import Queries, Spans
+from bertscale.ops.dropout import dropout
 from bertscale.pretrain.check.report import Finding
 from bertscale.runtime import hardware
 
@@ -56,7 +57,7 @@ class KernelChecks:
         error = self._attention_error(lengths, lengths, masks=masks)
 
         [x] = self._random((256, 128))
-        output = cpu_kernels.dropout(x, _DROPOUT)
+        output = dropout(x, _DROPOUT)
         kept = _exact(output) != 0
         found = [output, *torch.autograd.grad(output.sum(), x)]
         error = max(error, _relative_error(found, [_exact(x) * kept / (1 - _DROPOUT), kept / (1 - _DROPOUT)]))
@@ -81,8 +82,7 @@ class KernelChecks:
         key_shape = (sum(key_lengths), _HEADS, self.head_size)
         query, key, value, direction = self._random(query_shape, key_shape, key_shape, query_shape)
         hardware.seed_generators(0, self.device)
-        spans = self._spans(query_lengths), self._spans(key_lengths)
-        output = attention.attend(query, key, value, *spans, _DROPOUT if masks else 0.0, window)
+        output = self._attend(query, key, value, query_lengths, key_lengths, _DROPOUT if masks else 0.0, window)
         gradients = torch.autograd.grad(output, (query, key, value), direction, materialize_grads=True)
 
         examples = zip(
@@ -103,8 +103,22 @@ class KernelChecks:
         value = one_hot[:, None].repeat(1, _HEADS, 1).to(self.device, hardware.DTYPES[self.precision])
         zeros = torch.zeros_like(value, requires_grad=True)
         hardware.seed_generators(0, self.device)
-        output = attention.attend(zeros, zeros, value, self._spans(lengths), self._spans(lengths), _DROPOUT)
+        output = self._attend(zeros, zeros, value, lengths, lengths, _DROPOUT, None)
         return [part[:, :, : part.shape[1]] > 0 for part in _by_example(output, lengths)]
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        query_lengths: list[int],
+        key_lengths: list[int],
+        rate: float,
+        window: int | None,
+    ) -> Tensor:
+        queries = None if query_lengths == key_lengths else Queries(query, self._spans(query_lengths))
+        projected = torch.stack([key, value] if queries else [query, key, value], 1)
+        return attention.attend(projected, self._spans(key_lengths), rate, window, queries).view_as(query)
 
     def _random(self, *shapes: tuple[int, ...]) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)

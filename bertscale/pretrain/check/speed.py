@@ -22,10 +22,11 @@ from bertscale.train.estimates.step_time import (
     StepModel,
     assumed_rates,
 )
+from bertscale.train.fast.choice import planned_execution
 from bertscale.train.job import Job, Position
 from bertscale.train.metrics import StepResult
 from bertscale.train.progress import Progress
-from bertscale.train.setup import Setup, planned_execution, prepared
+from bertscale.train.setup import Setup, prepared
 
 _TIMED_SECONDS = 6
 _MIN_STEPS = 3
@@ -87,7 +88,7 @@ def _judge(results: list[StepResult], detail: str, cluster: Cluster, wanted: Exe
         return Finding("timed steps", False, f"the loss is not finite; {detail}", "Try a wider train.precision.")
     if used != wanted:
         advice = "Mend what the warning above names, or set train.compile=false. The job would run, but uncompiled."
-        return Finding("timed steps", False, f"compiling failed; {detail}", advice)
+        return Finding("timed steps", False, f"the fast path failed its trial; {detail}", advice)
     busy = [statistics.median(result.busy[rank] for result in results) for rank in range(cluster.size)]
     if max(busy) > _SLOW_RANK * statistics.median(busy):
         detail += f"; rank {busy.index(max(busy))} is {max(busy) / statistics.median(busy):.1f} times slower than most"

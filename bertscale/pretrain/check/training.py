@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from bertscale.config.train import ModelConfig, TrainConfig
-from bertscale.model import chunked_loss
 from bertscale.model.config import EncoderConfig
 from bertscale.model.families import new_encoder_config
 from bertscale.model.folder import save_config_and_tokenizer
 from bertscale.model.names import stored_parameters
 from bertscale.model.weight_files import WEIGHTS
+from bertscale.ops import vocabulary_loss
 from bertscale.pretrain.check import kernels
 from bertscale.pretrain.check.report import Finding
 from bertscale.pretrain.draft import as_train_config, without_scoring
@@ -30,7 +30,7 @@ from bertscale.runtime.cluster import Cluster
 from bertscale.text.tokenizer import Tokenizer
 from bertscale.train.checkpoint import restoring, store
 from bertscale.train.checkpoint.saving import Saver
-from bertscale.train.compile.gradients import (
+from bertscale.train.fast.gradients import (
     LOSS_SCALE,
     TOLERANCES,
     Gradients,
@@ -41,7 +41,7 @@ from bertscale.train.compile.gradients import (
 from bertscale.train.job import Job, Position
 from bertscale.train.metrics import StepResult, means
 from bertscale.train.progress import Progress
-from bertscale.train.setup import Setup, build_teacher, prepared
+from bertscale.train.setup import Setup, prepared
 from bertscale.train.zero.engine import Engine
 from bertscale.train.zero.state import is_moment
 
@@ -147,7 +147,7 @@ class TrainingChecks:
         return Finding("save, resume", error <= _RESUME_TOLERANCE, detail, _ADVICE)
 
     def _gradients(self, examples: int, device: torch.device, precision: str) -> Gradients:
-        teacher = build_teacher(self.job, device, precision)
+        teacher = self.job.teacher.build_model().to(device, hardware.DTYPES[precision]) if self.job.teacher else None
         torch.manual_seed(self.config.seed)
         model = self.job.build_model().to(device, hardware.DTYPES[precision])
         return compute_gradients(model, self.job.phases[0].load(0, examples), device, teacher)
@@ -166,7 +166,7 @@ class TrainingChecks:
 
 def _small_vocab_size(encoder: EncoderConfig) -> int:
     """Return a size at which the loss is computed as the job's is, whole or in chunks."""
-    return chunked_loss.LARGEST_WHOLE_VOCABULARY + 500 if chunked_loss.is_chunked(encoder.vocab_size) else 500
+    return vocabulary_loss.LARGEST_WHOLE_VOCABULARY + 500 if vocabulary_loss.is_chunked(encoder.vocab_size) else 500
 
 
 def _small_model(encoder: EncoderConfig) -> ModelConfig:

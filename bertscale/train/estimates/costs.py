@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from bertscale.runtime.feed import Batch
+from bertscale.model.packing import Batch
 from bertscale.train.job import Job
 
 FORWARD_SHARE = 1 / 3  # of the work of both passes. A teacher makes only the forward one

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from bertscale.config.loop import ZeroConfig
-from bertscale.model import chunked_loss
 from bertscale.model.config import EncoderConfig
+from bertscale.ops import vocabulary_loss
 from bertscale.train.job import Job, Phase
 from bertscale.train.zero.config import bucket_elements
 
@@ -96,7 +96,7 @@ class Footprint:
         The loss and the lookup each give a whole gradient, and the step makes a copy as it accumulates their sum.
         """
         config = self.job.encoder_config
-        if not chunked_loss.is_chunked(config.vocab_size):
+        if not vocabulary_loss.is_chunked(config.vocab_size):
             return 0
         return 2 * self._element_size * config.vocab_size * config.hidden_size
 
@@ -104,16 +104,16 @@ class Footprint:
         if self.job.teacher is None:
             return self._plain_logit_bytes_per_token()
         # One chunk of both models' logits, its gradient, and three copies in fp32. Evaluation takes the plain loss.
-        share = min(1, chunked_loss.CHUNK_SIZE / self.job.encoder_config.vocab_size)
+        share = min(1, vocabulary_loss.CHUNK_SIZE / self.job.encoder_config.vocab_size)
         distilled = share * self.phase.logits_per_token * (3 * self._element_size + 12)
         return max(distilled, self._plain_logit_bytes_per_token())
 
     def _plain_logit_bytes_per_token(self) -> float:
         vocab_size = self.job.encoder_config.vocab_size
-        if chunked_loss.is_chunked(vocab_size):  # one chunk's logits, probabilities in fp32, and gradient
-            share = chunked_loss.CHUNK_SIZE / vocab_size
+        if vocabulary_loss.is_chunked(vocab_size):  # one chunk's logits, the last one's, and the gradient in fp32
+            share = vocabulary_loss.CHUNK_SIZE / vocab_size
             return share * self.phase.logits_per_token * (2 * self._element_size + 4)
-        fp32_copies = 12 if self.device_type == "cuda" else 0
+        fp32_copies = 12 if self.device_type == "cuda" else 0  # on the plain path, which a run may fall back to
         return self.phase.logits_per_token * (self._element_size + fp32_copies)
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from bertscale.config.loop import LoopConfig
-from bertscale.model.attention import has_flash
+from bertscale.ops.attention import has_flash
 from bertscale.runtime.cluster import Cluster
 from bertscale.runtime.hardware import DTYPES, device_name, usable_memory
 from bertscale.train.estimates.memory import Footprint

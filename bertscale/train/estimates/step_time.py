@@ -1,6 +1,7 @@
 """How long a step takes, estimated as arithmetic, memory traffic, the host's time and communication.
 
-The constants were fitted to profiles of Base on one GPU. Those for communication are assumptions.
+The constants were fitted to profiles of Base on one GPU. Those for communication and for the fast path
+are assumptions.
 """
 
 import math
@@ -8,12 +9,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bertscale.config.loop import LoopConfig
-from bertscale.model import chunked_loss
 from bertscale.model.config import EncoderConfig
+from bertscale.ops import vocabulary_loss
 from bertscale.runtime.feed import count_micro_batches
 from bertscale.runtime.gpus import Gpu
 from bertscale.train.estimates.costs import FORWARD_SHARE, Workload, attention_flops, training_flops
 from bertscale.train.job import Job
+from bertscale.train.zero.config import has_plain_passes
 
 Execution = Literal["uncompiled", "compiled"]
 
@@ -27,16 +29,16 @@ _COLLECTIVE_LATENCY = 20e-6  # seconds for each doubling of the ranks
 _COLLECTIVES_PER_STEP = 6
 _OFFLOAD_SECONDS_PER_PARAMETER = 1e-9  # over PCIe and through the CPU's optimizer
 
-# The host's time for a layer, as a multiple of an uncompiled layer's. A compiled layer checks its guards at each call.
+# The host's time for a layer, as a multiple of an uncompiled layer's, unless a CUDA graph holds the layer.
 _HOST_FACTOR: dict[Execution, float] = {"uncompiled": 1.0, "compiled": 1.2}
 _HOST_FACTOR_OF_STAGE = (1.0, 1.0, 2.0, 4.0)  # stages 2 and 3 run hooks for each parameter
 _KERNEL_GAPS_PER_LAYER = 0.15e-3  # the seconds that a GPU needs for a layer's kernels, however small
 
 # How often each element is read or written in both passes, outside the matmuls.
-_HIDDEN_ACCESSES = {"uncompiled": 110, "compiled": 75}
+_HIDDEN_ACCESSES = {"uncompiled": 110, "compiled": 60}
 _INTERMEDIATE_ACCESSES = 8
-_LOGIT_ACCESSES = {"uncompiled": 28, "compiled": 8}
-_TEACHER_LOGIT_ACCESSES = {"uncompiled": 60, "compiled": 12}  # counted from the kernels, not fitted
+_LOGIT_ACCESSES = {"uncompiled": 28, "compiled": 4}
+_TEACHER_LOGIT_ACCESSES = {"uncompiled": 60, "compiled": 5}  # counted from the kernels, not fitted
 _BYTES_TO_ACCUMULATE = 10  # for each parameter and micro-batch
 _BYTES_TO_UPDATE = 50  # for each parameter: the norm, the clipping, the optimizer and the 16-bit copy
 _MUON_FLOPS = 25  # times the hidden size, for each weight in the layers
@@ -110,6 +112,8 @@ class StepModel:
         flops += self._recomputed_logit_flops(sample)
         traffic = scale * self._activation_bytes(sample, execution) + self._parameter_bytes(micro_batches)
         host_factor = _HOST_FACTOR[execution] + _HOST_FACTOR_OF_STAGE[self.config.zero.stage] - 1
+        if execution == "compiled" and has_plain_passes(self.config, self.precision):
+            host_factor = 0
         return StepTime(
             arithmetic=(scale * flops + self._muon_flops()) / self.rates.matmul_flops,
             memory_traffic=traffic / self.rates.memory_bytes + layer_runs * _KERNEL_GAPS_PER_LAYER,
@@ -134,10 +138,10 @@ class StepModel:
         """Return the classes of each objective whose loss is computed in chunks, as a teacher's always is."""
         taught = self.job.teacher and self.job.teacher.objective
         classes = {name: objective.classes for name, objective in self.job.objectives.items()}
-        return {name: count for name, count in classes.items() if chunked_loss.is_chunked(count) or name == taught}
+        return {name: count for name, count in classes.items() if vocabulary_loss.is_chunked(count) or name == taught}
 
     def _loss_chunks_as_layers(self) -> float:
-        chunks = sum(map(chunked_loss.count_chunks, self._chunked_vocabularies().values()))
+        chunks = sum(len(vocabulary_loss.chunks(size)) for size in self._chunked_vocabularies().values())
         return _LAYERS_PER_LOSS_CHUNK * chunks * len(self._encoders())
 
     def _recomputed_logit_flops(self, sample: Workload) -> float:

@@ -4,18 +4,17 @@ DeepSpeed accumulates, measures and clips the gradient one parameter at a time, 
 launches, and copies it in order to reduce it. Here each of those takes a few operations for a whole parameter group.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from bertscale.model import cpu_kernels
+from bertscale.ops import cpu, dispatch
+from bertscale.ops.adamw import Clipping, sum_of_squares
 from bertscale.runtime.cluster import Cluster
+from bertscale.train.zero.optimizers import Optimizer
 from bertscale.train.zero.pieces import Piece
-
-_NORM_ROW = 4096
 
 
 @dataclass(frozen=True)
@@ -32,91 +31,107 @@ class FlatGroup:
         return self.master is not self.weights
 
 
-def flatten_groups(optimizer: torch.optim.Optimizer) -> list[FlatGroup]:
-    """Lay out fp32 parameters as ZeRO does, with no partitions, and make `optimizer` update the flat tensors."""
-    groups = []
-    for group in optimizer.param_groups:
-        parameters = group["params"]
-        weights = nn.utils.parameters_to_vector(parameters).detach()
-        for parameter, view in zip(parameters, _views(weights, parameters), strict=True):
-            parameter.data = view
-        group["params"] = [weights]
-        groups.append(FlatGroup(parameters, weights, torch.zeros_like(weights), master=weights))
+def flatten(parameters: list[nn.Parameter]) -> FlatGroup:
+    """Lay parameters out as ZeRO does, with no partitions."""
+    weights = nn.utils.parameters_to_vector(parameters).detach()
+    for parameter, view in zip(parameters, _views(weights, parameters), strict=True):
+        parameter.data = view
+    return FlatGroup(parameters, weights, torch.zeros_like(weights, dtype=torch.float32), master=weights)
+
+
+def flatten_groups(optimizer: Optimizer) -> list[FlatGroup]:
+    """Flatten fp32 parameters, and make `optimizer` update the flat tensors."""
+    groups = [flatten(group["params"]) for group in optimizer.param_groups]
+    for group, flat in zip(optimizer.param_groups, groups, strict=True):
+        group["params"] = [flat.weights]
     return groups
+
+
+class FlatGradient:
+    """The sum of one rank's gradients over a step's micro-batches."""
+
+    def __init__(self, groups: list[FlatGroup]) -> None:
+        self.groups = groups
+        self.is_empty = True  # the buffers then hold an earlier step's gradient, which spares a pass to zero them
+        self._views: dict[nn.Parameter, Tensor] = {}
+        for group in groups:
+            self._views |= zip(group.parameters, _views(group.gradient, group.parameters), strict=True)
+
+    def of(self, parameter: nn.Parameter) -> Tensor:
+        return self._views[parameter]
+
+    def backward(self, loss: Tensor) -> None:
+        """Run the backward pass and add its gradient, without the detour through each parameter's `.grad`."""
+        grads = torch.autograd.grad(loss, list(self._views), allow_unused=True)
+        self.write(dict(zip(self._views, grads, strict=True)), self.is_empty)
+        self.is_empty = False
+
+    def accumulate(self) -> None:
+        """Add the gradient of a backward pass that DeepSpeed ran."""
+        self.write({parameter: parameter.grad for parameter in self._views}, self.is_empty)
+        self.is_empty = False
+        for parameter in self._views:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def write(self, by_parameter: Mapping[nn.Parameter, Tensor | None], overwrites: bool) -> None:
+        """This changes nothing on the host, so a CUDA graph can hold it."""
+        for group in self.groups:
+            views = [self._views[parameter] for parameter in group.parameters]
+            grads = [
+                torch.zeros_like(parameter) if (grad := by_parameter[parameter]) is None else grad
+                for parameter in group.parameters
+            ]
+            if overwrites:
+                torch._foreach_copy_(views, grads)
+            elif grads[0].dtype == torch.float32:
+                torch._foreach_add_(views, grads)
+            elif dispatch.on_cpu(group.gradient):
+                _add_in_stretches(views, grads)
+            else:  # with two types, `_foreach_add_` launches a kernel for each tensor
+                joined = torch._utils._flatten_dense_tensors(grads)
+                group.gradient[: len(joined)].add_(joined)
 
 
 class FlatStep:
     """Takes the place of the optimizer in DeepSpeed's engine, which calls `step` and `zero_grad`.
 
-    Before that, call `backward` or `accumulate` for each micro-batch, and then `reduce` and `clip`.
+    Before that, add each micro-batch to `gradient`, and then call `reduce` and `prepare`.
     """
 
     def __init__(
         self,
         groups: list[FlatGroup],
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer,
         cluster: Cluster,
-        max_norm: float,
         communication_dtype: torch.dtype,
     ) -> None:
         self.groups = groups
         self.param_groups = optimizer.param_groups
-        self.overflow = False
+        self.gradient = FlatGradient(groups)
         self._optimizer = optimizer
         self._cluster = cluster
-        self._max_norm = max_norm or math.inf
         self._communication_dtype = communication_dtype
-        self._parameters = [parameter for group in groups for parameter in group.parameters]
-        self._gradient_views = [_views(group.gradient, group.parameters) for group in groups]
-        self.is_empty = True  # the buffers then hold an earlier step's gradient
+        self._own_gradients = []
+        self._working_copies = {
+            group.master: cluster.partition(group.weights) for group in groups if group.is_partitioned
+        }
         for group in groups:
             group.master.grad = cluster.partition(group.gradient) if group.is_partitioned else group.gradient
+            self._own_gradients.append(group.master.grad)
 
     def pieces(self, parameters: dict[str, nn.Parameter]) -> dict[Tensor, list[Piece]]:
         """For each fp32 tensor that the optimizer updates on this rank, return the parameters that it is made of."""
         names = {id(parameter): name for name, parameter in parameters.items()}
         return {group.master: list(_pieces(group, names, self._cluster.rank)) for group in self.groups}
 
-    def backward(self, loss: Tensor) -> None:
-        """Run the backward pass and accumulate its gradient, without the detour through each parameter's `.grad`."""
-        self._add(torch.autograd.grad(loss, self._parameters, allow_unused=True))
-
-    def accumulate(self) -> None:
-        """Accumulate the gradient of a backward pass that DeepSpeed ran."""
-        self._add([parameter.grad for parameter in self._parameters])
-        for parameter in self._parameters:
-            parameter.grad = None
-
-    @torch.no_grad()
-    def _add(self, all_grads: Sequence[Tensor | None]) -> None:
-        start = 0
-        for group, views in zip(self.groups, self._gradient_views, strict=True):
-            stop = start + len(group.parameters)
-            pairs = zip(group.parameters, all_grads[start:stop], strict=True)
-            grads = [torch.zeros_like(parameter) if grad is None else grad for parameter, grad in pairs]
-            start = stop
-            if self.is_empty:  # overwriting spares a pass that would zero the buffer
-                torch._foreach_copy_(views, grads)
-            elif grads[0].dtype == torch.float32:
-                torch._foreach_add_(views, grads)
-            elif cpu_kernels.on_cpu(group.gradient):
-                _add_in_stretches(views, grads)
-            else:  # with two types, `_foreach_add_` launches a kernel for each tensor
-                joined = torch._utils._flatten_dense_tensors(grads)
-                group.gradient[: len(joined)].add_(joined)
-        self.is_empty = False
-
     def reduce(self) -> Tensor:
         """Add up the ranks' gradients. Return this rank's term of the squared norm, which is a sum over the ranks."""
-        row_norms = []
-        for group in self.groups:
-            assert group.master.grad is not None
-            if self._cluster.size > 1:
+        if self._cluster.size > 1:
+            for group in self.groups:
                 self._reduce_group(group)
-            row_norms += _row_norms(group.master.grad)
-        square = torch.cat(row_norms).double().square().sum()
-        copies = 1 if self.groups[0].is_partitioned else self._cluster.size
-        return square / copies
+        square = sum_of_squares(self._own_gradients)
+        return square if self.groups[0].is_partitioned else square / self._cluster.size
 
     def _reduce_group(self, group: FlatGroup) -> None:
         sent = group.gradient.to(self._communication_dtype)  # not a copy, unless the user asked for 16 bits
@@ -127,24 +142,16 @@ class FlatStep:
         if sent is not group.gradient:
             group.gradient.copy_(sent)
 
-    def clip(self, norm: float, loss_scale: float) -> None:
-        """Unscale and clip the gradient, or note that it is not finite and that the step must be skipped."""
-        self.overflow = not math.isfinite(norm)
-        factor = min(1.0, self._max_norm / (norm + 1e-6)) / loss_scale
-        if not self.overflow and factor != 1:
-            for group in self.groups:
-                assert group.master.grad is not None
-                group.master.grad.mul_(factor)
+    def prepare(self, lr: Tensor, clipping: Clipping) -> None:
+        """The engine calls `step` with no arguments."""
+        self._scalars = lr, clipping
 
     @torch.no_grad()
     def step(self) -> None:
-        self.is_empty = True
-        if self.overflow:
-            return
-        self._optimizer.step()
+        self.gradient.is_empty = True
+        self._optimizer.update(*self._scalars, self._working_copies)
         for group in self.groups:
             if group.is_partitioned:
-                self._cluster.partition(group.weights).copy_(group.master)
                 self._cluster.all_gather(group.weights)
 
     def zero_grad(self) -> None:
@@ -178,14 +185,6 @@ def _views(flat: Tensor, parameters: list[nn.Parameter]) -> list[Tensor]:
 def _add_in_stretches(totals: list[Tensor], grads: list[Tensor]) -> None:
     """To add 16-bit numbers to fp32 ones, a CPU first copies them all into fp32. This keeps that copy in its cache."""
     for total, grad in zip(totals, grads, strict=True):
-        sums = total.view(-1).split(cpu_kernels.CACHED_ELEMENTS)
-        terms = grad.reshape(-1).split(cpu_kernels.CACHED_ELEMENTS)
+        sums = total.view(-1).split(cpu.CACHED_ELEMENTS)
+        terms = grad.reshape(-1).split(cpu.CACHED_ELEMENTS)
         torch._foreach_add_(sums, terms)
-
-
-def _row_norms(flat: Tensor) -> list[Tensor]:
-    """Return the norms of short stretches. A CPU's fp32 norm of a hundred million numbers is off by a percent."""
-    tail = len(flat) % _NORM_ROW
-    rows = flat[: len(flat) - tail].view(-1, _NORM_ROW)
-    rest = flat[len(flat) - tail :].view(1, tail)
-    return [torch.linalg.vector_norm(table, dim=1) for table in (rows, rest)]

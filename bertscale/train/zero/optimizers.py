@@ -6,15 +6,15 @@ silently wrong on the flat runs, so here they are told which pieces those are ma
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from bertscale.config.loop import OptimizerConfig
 from bertscale.model.stack import encoder_of
+from bertscale.ops.adamw import AdamW, Clipping, adamw
 from bertscale.runtime.cluster import Cluster
 from bertscale.train.zero.pieces import MatrixExchange, Piece
 
@@ -29,7 +29,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, model: nn.Module, config: OptimizerConfig, precision: str) -> None:
         defaults = {"lr": config.lr, "betas": (config.beta1, config.beta2), "eps": config.eps}
-        super().__init__(_parameter_groups(model, config), defaults)
+        super().__init__(parameter_groups(model, config), defaults)
         self._rules = {id(parameter): group["rule"] for group in self.param_groups for parameter in group["params"]}
         self._muon_dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self._exchanges: dict[Tensor, MatrixExchange] = {}
@@ -48,41 +48,57 @@ class Optimizer(torch.optim.Optimizer):
                 state["exp_avg"] = torch.zeros_like(flat)
                 state["exp_avg_sq"] = torch.zeros_like(flat)
 
-    @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        updates = {"adamw": self._adamw, "lamb": self._lamb, "muon": self._muon}
+        """DeepSpeed's own step calls this, with a gradient that it has clipped, and found to be finite."""
+        self.update(torch.tensor(self.param_groups[0]["lr"], dtype=torch.float64), None, {})
+
+    @torch.no_grad()
+    def update(self, lr: Tensor, clipping: Clipping | None, working_copies: Mapping[Tensor, Tensor]) -> None:
+        """Update each flat tensor and any 16-bit copy of it. The host does not learn whether the step is skipped."""
         for group in self.param_groups:
             for flat in group["params"]:
                 if flat.grad is not None:
-                    updates[group["rule"]](flat, flat.grad, group)
+                    self._update(
+                        flat,
+                        flat.grad,
+                        group,
+                        lr.to(flat.device, non_blocking=True),
+                        clipping,
+                        working_copies.get(flat),
+                    )
 
-    def _adamw(self, flat: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+    def _update(
+        self,
+        flat: Tensor,
+        grad: Tensor,
+        group: dict[str, Any],
+        lr: Tensor,
+        clipping: Clipping | None,
+        working_copy: Tensor | None,
+    ) -> None:
+        if group["rule"] == "adamw":
+            beta1, beta2 = group["betas"]
+            settings = AdamW(lr, beta1, beta2, group["eps"], group["weight_decay"])
+            adamw(flat, grad, self.state[flat], settings, clipping, working_copy)
+            return
+        # A step is skipped by multiplying all its changes by 0, for which they must be finite.
+        taken = flat.new_ones(())
+        if clipping:
+            divisor, skip = clipping.divisor_and_skip
+            grad.div_(divisor).nan_to_num_(0.0, 0.0, 0.0)
+            taken -= skip
+        rule = self._lamb if group["rule"] == "lamb" else self._muon
+        flat.addcmul_(rule(flat, grad, group, taken), (lr * taken).float(), value=-1)
+        if working_copy is not None:
+            working_copy.copy_(flat)
+
+    def _lamb(self, flat: Tensor, grad: Tensor, group: dict[str, Any], taken: Tensor) -> Tensor:
+        """Return AdamW's update, rescaled to the norm of each matrix (You et al., 2019)."""
         state = self.state[flat]
         beta1, beta2 = group["betas"]
-        adamw(
-            params=[flat],
-            grads=[grad],
-            exp_avgs=[state["exp_avg"]],
-            exp_avg_sqs=[state["exp_avg_sq"]],
-            max_exp_avg_sqs=[],
-            state_steps=[state["step"]],
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-            beta1=beta1,
-            beta2=beta2,
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-        )
-
-    def _lamb(self, flat: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
-        """Apply AdamW's update, rescaled to the norm of each matrix (You et al., 2019)."""
-        state = self.state[flat]
-        beta1, beta2 = group["betas"]
-        step = state["step"].add_(1).double()
-        mean = state["exp_avg"].lerp_(grad, 1 - beta1)
-        square = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        step = state["step"].add_(taken).clamp(min=1).double()
+        mean = state["exp_avg"].lerp_(grad, (1 - beta1) * taken)
+        square = state["exp_avg_sq"].mul_(beta2**taken).addcmul_(grad, grad, value=1 - beta2)
         denominator = square.div(1 - beta2**step).sqrt_().add_(group["eps"])
         denominator.mul_(1 - beta1**step)  # this corrects the mean's bias
         update = torch.div(mean, denominator, out=denominator)
@@ -96,23 +112,22 @@ class Optimizer(torch.optim.Optimizer):
         trust_ratios = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1.0)
         for table, ratios in zip(update_tables, trust_ratios.split(list(map(len, update_tables))), strict=True):
             table.mul_(ratios[:, None])
-        flat.sub_(update, alpha=group["lr"])
+        return update
 
-    def _muon(self, flat: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
-        """Apply Nesterov momentum made orthogonal (Jordan et al., 2024), at about the size of AdamW's update."""
+    def _muon(self, flat: Tensor, grad: Tensor, group: dict[str, Any], taken: Tensor) -> Tensor:
+        """Return Nesterov momentum made orthogonal (Jordan et al., 2024), at about the size of AdamW's update."""
         exchange = self._exchanges[flat]
-        momentum = self.state[flat]["momentum"].lerp_(grad, 1 - MUON_MOMENTUM)
+        momentum = self.state[flat]["momentum"].lerp_(grad, (1 - MUON_MOMENTUM) * taken)
         update = grad.lerp(momentum, MUON_MOMENTUM)
         matrices = exchange.to_owners(update, self._muon_dtype)
         for batch in _equal_shapes(matrices, exchange.shapes):
             batch.copy_(orthogonalize(batch))
         exchange.from_owners(matrices, update)
         _scale_to_adamw_rms(update, self._pieces[flat])
-        update.add_(flat, alpha=group["weight_decay"])
-        flat.sub_(update, alpha=group["lr"])
+        return update.add_(flat, alpha=group["weight_decay"])
 
 
-def _parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[str, Any]]:
+def parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[str, Any]]:
     in_layers = set(encoder_of(model).layers.parameters())
     groups: dict[tuple[str, float], list[nn.Parameter]] = {}
     for parameter in sorted(model.parameters(), key=_place_in_buffer):
@@ -127,7 +142,10 @@ def _parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[st
 
 
 def _place_in_buffer(parameter: nn.Parameter) -> tuple[bool, bool, torch.Size]:
-    """Equal shapes are made neighbours, to be updated together. Odd sizes come last, so that the rest stay aligned."""
+    """Equal shapes are made neighbours, to be updated together, and so are a layer's queries, keys and values.
+
+    Odd sizes come last, so that the rest stay aligned.
+    """
     size = parameter.numel()
     return size % 8 > 0, size % 64 > 0, parameter.shape
 

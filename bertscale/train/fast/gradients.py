@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bertscale.model.loss import weighted_loss
 from bertscale.model.names import stored_parameters
-from bertscale.runtime.feed import Batch
+from bertscale.model.packing import Batch
 from bertscale.runtime.hardware import to_device
 
 # The largest relative error of the whole gradient that rounding explains. That of fp32 allows for `train.tf32`.
@@ -24,19 +24,24 @@ class Gradients(NamedTuple):
     by_name: dict[str, Tensor]
 
 
-def _mean_weights(batch: Batch, device: torch.device) -> Tensor:
+def mean_weights(batch: Batch, device: torch.device) -> Tensor:
     """Return the weights that turn each objective's summed loss into a scaled mean."""
     targets = batch.num_targets()
     return torch.tensor([LOSS_SCALE / max(1, targets[name]) for name in sorted(targets)], device=device)
 
 
 def compute_gradients(
-    model: nn.Module, batch: Batch, device: torch.device, teacher: nn.Module | None = None
+    model: nn.Module,
+    batch: Batch,
+    device: torch.device,
+    teacher: nn.Module | None = None,
+    weights: Tensor | None = None,
 ) -> Gradients:
-    """No `.grad` is set, so no hook of ZeRO's runs."""
+    """No `.grad` is set, so no hook of ZeRO's runs. A padded batch needs the `mean_weights` of its real targets."""
     parameters = stored_parameters(model)
     batch = to_device(batch, device)
-    loss = weighted_loss(model(teacher(batch) if teacher else batch), _mean_weights(batch, device))
+    weights = mean_weights(batch, device) if weights is None else weights
+    loss = weighted_loss(model(teacher(batch) if teacher else batch), weights)
     gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
     return Gradients(loss.item(), dict(zip(parameters, gradients, strict=True)))
 

@@ -1,71 +1,29 @@
-"""Replacements for the CPU kernels of torch that are slow, or that sum bf16 gradients in bf16.
-
-Each computes what its counterpart in `torch.nn` does, and calls torch on any other device and in compiled code.
-"""
+"""Replacements for the CPU kernels of torch that are slow, or that sum bf16 gradients in bf16."""
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 _LEVELS = 2**16  # the values of the 16 random bits that decide whether an element is dropped
 _SHORT = 512  # up to this length, storing attention's probabilities costs little memory
 CACHED_ELEMENTS = 2**18  # a chunk of this size stays in a core's cache between passes over it
-_own_dropout = True
 
 
-def on_cpu(x: Tensor) -> bool:
-    """Return whether `x` is on a CPU and outside compiled code, which is where these kernels apply."""
-    return x.is_cpu and not torch.compiler.is_compiling()
+def embedding(ids: Tensor, weight: Tensor) -> Tensor:
+    """Torch's kernel adds up a row's gradient in the table's precision, which loses most of a common id's."""
+    distinct, inverse = ids.unique(return_inverse=True)
+    return F.embedding(inverse, F.embedding(distinct, weight).float()).to(weight.dtype)
 
 
-def has_own_dropout(x: Tensor) -> bool:
-    """Return whether dropout on `x` draws our masks, not torch's."""
-    return _own_dropout and on_cpu(x)
-
-
-@contextmanager
-def torch_dropout() -> Iterator[None]:
-    """Draw the masks that compiled code draws, on a CPU too, so that the two can be compared."""
-    global _own_dropout
-    _own_dropout = False
-    try:
-        yield
-    finally:
-        _own_dropout = True
-
-
-class Embedding(nn.Embedding):
-    def forward(self, input: Tensor) -> Tensor:
-        if not on_cpu(input) or self.weight.dtype == torch.float32:
-            return F.embedding(input, self.weight)
-        # The CPU kernel adds up a row's gradient in the table's precision, which loses most of a common id's.
-        distinct, inverse = input.unique(return_inverse=True)
-        return F.embedding(inverse, F.embedding(distinct, self.weight).float()).to(self.weight.dtype)
-
-
-class LayerNorm(nn.LayerNorm):
-    def forward(self, input: Tensor) -> Tensor:
-        if not on_cpu(input) or input.dtype == torch.float32:
-            return torch.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
-        # The CPU kernel adds up the weight's and bias's gradients in bf16: 30% off at 4,000 tokens.
-        normalized = F.layer_norm(input, self.normalized_shape, eps=self.eps)
-        if self.bias is None:
-            return normalized * self.weight
-        return torch.addcmul(self.bias, normalized, self.weight)
-
-
-def dropout(x: Tensor, rate: float) -> Tensor:
-    if rate == 0:
-        return x
-    if has_own_dropout(x):
-        return _Dropout.apply(x, rate, _next_seed())
-    return torch.dropout(x, rate, train=True)
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    """Torch's kernel adds up the weight's and bias's gradients in bf16: 30% off at 4,000 tokens."""
+    normalized = F.layer_norm(x, x.shape[-1:], eps=eps)
+    return normalized * weight if bias is None else torch.addcmul(bias, normalized, weight)
 
 
 def keep_mask(like: Tensor, rate: float, seed: int | None = None) -> Tensor:
@@ -74,19 +32,19 @@ def keep_mask(like: Tensor, rate: float, seed: int | None = None) -> Tensor:
     It takes 16 random bits per element, because torch's own draw costs up to a sixth of a step.
     """
     if seed is None:
-        seed = _next_seed()
+        seed = next_seed()
     size = like.numel()
     bits = np.random.SFC64(seed).random_raw(math.ceil(size / 4))
     keep = bits.view(np.uint16)[:size] >= round(rate * _LEVELS)
     return torch.from_numpy(keep.view(np.uint8)).view(like.shape).to(like.dtype)
 
 
-def _next_seed() -> int:
+def next_seed() -> int:
     """Draw a seed from torch's generator, so that `manual_seed` and activation checkpointing govern our masks too."""
     return int(torch.randint(2**62, ()))
 
 
-class _Dropout(torch.autograd.Function):
+class Dropout(torch.autograd.Function):
     """This dropout draws its mask again for the backward pass, instead of storing it."""
 
     @staticmethod
@@ -100,15 +58,11 @@ class _Dropout(torch.autograd.Function):
         return keep_mask(grad, ctx.rate, ctx.seed).mul_(grad).mul_(1 / (1 - ctx.rate)), None, None
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the summed loss in fp32, and each row's likeliest class. This may overwrite `logits`."""
-    if on_cpu(logits):
-        return _CrossEntropy.apply(logits, labels)
-    return F.cross_entropy(logits.float(), labels, reduction="sum"), logits.argmax(-1)
+class CrossEntropy(torch.autograd.Function):
+    """Returns each row's loss in fp32, and its likeliest class.
 
-
-class _CrossEntropy(torch.autograd.Function):
-    """This loss turns the logits into their gradient in place, a few rows at a time, and so needs no fp32 copy."""
+    It turns the logits into their gradient in place, a few rows at a time, and so needs no fp32 copy.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,22 +87,22 @@ class _CrossEntropy(torch.autograd.Function):
             probabilities[row, label] -= 1
             ctx.gradient[part] = softmax
         ctx.mark_non_differentiable(predicted)
-        return losses.sum(), predicted
+        return losses, predicted
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
         gradient = ctx.gradient
         del ctx.gradient
-        return gradient.mul_(float(grad)), None
+        is_uniform = grad.stride(0) == 0  # as after a sum; a number is faster than fp32 rows beside bf16 logits
+        return gradient.mul_(grad[:1].sum() if is_uniform else grad[:, None]), None
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: float) -> Tensor:
     """Return scaled dot-product attention with dropout at `rate`. Tensors are [examples, heads, length, head size]."""
-    if has_own_dropout(query):
-        is_short_bf16 = query.dtype == torch.bfloat16 and key.shape[2] <= _SHORT
-        if rate or is_short_bf16:
-            return _Attention.apply(query, key, value, bias, rate)
-    return F.scaled_dot_product_attention(query, key, value, attn_mask=bias, dropout_p=rate)
+    is_short_bf16 = query.dtype == torch.bfloat16 and key.shape[2] <= _SHORT
+    if rate or is_short_bf16:
+        return _Attention.apply(query, key, value, bias, rate)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
 
 
 class _Attention(torch.autograd.Function):

@@ -1,1 +1,0 @@
-"""Compiling a model, and checking the result."""
