@@ -1,96 +1,165 @@
-"""What a step of Base costs the host, beside release 1: kernel launches, waits for the device, and time.
+"""What a step of Base asks of a GPU, on the fast path beside the plain one. It needs no GPU.
 
-    python benchmarks/step_overhead.py
+    python benchmarks/step_overhead.py [SHARDS:BATCH_SIZE ...]
 
-It needs a git checkout and no GPU. Both sides run `bertscale train` in bf16 at the default stage, uncompiled, through
-the branches that a GPU takes. The model has Base's twelve layers, a width of 8 and a batch of five tokens.
-Launches are counted from the operators that are called; a GPU's libraries add some kernels of their own to both sides.
-Host time is the CPU time of the training thread from one update to the next. The two sides take turns.
+Launches and waits are counted in `bertscale train`, in bf16 at the default stage, through the branches that a GPU
+takes, on a model with Base's twelve layers and a width of 8. Bytes are those of every operator's and kernel's arguments
+and results, in a step of 256 x 128 on tensors that have no memory. Given shards, it also counts the padding and the
+shapes of 300 steps of one rank on an 80 GB GPU.
 """
 
-import itertools
-import json
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
-ROOT = Path(__file__).resolve().parents[1]
-RELEASE_1 = "ba7bd01"
-ROUNDS = 3
-TIMED_STEPS = 300
+os.environ["TRITON_INTERPRET"] = "1"
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import GridExecutor
+
+from bertscale.config.compose import compose
+from bertscale.config.train import TrainConfig
+from bertscale.model.families.bert import BertConfig
+from bertscale.model.families.modernbert import ModernBertConfig
+from bertscale.model.loss import weighted_loss
+from bertscale.model.pretraining import PretrainingModel
+from bertscale.ops.adamw import AdamW, Clipping, adamw, sum_of_squares
+from bertscale.ops.dispatch import using
+from bertscale.ops.triton import common
+from bertscale.pretrain.batches import collate
+from bertscale.pretrain.run import pretraining_job
+from bertscale.pretrain.synthetic import synthetic_examples, synthetic_tokenizer, write_synthetic_shards
+from bertscale.runtime.cluster import Cluster
+from bertscale.runtime.feed import Feed, Group, split_across_ranks
+from bertscale.runtime.hardware import to_device
+from bertscale.runtime.shapes import FixedShapes
+from bertscale.train.estimates.memory import MAX_TOKENS
+from bertscale.train.fast.trial import PATHS
+from bertscale.train.zero.flat_step import FlatGradient, flatten
+from bertscale.train.zero.optimizers import parameter_groups
+from tests.cuda_branches import cuda_branches, on_cuda_branches
+from tests.graphs import untried
+from tests.step_counts import THIN_BASE, counts_per_step
+
+META = torch.device("meta")
+MODELS = {
+    "BERT": BertConfig(30522, 768, 12, 12, 3072),
+    "ModernBERT": ModernBertConfig(30522, 768, 12, 12, 2048, pad_token_id=0),
+}
+PADDED_STEPS = 300
+# The arguments, by position, that a kernel reads and also writes.
+IN_PLACE = {"_to_gradient": [0], "_update": [0, 2, 3], "_fused_adamw_": [0, 1, 2, 3]}
+ONLY_WRITES_FIRST = ("copy_", "_foreach_copy_", "zero_", "fill_")
+READS_FEW_ROWS = ("embedding", "index_select", "index", "gather")
 
 
-def measure(source: str, shards: str) -> dict[str, float]:
-    """Measure the bertscale that lies in the folder `source`."""
-    sys.path[:0] = [source, str(ROOT)]
-    import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
+class Traffic(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_kernel: Counter[str] = Counter()
 
-    from bertscale import api
-    from bertscale.model import attention
-    from tests.step_counts import THIN_BASE, counts_per_step
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.overloadpacket.__name__
+        result = None if name == "_fused_adamw_" else operator(*args, **kwargs or {})  # that one needs real memory
+        if name in READS_FEW_ROWS:
+            self.note(name, [result, result])
+        elif name == "scatter_":
+            self.note(name, args[2:])
+        elif name in ONLY_WRITES_FIRST or name in IN_PLACE or "out" in (kwargs or {}):
+            self.note(name, [args, kwargs], args)
+        elif not (operator.is_view or "empty" in name or name == "_unsafe_view"):
+            self.note(name, [() if name.endswith("_like") else args, result])
+        return result
 
-    def forward(query: torch.Tensor, *_: object, **__: object) -> tuple[torch.Tensor, ...]:
-        return torch.zeros_like(query), *(torch.empty(0) for _ in range(4))
+    def note(self, name: str, tensors: object, arguments: tuple = ()) -> None:
+        again = [arguments[position] for position in IN_PLACE.get(name, [])]
+        self.by_kernel[name] += sum(x.nbytes for x in tree_leaves([tensors, again]) if isinstance(x, torch.Tensor))
 
-    def backward(_: torch.Tensor, *inputs: torch.Tensor, **__: object) -> tuple[torch.Tensor, ...]:
-        return tuple(map(torch.zeros_like, inputs[:3]))
-
-    flash = torch.library.Library("aten", "IMPL")
-    flash.impl("_flash_attention_forward", forward, "CPU")
-    flash.impl("_flash_attention_backward", backward, "CPU")
-    attention._has_flash = lambda *_: True
-    torch.Tensor.is_cpu = property(lambda _: False)
-    torch.backends.mkldnn.enabled = False
-    torch.set_num_threads(1)
-
-    settings = [*THIN_BASE, f"data={shards}", "train.batch_size=1"]
-    adamw = counts_per_step(*settings)
-    muon = counts_per_step(*settings, "optimizer=muon")
-    clock = []
-    register_optimizer_step_post_hook(lambda *_: clock.append(time.thread_time()))
-    with tempfile.TemporaryDirectory() as run:
-        api.train(*settings, f"train.steps={TIMED_STEPS}", output=run)
-    seconds = statistics.median(later - earlier for earlier, later in itertools.pairwise(clock))
-    return {
-        "kernel launches": adamw["launches"],
-        "waits for the device": adamw["waits"],
-        "host time, ms": 1000 * seconds,
-        "launches that Muon adds": muon["launches"] - adamw["launches"],
-    }
+    def triton_kernel(self, executor: GridExecutor, *arguments: object, **_: object) -> None:
+        if executor.fn.__name__ == "_rotate":  # it reads and writes two thirds of its argument
+            arguments = (*arguments, arguments[0][:, 0])
+        self.note(executor.fn.__name__, arguments, arguments)
 
 
-def measure_apart(source: Path, shards: str) -> dict[str, float]:
-    environment = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "-1"}  # as the command tunes it
-    done = subprocess.run([sys.executable, __file__, source, shards], capture_output=True, text=True, env=environment)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout)
+def count_bytes(config: BertConfig | ModernBertConfig, path: str) -> Counter[str]:
+    batch = collate(synthetic_examples(synthetic_tokenizer(config.vocab_size), np.full(256, 128)), True)
+    if path != "plain":
+        batch = FixedShapes(128).fix([batch])[0].unpack()
+    with META:
+        model = PretrainingModel(config, next_sentence=True).bfloat16()
+    optimizer = compose(TrainConfig, "train", ["data=unused", "output=unused"]).optimizer
+    gradient = FlatGradient([flatten(group["params"]) for group in parameter_groups(model, optimizer)])
+    like = [group.gradient for group in gradient.groups]
+    states = [{"step": x.new_empty(()), "exp_avg": x.clone(), "exp_avg_sq": x.clone()} for x in like]
+    settings = AdamW(torch.empty((), device=META), 0.9, 0.999, 1e-6, 0.01)
+    batch = to_device(batch, META)
+
+    traffic = Traffic()
+    with (
+        cuda_branches(),
+        using(PATHS[path]),
+        mock.patch.object(common, "TILE", common.GPU_TILE),
+        mock.patch.object(GridExecutor, "__call__", lambda *arguments, **_: traffic.triton_kernel(*arguments)),
+        mock.patch.object(torch, "dropout", lambda x, rate, train: torch.native_dropout(x, rate, train)[0]),  # as CUDA
+        traffic,
+    ):
+        gradient.backward(weighted_loss(model(batch), torch.empty(2, device=META)))
+        clipping = Clipping(sum_of_squares(like), 1.0, 1.0)
+        for group, state in zip(gradient.groups, states, strict=True):
+            adamw(torch.empty_like(group.gradient), group.gradient, state, settings, clipping, group.weights)
+    return traffic.by_kernel
+
+
+def count_padding(shards: str, batch_size: int) -> str:
+    words = [f"data={shards}", "output=unused", "model.architecture=modernbert", "model.max_position_embeddings=8192"]
+    [phase] = pretraining_job(compose(TrainConfig, "train", words)).phases
+    alone = Cluster(0, 1, torch.device("cpu"))
+    size = min(batch_size, MAX_TOKENS["cuda"] // phase.max_length)
+    shapes = FixedShapes(phase.max_length, size * phase.max_length)
+    starts = range(0, PADDED_STEPS * batch_size, batch_size)
+    feed = Feed(
+        (Group(phase.load, split_across_ranks(at, at + batch_size, alone, size), shapes) for at in starts), alone
+    )
+    real = padded = passes = 0
+    graphs = set()
+    for _ in starts:
+        for number, (batch, _, fixed) in enumerate(next(feed)):
+            real += len(batch.tokens.input_ids)
+            padded += len(fixed.unpack().tokens.input_ids)
+            passes += 1
+            graphs.add((number == 0, fixed.layout))
+    feed.close()
+    return (
+        f"{batch_size} x {phase.max_length}: padding adds {padded / real - 1:.1%}; {len(graphs)} graphs; "
+        f"{passes / PADDED_STEPS:.1f} micro-batches a step, where the plain path has {batch_size / size:.0f}"
+    )
 
 
 def main() -> None:
-    import numpy as np
-
-    from bertscale.pretrain.synthetic import synthetic_tokenizer, write_synthetic_shards
-
-    with tempfile.TemporaryDirectory() as old:
-        shards = write_synthetic_shards(Path(old, "shards"), synthetic_tokenizer(61), np.full(1024, 5))
-        archive = subprocess.run(["git", "archive", RELEASE_1], cwd=ROOT, check=True, capture_output=True)
-        subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
-        rounds = [(measure_apart(Path(old), shards), measure_apart(ROOT, shards)) for _ in range(ROUNDS)]
-    print(f"{'a step of Base':<26}{'release 1':>10}{'now':>10}{'ratio':>8}")
-    for name in rounds[0][0]:
-        before = statistics.median(old[name] for old, _ in rounds)
-        now = statistics.median(new[name] for _, new in rounds)
-        print(f"{name:<26}{before:>10,.4g}{now:>10,.4g}{now / before:>8.2f}")
+    with tempfile.TemporaryDirectory() as folder:
+        shards = write_synthetic_shards(Path(folder), synthetic_tokenizer(61), np.full(64, 5))
+        words = [*THIN_BASE, f"data={shards}", "train.batch_size=1"]
+        rows = {}
+        for optimizer in ("adamw", "muon"):
+            plain = on_cuda_branches(counts_per_step, *words, f"optimizer={optimizer}")
+            fast = untried(counts_per_step, *words, f"optimizer={optimizer}", "train.compile=true")
+            rows |= {f"{name}, {optimizer}": (plain[name], fast[name]) for name in ("launches", "waits")}
+    for name, config in MODELS.items():
+        rows[f"GB, {name}"] = tuple(count_bytes(config, path).total() / 1e9 for path in ("plain", "triton"))
+    print(f"{'a step of Base':<20}{'plain':>8}{'fast':>8}{'ratio':>8}")
+    for name, (plain, fast) in rows.items():
+        print(f"{name:<20}{plain:>8.4g}{fast:>8.4g}{fast / plain:>8.2f}")
+    for case in sys.argv[1:]:
+        shards, _, batch_size = case.rpartition(":")
+        print(count_padding(shards, int(batch_size)))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(json.dumps(measure(*sys.argv[1:])))
-    else:
-        main()
+    main()
