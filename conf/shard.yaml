@@ -13,7 +13,7 @@ holdout: 0.01  # the share of documents kept for validation; at least two, unles
 mask_rate: 0.15  # the share of each example's tokens or words, with no cap
 whole_word: false  # whole-word masking: mask all the pieces of a word together
 short_rate: 0.1  # the share of examples that aim at a random shorter length
-language: en  # whose rules split sentences, as an ISO 639 code: zh, ja, ar, hi, de ...
+language: en  # whose rules split sentences, as an ISO 639 code: zh, ja, ar, hi, deu ...
 dedupe: true  # drop exact duplicates of a document
 near_duplicates: null  # keep one of the documents whose word 5-grams are this similar (Jaccard, by MinHash); try 0.8
 seed: 0  # of pairs, masks and order; not of the hold-out

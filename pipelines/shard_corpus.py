@@ -28,6 +28,7 @@ from bertscale.pipelines.workers import start_workers
 from bertscale.readers.corpus import text_bytes
 from bertscale.readers.detect import detect
 from bertscale.readers.inputs import find_inputs
+from bertscale.text.sentences import rules_for
 from bertscale.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,8 @@ def shard_corpus(config: ShardConfig) -> str:
     dataflow.require_no_running_job(config)
     # Finished shards are only compared with the command. Their input or tokenizer may be one that is refused by now.
     has_shards = storage.exists(f"{storage.absolute(config.output)}/{MANIFEST}")
+    if not has_shards:
+        rules_for(config.language)
     sources = [] if has_shards else detect(files, config)
     tokenizer = load_tokenizer(config.tokenizer, used_in=config.output if has_shards else None)
     warn_if_model_cannot_be_continued(config.tokenizer)

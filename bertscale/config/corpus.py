@@ -1,6 +1,5 @@
 """Settings of the commands that read a corpus or its shards."""
 
-import re
 from dataclasses import dataclass, fields
 from typing import Annotated, Literal
 
@@ -128,8 +127,6 @@ class ShardConfig(ReadConfig, CleaningConfig):
         ReadConfig.__post_init__(self)
         CleaningConfig.__post_init__(self)
         check_encoding(self.decontaminate_encoding, "decontaminate_encoding")
-        if not re.fullmatch(r"[a-z]{2,3}(-[a-z]+)*", self.language):
-            raise UserError(f"language={self.language} is not an ISO 639 code. Write it like en, zh, ja, ar or hi.")
         if self.near_duplicates and not self.dedupe:
             raise UserError("near_duplicates= drops exact duplicates too, so it cannot go with dedupe=false.")
 

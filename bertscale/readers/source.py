@@ -1,9 +1,11 @@
 """An input file of a known format, its decompressed bytes, and the faults that reading it can meet."""
 
 import bz2
+import errno
 import gzip
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,14 +28,25 @@ class _Compression(NamedTuple):
     open: Callable[[Any], Any]
 
 
+@contextmanager
+def _open_zstd(file: Any) -> Iterator[Any]:
+    """Allow the largest window, as `zstd --long=31` does. Reddit's dumps, for one, need it."""
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    try:
+        yield zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
+    except zstd.ZstdError as error:
+        raise OSError(errno.ENOMEM, str(error)) if "not enough memory" in str(error) else OSError(error) from error
+
+
 # Each of these raises when the data is cut short. Beam's readers and `zstandard.open` do not.
 _COMPRESSIONS = {
     "gz": _Compression(rb"\x1f\x8b", gzip.open),
     "bz2": _Compression(rb"BZh\d(1AY|\x17rE)", bz2.open),
     "xz": _Compression(rb"\xfd7zXZ\x00", lzma.open),
-    "zst": _Compression(
-        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda file: pa.CompressedInputStream(file, "zstd")
-    ),
+    "zst": _Compression(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _open_zstd),
 }
 
 
@@ -105,9 +118,8 @@ def open_bytes(source: Source, byte_range: ByteRange | None = None) -> Iterator[
     with storage.open_file(source.file.location) as raw, reporting_damage():
         start, end = byte_range or (0, raw.size())
         stream = pa.BufferedInputStream(raw.get_stream(start, end - start), _BUFFER_BYTES)
-        if source.compression:
-            stream = _COMPRESSIONS[source.compression].open(stream)
-        yield stream
+        with _COMPRESSIONS[source.compression].open(stream) if source.compression else stream as content:
+            yield content
 
 
 @contextmanager

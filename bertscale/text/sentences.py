@@ -5,9 +5,20 @@ from collections.abc import Iterator
 
 import sentencex
 
+from bertscale.errors import UserError
+from bertscale.text.language_codes import codes_of
+
 SENTENCE_END = re.compile(r"[.!?…。！？｡।॥؟۔։።။។]")
 # sentencex keeps a quotation whole, so in a very long line one stray quotation mark would swallow pages.
 _WINDOW = 4000
+
+
+def rules_for(language: str) -> str:
+    """Return the code by which sentencex knows the value of `language=`. For any other it would use English rules."""
+    codes = codes_of(language)
+    if not codes:
+        raise UserError(f"language={language} is not an ISO 639 code. Write it like en, zh, ja, ar, hi or rus.")
+    return min(codes, key=len)
 
 
 def split_sentences(document: str, language: str) -> list[str]:

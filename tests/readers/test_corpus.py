@@ -16,6 +16,7 @@ from bertscale.readers import json_records
 from bertscale.readers.corpus import FilePart, Tally, read_documents, split
 from bertscale.readers.detect import detect
 from bertscale.readers.inputs import find_inputs
+from tests.readers.ways import CASES
 from tests.text import corpora
 from tests.text.corpora import COMPRESS, FORMATS, documents, jsonl, sentence, table, write
 
@@ -295,3 +296,10 @@ def test_files_as_they_are_found_give_the_documents_that_their_markers_count(rea
     assert len(articles) == 5
     assert not re.findall(r"\{\||\|\}|\[\[|\{\{|<ref|style=|'''", "".join(articles))
     assert [len(read(path)) for path in (real_data / "languages").iterdir()] == [48] * 5
+
+
+def test_zstd_with_the_longest_window_is_read_through_all_its_frames_and_not_when_cut(tmp_path):
+    frame = (CASES / "long-window.zst").read_bytes()
+    assert len(read(write(tmp_path / "two", frame * 2))) == 24
+    with pytest.raises(UserError, match="cut short"):
+        read(write(tmp_path / "cut", frame + frame[:-2]))

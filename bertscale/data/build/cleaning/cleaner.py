@@ -8,7 +8,7 @@ from typing import Any
 from bertscale.config.cleaning import GOPHER_FILTERS, CleaningConfig
 from bertscale.data.build.batches import in_batches
 from bertscale.data.build.cleaning.decontamination import TaskNgrams
-from bertscale.data.build.cleaning.languages import check_languages, find_other_languages
+from bertscale.data.build.cleaning.languages import find_other_languages, labels_for
 from bertscale.data.build.cleaning.quality import find_low_quality
 from bertscale.data.build.cleaning.repetition import find_repetitive
 from bertscale.data.build.cleaning.rules import Drop, Drops
@@ -98,7 +98,7 @@ class Cleaner:
 
 def check_filters(config: CleaningConfig) -> dict[str, str]:
     """Refuse an unknown language or a function that cannot be imported, and return the hashes of their code."""
-    check_languages(config.keep_languages)
+    labels_for(config.keep_languages)
     user_filters = [UserFilter(name) for name in config.filters if name not in GOPHER_FILTERS]
     return {module: digest for user_filter in user_filters for module, digest in user_filter.code.items()}
 

@@ -7,6 +7,7 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from bertscale.data.build.cleaning.rules import Drop, Drops
 from bertscale.errors import UserError
+from bertscale.text.language_codes import codes_of
 
 NO_LANGUAGE = {"und", "zxx"}  # the codes for "undetermined" and for "not language", such as numbers or markup
 _MIN_CONFIDENCE = 0.3  # of two languages that are nearly the same, each gets about a half
@@ -16,6 +17,7 @@ _PASSAGE_CHARS = 200
 
 
 def find_other_languages(texts: Sequence[str], wanted: Sequence[str]) -> Drops:
+    wanted = labels_for(wanted)
     languages = enumerate(map(detect_language, texts))
     return {index: Drop("language", f"detected as {code}") for index, code in languages if code not in wanted}
 
@@ -30,12 +32,16 @@ def detect_language(text: str) -> str:
     return _classify(text.lower() if has_many_capitals else text)
 
 
-def check_languages(codes: Sequence[str]) -> None:
-    """Refuse a value of `keep_languages=` that no document could be given."""
+def labels_for(codes: Sequence[str]) -> list[str]:
+    """Return the detector's label for each value of `keep_languages=`, or refuse one for which it has none."""
+    labels = []
     for code in codes:
         known = sorted({*_identifier().labels, *NO_LANGUAGE})
-        if code not in known:
+        label = next((each for each in codes_of(code) if each in known), None)
+        if label is None:
             raise UserError(f"keep_languages: the detector does not know {code!r}. It knows: {', '.join(known)}.")
+        labels.append(label)
+    return labels
 
 
 @functools.lru_cache(maxsize=4096)  # `quality` and `keep_languages=` may ask about the same batch

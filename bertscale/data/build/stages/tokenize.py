@@ -19,6 +19,7 @@ from bertscale.data.build.thread_tokenizer import tokenizer_and_encoder
 from bertscale.data.build.versions import check_worker_versions
 from bertscale.readers.corpus import Tally, read_documents
 from bertscale.text.lost_text import LostTextCounter
+from bertscale.text.sentences import rules_for
 
 _BATCH_CHARS = 2_000_000  # of text tokenized at once
 
@@ -46,6 +47,7 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     config = job.config
     tokenizer, encoder = tokenizer_and_encoder(job)
     longest = longest_sentence(config.max_length, config.pair_task, tokenizer.frame)
+    language = rules_for(config.language)
     tally = Tally()
     totals = Counter[str]()
     characters = LostTextCounter(encoder, tokenizer.unk_id)
@@ -59,7 +61,7 @@ def _tokenize_task(job: ShardingJob, task: TokenizeTask) -> None:
     batches = in_batches(read_documents(task.pieces, config, tally, cleaner.needs_fields), _BATCH_CHARS)
     for documents in filter(None, map(cleaner.clean, batches)):
         file_keys.add(documents)
-        table = tokenize_documents(documents, tokenizer, encoder, config.language, longest, characters)
+        table = tokenize_documents(documents, tokenizer, encoder, language, longest, characters)
         tally.dropped["empty"] += len(documents) - len(table)
         totals.update(count_tokens(table))
         if config.pair_task == "sop":
