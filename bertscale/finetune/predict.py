@@ -205,10 +205,7 @@ def _mask_predictor(config: PredictConfig, folder: ModelFolder) -> _Predictor:
     def prediction(item: Item, ids: list[int], masks: list[list[dict[str, Any]]]) -> Prediction:
         best = (candidates[0]["id"] for candidates in masks)
         filled = filler.tokenizer.decode([next(best) if i == mask_id else i for i in ids[1:-1]])
-        scores: list[dict[str, float]] = [{} for _ in masks]
-        for shown, candidates in zip(scores, masks, strict=True):
-            for candidate in candidates:  # byte-level BPE has a word with and without its space: keep the likelier
-                shown.setdefault(candidate["token"], candidate["score"])
+        scores = [{candidate["token"]: candidate["score"] for candidate in candidates} for candidates in masks]
         return {"text": item.text, "filled": filled, "masks": scores}
 
     def apply(items: list[Item]) -> tuple[list[Prediction], Counter[str]]:

@@ -53,11 +53,18 @@ class MaskFiller:
         tokens = pack(input_ids, offsets, lengths, mask_indices)
         hidden = self.model.transform(self.model.encoder(tokens))  # [masks, hidden]
         probabilities = self.model.decoder.logits(hidden).softmax(-1)[:, : self.tokenizer.size]  # [masks, vocabulary]
-        scores, ids = probabilities.topk(min(top_k, self.tokenizer.size))  # [masks, top_k]
-
-        def candidate(token: int, score: float) -> dict[str, Any]:
-            text = self.tokenizer.backend.decode([token], skip_special_tokens=False)
-            return {"token": text.strip(), "id": token, "score": score}
-
-        masks = [list(map(candidate, *best)) for best in zip(ids.tolist(), scores.tolist(), strict=True)]
+        masks = [self._likeliest(row, top_k) for row in probabilities]
         return [masks[start:stop] for start, stop in pairwise(tokens.output_spans.cu_seqlens.tolist())]
+
+    def _likeliest(self, probabilities: torch.Tensor, top_k: int) -> list[dict[str, Any]]:
+        """Of tokens that read alike, as a word with and without its space does, only the likelier is given."""
+        candidates: dict[str, dict[str, Any]] = {}
+        tried = 0
+        while len(candidates) < top_k and tried < len(probabilities):
+            tried = min(2 * max(tried, top_k), len(probabilities))
+            scores, ids = probabilities.topk(tried)
+            for token, score in zip(ids.tolist(), scores.tolist(), strict=True):
+                text = self.tokenizer.backend.decode([token], skip_special_tokens=False)
+                text = (self.tokenizer.spell([token]) if "\ufffd" in text else text).strip()
+                candidates.setdefault(text, {"token": text, "id": token, "score": score})
+        return list(candidates.values())[:top_k]

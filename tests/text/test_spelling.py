@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from bertscale import api
+from bertscale.model.fill_mask import MaskFiller
 from bertscale.model.packing import pack
 from bertscale.pretrain.validation import _fills
 from bertscale.text.tokenizer import load_tokenizer
@@ -43,3 +44,12 @@ def test_the_report_gets_filled_in_masks_as_text(roberta):
     batch = SimpleNamespace(tokens=tokens, masked=slice(None), masked_labels=torch.tensor([word]))
     [fill] = _fills(batch, [tokenizer.backend.token_to_id("Ð")], tokenizer)
     assert (fill["expected"], fill["predicted"]) == ([" rain"], [r"\xd0"])
+
+
+def test_a_mask_gets_as_many_candidates_as_were_asked_for(roberta):
+    tokenizer = load_tokenizer(roberta)
+    probabilities = torch.linspace(0, 1, tokenizer.size)  # the likeliest are words, with and without their space
+    for top_k in (50, 250):
+        candidates = MaskFiller(None, tokenizer, 8)._likeliest(probabilities, top_k)
+        assert len({candidate["token"] for candidate in candidates}) == top_k
+        assert [each["id"] for each in candidates] == sorted((each["id"] for each in candidates), reverse=True)
