@@ -15,7 +15,7 @@ import torch
 from bertscale.errors import Stopped, UserError
 from bertscale.model.loss import LossOutput
 from bertscale.model.packing import Batch
-from bertscale.runtime.cluster import Cluster
+from bertscale.runtime.cluster import Cluster, waits
 from bertscale.runtime.hardware import pin, to_device
 from bertscale.runtime.shapes import FixedBatch, FixedShapes
 from bertscale.storage import retries
@@ -221,7 +221,9 @@ def spread(
             for _ in groups:
                 feed.wait_on_all_ranks(heartbeat, must_stop)
                 for micro_batch in next(feed):
-                    if cluster.sum([must_stop()]).item():
+                    with waits.for_ranks():
+                        is_stopped = cluster.sum([must_stop()]).item()
+                    if is_stopped:
                         raise Stopped("Stopped during an evaluation.")
                     outputs = forward(micro_batch)
                     if not micro_batch.is_dummy:
