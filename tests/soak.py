@@ -26,7 +26,7 @@ class Harm(NamedTuple):
 
 def soak(folder, kills, seed, settings=()):
     rng = random.Random(seed)
-    shards = tiny.make_shards(folder / "shards")
+    shards = tiny.make_shards(folder / "shards", train=(250, 400, 650))  # on few examples it would overfit, and stop
     words = ["train", *tiny.SETTINGS, f"data={shards}", f"train.steps={15 * kills}", "zero.stage=2"]
     words += ["checkpoint.every=3", "train.micro_batch_size=2", "train.eval_every=7", *settings]
     disks = folder / "disks"
