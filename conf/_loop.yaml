@@ -10,7 +10,7 @@ train:
   tf32: false  # on CUDA, let fp32 matmuls round their inputs to TF32
   activation_checkpointing: false  # recompute each layer in the backward pass: far less memory, a third more work
   compile: auto  # fused kernels in CUDA graphs: true, false, or auto, for a GPU run that is long enough to repay their trial
-  deterministic: false  # on CUDA, only kernels that repeat bit for bit; a CPU and the fast path always do
+  deterministic: false  # on CUDA, only kernels that repeat bit for bit; a CPU always does, and the fast path chooses no others
   log_every: 10  # steps
 deepspeed: {}  # more DeepSpeed keys, such as deepspeed.wall_clock_breakdown=true
 checkpoint:

@@ -60,7 +60,7 @@ class TaskBatch(NamedTuple):
     labels: Tensor
     tokens_by_set: None = None
     class_weights: Tensor | None = None  # [labels]; they come with the batch, since a model's buffers may be in 16 bits
-    real_targets: Tensor | None = None  # only with padding: see `add_up`
+    real_targets: Tensor | None = None
 
     def num_targets(self) -> dict[str, int]:
         return {"task": len(self.labels)}
@@ -126,7 +126,7 @@ class TaskModel(nn.Module):
         else:
             losses = F.cross_entropy(logits, batch.labels, batch.class_weights, reduction="none")
             is_correct = logits.argmax(-1) == batch.labels
-        return add_up({"task": TargetLosses(losses, is_correct, logits.detach())}, batch.real_targets)
+        return add_up({"task": TargetLosses(losses, is_correct, logits.detach())}, batch)
 
 
 def _mean_pool(hidden: Tensor, tokens: Packed) -> Tensor:

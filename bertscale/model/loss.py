@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bertscale.model.packing import Batch
+
 
 class LossOutput(NamedTuple):
     """The result of one objective on one micro-batch.
@@ -26,16 +28,17 @@ class TargetLosses(NamedTuple):
     outputs: Tensor
 
 
-def add_up(results: Mapping[str, TargetLosses], real_targets: Tensor | None) -> dict[str, LossOutput]:
-    """Leave out any padding. `real_targets` has the count of those before it for each objective, sorted by name."""
+def add_up(results: Mapping[str, TargetLosses], batch: Batch) -> dict[str, LossOutput]:
+    """Leave out any padding."""
     sums = {}
-    for number, (name, (losses, is_correct, outputs)) in enumerate(sorted(results.items())):
-        if real_targets is not None:
-            is_real = torch.arange(len(losses), device=losses.device) < real_targets[number]
+    for name, (losses, is_correct, outputs) in results.items():
+        if batch.real_targets is not None:
+            count = batch.real_targets[sorted(batch.num_targets()).index(name)]
+            is_real = torch.arange(len(losses), device=losses.device) < count
             losses = losses.where(is_real, 0)
             is_correct = None if is_correct is None else is_correct & is_real
         sums[name] = LossOutput(losses.sum(), None if is_correct is None else is_correct.sum(), outputs)
-    return {name: sums[name] for name in results}
+    return sums
 
 
 def count_targets(num_targets: Mapping[str, int]) -> Tensor:

@@ -68,6 +68,10 @@ class Batch(Protocol):
     def tokens_by_set(self) -> dict[str, int] | None:
         """In a mixture, this has every set of the phase, with how many of the tokens came from it."""
 
+    @property
+    def real_targets(self) -> Tensor | None:
+        """With padding, this has each objective's count of targets before it, sorted by name."""
+
     def num_targets(self) -> dict[str, int]:
         """Count each objective's targets. Its summed loss is divided by their total over the step."""
 

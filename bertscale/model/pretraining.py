@@ -29,7 +29,7 @@ class PretrainingBatch(NamedTuple):
     is_distilled: bool = False  # then a teacher adds `soft_targets`, once the batch is on the device
     soft_targets: SoftTargets | None = None
     match: MatchTargets | None = None  # only in training
-    real_targets: Tensor | None = None  # only with padding: see `add_up`
+    real_targets: Tensor | None = None
 
     def labels(self) -> dict[str, Tensor]:
         labels = {"mlm": self.masked_labels}
@@ -98,7 +98,7 @@ class PretrainingModel(nn.Module):
         masked = self.transform(hidden.index_select(0, batch.masked))  # [targets, hidden]
         cross_entropy, predicted, divergence = self.decoder(masked, batch.masked_labels, batch.soft_targets)
         if batch.wants_log_probabilities:
-            return add_up({"mlm": TargetLosses(cross_entropy, None, -cross_entropy)}, batch.real_targets)
+            return add_up({"mlm": TargetLosses(cross_entropy, None, -cross_entropy)}, batch)
 
         losses = {"mlm": TargetLosses(cross_entropy, predicted == batch.masked_labels, predicted)}
         if divergence is not None:
@@ -107,7 +107,7 @@ class PretrainingModel(nn.Module):
             losses["nsp"] = self._next_sentence_losses(hidden, batch)
         if batch.match:
             losses["match"] = self._match_losses(hidden, batch.match)
-        return add_up(losses, batch.real_targets)
+        return add_up(losses, batch)
 
     def _next_sentence_losses(self, hidden: Tensor, batch: PretrainingBatch) -> TargetLosses:
         logits = self.nsp(self.pooler(hidden, batch.tokens)).float()  # [examples, 2]

@@ -58,13 +58,12 @@ def attend(
     query_grid = key_grid if query is None else _Grid(query_spans, query)
     padded = () if query is None else query_grid.pad(query[:, None])
     q, k, v = *padded, *key_grid.pad(projected)  # each is [examples, heads, length, head size]
-    bias = _bias(key_grid.filled, window, projected.dtype)
     if has_hashed_mask:
-        attended = _with_hashed_mask(q, k, v, bias, Mask.draw(rate, bias.device), query_grid.to_grid)
+        attended = _with_hashed_mask(q, k, v, key_grid.filled, window, Mask.draw(rate, q.device), query_grid.to_grid)
     elif dispatch.on_cpu(projected):
-        attended = cpu.attention(q, k, v, bias, rate)
+        attended = cpu.attention(q, k, v, _bias(key_grid.filled, window, q.dtype), rate)
     else:
-        attended = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, dropout_p=rate)
+        attended = F.scaled_dot_product_attention(q, k, v, _bias(key_grid.filled, window, q.dtype), rate)
     return query_grid.unpad(attended).flatten(1)
 
 
@@ -89,16 +88,20 @@ def _bias(filled: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
     return (~visible).to(dtype) * (torch.finfo(dtype).min / 2)
 
 
-def _with_hashed_mask(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Mask, rows: Tensor) -> Tensor:
+def _with_hashed_mask(
+    query: Tensor, key: Tensor, value: Tensor, filled: Tensor, window: int | None, mask: Mask, rows: Tensor
+) -> Tensor:
     """Attend by the formula. To bound the memory, a few examples or heads go at a time, and again on the way back."""
 
-    def formula(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
-        scores = (query.float() @ key.float().mT) / math.sqrt(query.shape[-1]) + bias
+    def formula(query: Tensor, key: Tensor, value: Tensor, filled: Tensor, rows: Tensor) -> Tensor:
+        scores = (query.float() @ key.float().mT) / math.sqrt(query.shape[-1]) + _bias(
+            filled[:, 0], window, torch.float32
+        )
         return mask.apply(scores.softmax(-1), rows).to(value.dtype) @ value
 
     num_heads = query.shape[1]
     heads_at_once = max(1, _SCORES_AT_ONCE // (query.shape[2] * key.shape[2]))
-    inputs = query, key, value, bias.expand(-1, num_heads, -1, -1), rows
+    inputs = query, key, value, filled[:, None].expand(-1, num_heads, -1), rows
     results = []
     for examples in zip(*(x.split(max(1, heads_at_once // num_heads)) for x in inputs), strict=True):
         by_heads = zip(*(x.split(heads_at_once, 1) for x in examples), strict=True)

@@ -31,10 +31,13 @@ def using(chosen: Kernels) -> Iterator[None]:
     """A backward pass belongs inside the same block as its forward pass, which activation checkpointing repeats."""
     global kernels
     before, kernels = kernels, chosen
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
     try:
         yield
     finally:
         kernels = before
+        if torch.are_deterministic_algorithms_enabled() and not was_deterministic:  # an error in `without_atomics`
+            torch._C._set_deterministic_algorithms(False)
 
 
 def on_cpu(x: Tensor) -> bool:

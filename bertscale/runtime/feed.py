@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _THREADS = 8  # they hide an object store's latency
 _MICRO_BATCHES_AHEAD = 16
-_REFILLED_TOGETHER = 8  # micro-batches, which one thread then loads
+_SHAPED_TOGETHER = 8  # micro-batches, which one thread then loads
 _SECONDS_BEFORE_LATE = 0.5
 _WAITS_BEFORE_WARNING = 4
 _WAITS_BETWEEN_WARNINGS = 60
@@ -169,7 +169,7 @@ class Feed:
             if group is None:
                 return
             load, ranges, shapes = group
-            size = _REFILLED_TOGETHER if shapes and shapes.max_tokens else 1
+            size = _SHAPED_TOGETHER if shapes else 1
             parts = [Group(load, ranges[start : start + size], shapes) for start in range(0, len(ranges), size)]
             self._loading.append([self._pool.submit(self._fetch, part) for part in parts])
 
@@ -181,7 +181,7 @@ class Feed:
             return [
                 MicroBatch(pin(batch, device), is_dummy) for batch, is_dummy in zip(batches, are_dummies, strict=True)
             ]
-        if len(batches) > 1 and not any(are_dummies):
+        if group.shapes.max_tokens and not any(are_dummies):
             batches = _refill(batches, group.load, group.ranges[0].start, group.shapes)
         fixed = [one._replace(data=pin(one.data, device)) for one in group.shapes.fix(batches)]
         return list(map(MicroBatch, batches, are_dummies, fixed))

@@ -153,6 +153,7 @@ class Launch:
             closing(setup.feed(positions)) as feed,
             self.watchdog.expecting_heartbeats() as heartbeat,
         ):
+            start.paths.update(setup.choice.tried)  # the run keeps the path that was timed
             stepper = setup.stepper(heartbeat)
             while True:
                 yield stepper.step(feed, lr=0.0).seconds

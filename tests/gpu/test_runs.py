@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import sys
 import warnings
 from unittest import mock
@@ -22,6 +23,7 @@ CASES = {
     "train.compile=true recipe=transfer": "compiled",
     f"train.compile=true zero.stage=0 {FP16}": "compiled",
     "train.compile=true zero.stage=2 train.activation_checkpointing=true": "compiled",
+    "train.compile=true train.activation_checkpointing=true": "compiled",
     "zero.stage=0 optimizer=muon": "uncompiled",
     "zero.stage=2 optimizer=lamb train.precision=fp32": "uncompiled",
     f"zero.stage=2 zero.offload_optimizer=true optimizer=muon {FP16}": "uncompiled",
@@ -31,6 +33,13 @@ CASES = {
 
 def execution(run):
     return json.loads((run / "events.jsonl").read_text().splitlines()[0])["facts"]["execution"]
+
+
+def warnings_of(function, *arguments, **keywords):
+    """Return the warnings that a run gave up the fast path or its graphs."""
+    with mock.patch.object(logging.Logger, "warning") as warning:
+        function(*arguments, **keywords)
+    return [call.args[0] for call in warning.call_args_list if " on without " in call.args[0]]
 
 
 def match_references(dtype):
@@ -49,7 +58,7 @@ def test_each_kernel_matches_its_reference(gpu, dtype):
 @pytest.mark.parametrize("settings", CASES)
 def test_a_gpu_follows_a_cpu(gpu, ranks, shards, tmp_path, settings):
     words = [*SETTINGS, f"data={shards}", *settings.split(), "model.dropout=0"]
-    gpu.each(api.train, *words, output=tmp_path / "run")
+    assert gpu.each(warnings_of, api.train, *words, output=tmp_path / "run") == [[]]
     assert execution(tmp_path / "run") == CASES[settings]
     assert_follows_a_cpu(tmp_path / "run", ranks(1), words, tolerance=1e-4 if "fp32" in settings else 0.04)
 
@@ -62,12 +71,21 @@ def test_two_ranks_follow_a_cpu(two_gpus, ranks, shards, tmp_path, settings):
     assert_follows_a_cpu(tmp_path / "run", ranks(1), words)
 
 
-@pytest.mark.parametrize("settings", ["", "train.compile=true", "zero.stage=3 recipe=fast", f"zero.stage=2 {FP16}"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        "train.compile=true",
+        "train.compile=true train.activation_checkpointing=true",
+        "zero.stage=3 recipe=fast",
+        f"zero.stage=2 {FP16}",
+    ],
+)
 def test_a_gpu_resumes_bit_for_bit_with_dropout(gpu, shards, tmp_path, settings):
     """Only the plain path needs torch's deterministic mode for that."""
     words = [*SETTINGS, f"data={shards}", *settings.split(), "model.dropout=0.1"]
     words.append(f"train.deterministic={'compile' not in settings}")
-    gpu.each(api.train, *words, output=tmp_path / "unbroken")
+    assert gpu.each(warnings_of, api.train, *words, output=tmp_path / "unbroken") == [[]]
     gpu.each(api.train, *words, output=tiny.rewind(tmp_path / "unbroken", 3, tmp_path / "run"))
     assert execution(tmp_path / "run") == CASES.get(settings, "uncompiled")
     tiny.assert_identical(tmp_path / "run", tmp_path / "unbroken")
@@ -84,8 +102,31 @@ def illegal_access(*words):
 
 
 def test_a_trial_that_spoils_its_cuda_context_leaves_the_run_on_the_plain_path(gpu, shards, tmp_path):
-    gpu.each(illegal_access, *SETTINGS, f"data={shards}", f"output={tmp_path}", "train.compile=true")
+    words = [*SETTINGS, f"data={shards}", f"output={tmp_path}", "train.compile=true"]
+    [[warning]] = gpu.each(warnings_of, illegal_access, *words)
+    assert "device-side assert" in warning
     assert execution(tmp_path) == "uncompiled" and tiny.last_step(tmp_path) == 6
+
+
+def spoil_the_second_capture(*words):
+    from bertscale.train.fast.graphs import CudaRecorder
+
+    record, numbers = CudaRecorder.record, iter(range(1000))
+
+    def spoilt(self, run):
+        return record(self, lambda: run().values[0].item()) if next(numbers) == 1 else record(self, run)
+
+    with mock.patch.object(CudaRecorder, "record", spoilt):
+        api.train(*words)
+
+
+def test_after_a_spoilt_capture_the_run_goes_on_without_graphs(gpu, ranks, shards, tmp_path):
+    words = [*SETTINGS, f"data={shards}", "model.dropout=0"]
+    [[warning]] = gpu.each(
+        warnings_of, spoil_the_second_capture, *words, "train.compile=true", f"output={tmp_path / 'run'}"
+    )
+    assert "without CUDA graphs" in warning
+    assert_follows_a_cpu(tmp_path / "run", ranks(1), words)
 
 
 def count_waits(*words):
@@ -106,10 +147,11 @@ def count_waits(*words):
     return waits
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "muon"])
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "muon", "adamw train.compile=true"])
 def test_the_host_waits_for_nothing_but_the_steps_scalars(gpu, shards, tmp_path, optimizer):
-    words = [*SETTINGS, f"data={shards}", f"output={tmp_path}", f"optimizer={optimizer}"]
-    assert gpu.each(count_waits, *words) == [[0] * 6], "torch does not count the wait for an event"
+    words = [*SETTINGS, f"data={shards}", f"output={tmp_path}", *f"optimizer={optimizer}".split()]
+    [waits] = gpu.each(count_waits, *words)
+    assert waits[1:] == [0] * 5, "torch does not count the wait for an event; the first step warms up"
 
 
 @pytest.mark.parametrize(
@@ -145,10 +187,11 @@ def test_a_model_fine_tunes_and_predicts_as_on_a_cpu(gpu, ranks, shards, tmp_pat
     rows = [{"text": f"w{n % 2} w{2 + n % 50} w{n % 2}", "label": "ab"[n % 2]} for n in range(400)]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     words = ["task=classify", "optimizer.lr=3e-3", "train.epochs=4", "max_length=16", "wandb.mode=disabled"]
+    words.append("train.compile=true")
     [results] = gpu.each(
         api.finetune, *words, init=pretrained.model, data=tmp_path / "rows.jsonl", output=tmp_path / "ft"
     )
-    assert results["accuracy"] > 95
+    assert results["accuracy"] > 95 and execution(tmp_path / "ft") == "compiled"
     for init, text in ((tmp_path / "ft/model", "w1 w9 w1"), (pretrained.model, "w1 [MASK] w3")):
         on_gpu, on_cpu = (where.each(api.predict, init=init, text=text, precision="fp32") for where in (gpu, ranks(1)))
         assert on_gpu == approximately(on_cpu)

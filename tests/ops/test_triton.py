@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from bertscale.ops.attention import Queries, attend
-from bertscale.ops.dispatch import using
+from bertscale.ops.dispatch import using, without_atomics
 from bertscale.ops.dropout import Mask, dropout
 from tests.helpers import ROOT
 from tests.ops.cases import CASES, TRITON, Inputs, assert_matches_reference
@@ -56,16 +56,21 @@ def guarded():
         torch._C._set_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", CASES)
-def test_a_kernel_matches_its_reference_and_stays_in_its_buffers(name):
-    with guarded():
-        assert_matches_reference(name, CPU, torch.float32)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_in_bf16_it_is_within_rounding(name):
+def test_a_kernel_matches_its_reference_and_stays_in_its_buffers(name, dtype):
     """Attention takes other blocks in 16 bits."""
-    assert_matches_reference(name, CPU, torch.bfloat16)
+    with guarded():
+        assert_matches_reference(name, CPU, dtype)
+
+
+def test_an_error_in_a_backward_pass_does_not_leave_torch_in_deterministic_mode():
+    weight = torch.ones(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"), using(TRITON):
+        output = without_atomics(weight.exp())
+        output.detach().zero_()
+        output.sum().backward()
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_the_guard_catches_a_kernel_that_writes_a_row_too_many():

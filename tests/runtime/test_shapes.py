@@ -55,6 +55,7 @@ def test_in_pretraining_with_every_objective(family, seed):
     teacher = TeacherModel(init_weights(CONFIGS["bert"], False), temperature=2.0)
     model = init_weights(CONFIGS[family], True, match=True)
     assert_padding_changes_nothing(model, batch, teacher)
+    assert_padding_changes_nothing(model, batch)  # the batch counts an objective that has no loss
     assert_padding_changes_nothing(model, collate(examples, False)._replace(wants_log_probabilities=True))
 
 

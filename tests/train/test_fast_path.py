@@ -158,6 +158,20 @@ def test_a_run_with_dropout_resumes_bit_for_bit_on_the_path_that_it_stored(ranks
     assert "Comparing" not in said and kernels(run) == "triton"
     tiny.assert_identical(run, tmp_path / "unbroken")
 
+    moved = tiny.rewind(tmp_path / "unbroken", 2, tmp_path / "moved")
+    [said, _] = ranks(2).each(logged, on_rank_1, no_compiler, untried, api.train, *words, output=moved)
+    assert "Comparing" in said
+
+
+def no_compiler():
+    return mock.patch.dict(os.environ, PATH="", CC="")
+
+
+def test_a_budget_in_hours_is_timed_on_the_path_that_the_run_keeps(ranks, shards, tmp_path):
+    words = [word for word in BRIEF if not word.startswith("train.steps")]
+    [said] = ranks(1).each(logged, untried, api.train, *words, FAST, "train.hours=1e-6", data=shards, output=tmp_path)
+    assert said.count("Comparing") == 1 and kernels(tmp_path) == "triton"
+
 
 @pytest.mark.parametrize("optimizer", ["adamw", "lamb", "muon"])
 @pytest.mark.parametrize("path", ["train.compile=false", FAST])
@@ -219,6 +233,13 @@ def stale_seed():
         yield
 
 
+def overwritten_gradient():
+    from bertscale.train.zero.flat_step import FlatGradient
+
+    write = FlatGradient.write
+    return mock.patch.object(FlatGradient, "write", lambda self, grads, _: write(self, grads, overwrites=True))
+
+
 @contextmanager
 def value_read_on_the_host():
     with mock.patch.object(Encoder, "positions", lambda _, tokens: tokens.position_ids + 0 * int(tokens.input_ids[0])):
@@ -251,6 +272,7 @@ def plain_run(ranks, shards, tmp_path_factory):
     [
         (stale_input, "it gives another result"),
         (stale_seed, "it gives another result"),
+        (overwritten_gradient, "it gives another result"),
         (value_read_on_the_host, "a CUDA graph could not be captured"),
         (no_weight_decay, "another update"),
     ],
@@ -316,13 +338,20 @@ def failing_captures(failures, error, function, *arguments, **keywords):
         return function(*arguments, **keywords)
 
 
-def test_a_capture_that_fails_in_mid_run_changes_no_result(ranks, shards, tmp_path):
+def test_a_graph_that_fails_or_is_dropped_in_mid_run_changes_no_result(ranks, shards, tmp_path):
     train = functools.partial(api.train, *BRIEF, FAST, "train.steps=2", "train.micro_batch_size=1", data=shards)
     ranks(1).each(untried, train, output=tmp_path / "whole")
     for error, is_given_up in [(torch.OutOfMemoryError, False), (RuntimeError, True)]:
         [said] = ranks(1).each(logged, failing_captures, [1], error, untried, train, output=tmp_path / error.__name__)
         assert ("go on without CUDA graphs, since a capture failed: it broke" in said) == is_given_up
         tiny.assert_identical(tmp_path / error.__name__, tmp_path / "whole")
+    ranks(1).each(with_room_for_one_graph, untried, train, output=tmp_path / "crowded")
+    tiny.assert_identical(tmp_path / "crowded", tmp_path / "whole")
+
+
+def with_room_for_one_graph(function, *arguments, **keywords):
+    with mock.patch.object(graphs.graphs, "_MAX_GRAPHS", 1):
+        return function(*arguments, **keywords)
 
 
 def without_the_interpreter(function, *arguments, **keywords):

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from bertscale.ops.triton.common import drop, load, store, tile
+from bertscale.ops.triton.common import device_function, drop, load, store, tile
 
 _MAX_COLUMNS = 256
 _TILES_PER_BAND = 8  # a program of the backward pass leaves one row of sums for a band of rows
@@ -45,7 +45,7 @@ class Activation(torch.autograd.Function):
         return d_x, None if sums is None else sums.sum(0), None, None, None
 
 
-@triton.jit
+@device_function
 def _activate(x: tensor, NAME: constexpr) -> tuple[tensor, tensor]:
     """Return the activation and its slope."""
     if NAME == "gelu":  # this series is right to 1e-7 (Abramowitz and Stegun, 26.2.17), and cheaper than erf

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from bertscale.ops.triton.common import dot, drop, load, rounded, store
+from bertscale.ops.triton import common
+from bertscale.ops.triton.common import device_function, dot, drop, load, rounded, store
 
 if TYPE_CHECKING:
     from bertscale.ops.attention import Spans
@@ -37,6 +38,7 @@ class _Tiling(NamedTuple):
 # Both fit the 99 KB of shared memory that the smallest GPUs since Ampere have.
 _NARROW = _Tiling(_Blocks(128, 64, 4, 3), _Blocks(128, 64, 8, 3), _Blocks(64, 64, 4, 2), _Blocks(32, 128, 8, 2))
 _WIDE = _Tiling(_Blocks(32, 32, 4, 1), _Blocks(32, 32, 4, 1), _Blocks(32, 32, 4, 1), _Blocks(32, 32, 4, 1))
+_INTERPRETED = _Tiling(*[_Blocks(128, 128, 4, 1)] * 4)
 _NARROW_BYTES = 128  # of one head of one token
 
 
@@ -66,6 +68,8 @@ class Attention(torch.autograd.Function):
             "THRESHOLD": threshold,
         }
         ctx.tiling = _NARROW if head_size * q.element_size() <= _NARROW_BYTES else _WIDE
+        if common.TILE > common.GPU_TILE:
+            ctx.tiling = _INTERPRETED
         ctx.max_queries, ctx.max_keys = query_spans.max_length, spans.max_length
         offsets = query_spans.cu_seqlens, spans.cu_seqlens
         out = q.new_empty(num_queries, num_heads * head_size)
@@ -103,14 +107,14 @@ def _parts(projected: Tensor, query: Tensor | None) -> tuple[Tensor, ...]:
     return projected.unbind(1) if query is None else (query, *projected.unbind(1))
 
 
-@triton.jit
+@device_function
 def _span(Offsets: tensor) -> tuple[tensor, tensor]:
     """Return the first row of this program's example, and its length."""
     start = tl.load(Offsets + tl.program_id(2))
     return start, tl.load(Offsets + tl.program_id(2) + 1) - start
 
 
-@triton.jit
+@device_function
 def _block(
     start: tensor, positions: tensor, length: tensor, STRIDE: constexpr, HEAD_SIZE: constexpr, DIMS: constexpr
 ) -> tuple[tensor, tensor, tensor]:
@@ -122,7 +126,7 @@ def _block(
     return start.to(tl.int64) * STRIDE + tl.program_id(1) * HEAD_SIZE, positions[:, None] * STRIDE + dims, exists
 
 
-@triton.jit
+@device_function
 def _reach(first: tensor, length: tensor, BLOCK: constexpr, WINDOW: constexpr) -> tuple[tensor, tensor]:
     """Return the range of positions that a block from `first` on can see, or be seen from."""
     low, high = 0, length
@@ -131,7 +135,7 @@ def _reach(first: tensor, length: tensor, BLOCK: constexpr, WINDOW: constexpr) -
     return low, high
 
 
-@triton.jit
+@device_function
 def _scores(
     a: tensor, b: tensor, queries: tensor, keys: tensor, num_keys: tensor, HEAD_SIZE: constexpr, WINDOW: constexpr
 ) -> tensor:
@@ -230,9 +234,9 @@ def _back_to_keys(
     """It takes `Deltas`, or `DQ` if one block holds all of an example's keys. Its scores are [keys, queries]."""
     key_start, num_keys = _span(KeyOffsets)
     first = tl.program_id(0) * KEYS
-    if first >= tl.maximum(num_keys, 1):  # queries with no keys need a gradient too
-        return
     query_start, num_queries = _span(QueryOffsets)
+    if first >= tl.maximum(num_keys, tl.minimum(num_queries, 1)):  # queries with no keys need a gradient too
+        return
     keys = first + tl.arange(0, KEYS)
     key_base, key_at, is_key = _block(key_start, keys, num_keys, KEY_STRIDE, HEAD_SIZE, DIMS)
     k = tl.load(K + key_base + key_at, is_key, 0.0)

@@ -7,6 +7,8 @@ from triton.language import constexpr, tensor
 IS_INTERPRETED = constexpr(triton.knobs.runtime.interpret)
 GPU_TILE = 2**11  # the elements that one program takes at a time
 TILE = 2**17 if IS_INTERPRETED else GPU_TILE  # the interpreter pays for each program, whatever its size
+# The interpreter also pays milliseconds to enter a compiled function, and runs a plain one just as well.
+device_function = (lambda function: function) if IS_INTERPRETED else triton.jit
 
 
 def tile(width: int, max_columns: int | None = None) -> tuple[int, int]:
@@ -17,24 +19,24 @@ def tile(width: int, max_columns: int | None = None) -> tuple[int, int]:
     return max(1, min(TILE // columns, 1024)), columns
 
 
-@triton.jit
+@device_function
 def load(pointers: tensor, mask: tensor) -> tensor:
     return tl.load(pointers, mask, 0.0).to(tl.float32)
 
 
-@triton.jit
+@device_function
 def load_by_row(Values: tensor, first: tensor, num_rows: tensor, ROWS: constexpr) -> tensor:
     """Return [ROWS, 1]. Loaded in that shape, each value would be fetched again for every column that it meets."""
     rows = first + tl.arange(0, ROWS)
     return tl.load(Values + rows, rows < num_rows, 0)[:, None]
 
 
-@triton.jit
+@device_function
 def store(pointers: tensor, values: tensor, mask: tensor) -> None:
     tl.store(pointers, rounded(values, pointers.dtype.element_ty), mask)
 
 
-@triton.jit
+@device_function
 def rounded(x: tensor, dtype: constexpr) -> tensor:
     if IS_INTERPRETED and dtype == tl.bfloat16:  # the interpreter would cut the bits off
         bits = x.to(tl.uint32, bitcast=True)
@@ -42,7 +44,7 @@ def rounded(x: tensor, dtype: constexpr) -> tensor:
     return x.to(dtype)
 
 
-@triton.jit
+@device_function
 def dot(a: tensor, b: tensor, total: tensor) -> tensor:
     """Return `a @ b`, plus `total` unless that is None."""
     if IS_INTERPRETED:  # NumPy has no bf16
@@ -51,7 +53,7 @@ def dot(a: tensor, b: tensor, total: tensor) -> tensor:
     return tl.dot(a, b, total, input_precision="ieee")
 
 
-@triton.jit
+@device_function
 def is_kept(Seed: tensor, rows: tensor, columns: tensor, THRESHOLD: constexpr) -> tensor:
     """Return the mask of `Mask` in `ops/dropout.py`. `rows` and `columns` broadcast against each other."""
     keys = rows.to(tl.uint32) ^ tl.load(Seed).to(tl.uint32)
@@ -63,7 +65,7 @@ def is_kept(Seed: tensor, rows: tensor, columns: tensor, THRESHOLD: constexpr) -
     return (hashes >> 8).to(tl.int32) >= THRESHOLD
 
 
-@triton.jit
+@device_function
 def drop(x: tensor, Seed: tensor, rows: tensor, columns: tensor, THRESHOLD: constexpr) -> tensor:
     if THRESHOLD > 0:
         x = tl.where(is_kept(Seed, rows, columns, THRESHOLD), x * (2**24 / (2**24 - THRESHOLD)), 0.0)

@@ -1,7 +1,9 @@
 """Whether a run takes the fast path: by an estimate, then by a trial, and from then on as it has stored."""
 
+import importlib.metadata
 import logging
 import os
+import shutil
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -110,13 +112,14 @@ class PathChooser:
 
     def _describe(self) -> str:
         """Name all that could change a trial's result. If one of these changes, a resumed run has a new trial."""
-        software = f"bertscale {__version__}, torch {torch.__version__}"
-        machines = sorted(set(self.cluster.gather(f"{hardware.device_name(self.cluster.device)}, {software}")))
-        sizes = [
-            f"{size} x {phase.max_length}" for size, phase in zip(self.micro_batch_sizes, self.job.phases, strict=True)
-        ]
-        how = f"{self.precision}, stage {self.config.zero.stage}"
-        return "; ".join([*machines, *sizes, how + ", checkpointed" * self.config.train.activation_checkpointing])
+        config = self.config
+        machines = sorted(set(self.cluster.gather(f"{hardware.device_name(self.cluster.device)}, {_software()}")))
+        phases = zip(self.micro_batch_sizes, self.job.phases, strict=True)
+        sizes = [f"{size} x {phase.max_length}" for size, phase in phases]
+        how = f"{self.precision}, stage {config.zero.stage}"
+        how += ", graphs" if has_plain_passes(config, self.precision) else ""
+        how += ", checkpointed" if config.train.activation_checkpointing else ""
+        return "; ".join([*machines, *sizes, how])
 
     def _try(self, model: nn.Module, teacher: nn.Module | None) -> str:
         cluster = self.cluster
@@ -148,19 +151,20 @@ class PathChooser:
         return ["triton"]
 
     def _probes(self) -> list[Probe]:
-        """Load the first micro-batch of each phase."""
-        job = self.job
-        phases = list(zip(job.phases, self.micro_batch_sizes, strict=True))
-        counts = [
-            max(1, phase.steps) * count_micro_batches(phase.batch_size, self.cluster.size, size)
-            for phase, size in phases
-        ]
-        return [
-            Probe(
-                phase.load(0, size),
-                phase.encoder_config or job.encoder_config,
-                FixedShapes(phase.max_length),
-                count / sum(counts),
-            )
-            for (phase, size), count in zip(phases, counts, strict=True)
-        ]
+        """Load the first micro-batch of each phase, and a smaller one after it."""
+        phases = list(zip(self.job.phases, self.micro_batch_sizes, strict=True))
+        ranks = self.cluster.size
+        counts = [max(1, phase.steps) * count_micro_batches(phase.batch_size, ranks, size) for phase, size in phases]
+        probes = []
+        for (phase, size), count in zip(phases, counts, strict=True):
+            batches = [phase.load(0, size), phase.load(size, size + max(1, size // 4))]
+            config = phase.encoder_config or self.job.encoder_config
+            probes.append(Probe(batches, config, FixedShapes(phase.max_length), count / sum(counts)))
+        return probes
+
+
+def _software() -> str:
+    """Triton builds the launcher of each kernel with the first of these compilers that it finds."""
+    triton = [package.version for package in importlib.metadata.distributions(name="triton")]
+    has_compiler = any(map(shutil.which, [os.environ.get("CC", ""), "gcc", "clang"]))
+    return f"bertscale {__version__}, torch {torch.__version__}, triton {triton}, C compiler {has_compiler}"

@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from bertscale.model.loss import LossOutput, Sums, weighted_loss
 from bertscale.model.packing import Batch
 from bertscale.model.stack import encoder_of
+from bertscale.ops.dispatch import Kernels, using
 from bertscale.runtime.shapes import FixedBatch
 from bertscale.train.zero.flat_step import FlatGradient
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_MAX_GRAPHS = 512  # any further shape runs the same kernels, launched one by one
+_MAX_GRAPHS = 512  # beyond that, the one that has gone unused for longest is dropped
 
 
 class Recorder:
@@ -85,6 +86,8 @@ class CudaRecorder(Recorder):
         except RuntimeError:  # torch then leaves the allocator and the generator capturing, and so unusable
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+            if torch.__version__ < "2.14":  # a later one gives back the failed graph's memory itself
+                torch._C._cuda_releasePool(self._device.index, self._pool)
             generator = torch.cuda.default_generators[self._device.index]
             generator.graphsafe_set_state(generator.clone_state())
             raise
@@ -125,15 +128,18 @@ class _Graph(NamedTuple):
 class GraphedPasses:
     """It runs micro-batches of fixed shapes, each shape through a graph that is captured when it first comes."""
 
-    def __init__(self, model: nn.Module, teacher: nn.Module | None, gradient: FlatGradient, recorder: Recorder) -> None:
+    def __init__(
+        self, model: nn.Module, teacher: nn.Module | None, gradient: FlatGradient, kernels: Kernels, recorder: Recorder
+    ) -> None:
         self._model = model
         self._encoder = encoder_of(model)
         self._teacher = teacher
         self._gradient = gradient
+        self._kernels = kernels
         self._recorder = recorder
         self._device = gradient.groups[0].gradient.device
         self._phase: Hashable = None
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[Hashable, _Graph] = {}  # in the order of their last use
         self._warm: set[Hashable] = set()
         self.fault: str | None = None  # why it has stopped capturing
 
@@ -177,13 +183,18 @@ class GraphedPasses:
         self, passes: Callable[[Batch, Tensor], T], batch: FixedBatch, weights: Tensor, mode: str, variant: Hashable
     ) -> T:
         key = mode, variant, batch.layout
-        if key not in self._graphs:
+        graph = self._graphs.pop(key, None)
+        if graph is None:
             if len(self._graphs) == _MAX_GRAPHS:
-                return passes(batch.to(self._device).unpack(), weights)
+                del self._graphs[next(iter(self._graphs))]
             static, static_weights = batch.to(self._device), torch.zeros_like(weights)  # so a warm-up adds nothing
-            replay = self._record(lambda: passes(static.unpack(), static_weights), mode)
-            self._graphs[key] = _Graph(static.data, static_weights, replay)
-        graph = self._graphs[key]
+
+            def run() -> T:
+                with using(self._kernels):
+                    return passes(static.unpack(), static_weights)
+
+            graph = _Graph(static.data, static_weights, self._record(run, mode))
+        self._graphs[key] = graph
         graph.data.copy_(batch.data, non_blocking=True)
         graph.weights.copy_(weights)
         return graph.replay()

@@ -52,9 +52,9 @@ _MAX_TIMED_PASSES = 20
 
 
 class Probe(NamedTuple):
-    """A micro-batch of one phase."""
+    """Two micro-batches of one phase: one of full size, which is also timed, and one of other shapes."""
 
-    batch: Batch
+    batches: list[Batch]
     config: EncoderConfig
     shapes: FixedShapes
     share: float  # of the run's micro-batches
@@ -132,10 +132,10 @@ class Trial:
         return FlatGradient([flatten(group["params"]) for group in parameter_groups(self.model, self.optimizer)])
 
     def _time_plain(self, probe: Probe, gradient: FlatGradient) -> float:
-        weights = mean_weights(probe.batch, self.device)
+        weights = mean_weights(probe.batches[0], self.device)
 
         def passes() -> None:
-            batch = hardware.to_device(probe.batch, self.device)
+            batch = hardware.to_device(probe.batches[0], self.device)
             gradient.is_empty = True
             gradient.backward(weighted_loss(self.model(self.teacher(batch) if self.teacher else batch), weights))
 
@@ -144,47 +144,57 @@ class Trial:
         return self._median_seconds(passes)
 
     def _try(self, kernels: Kernels, probe: Probe, gradient: FlatGradient) -> float:
-        """Compare training, with dropout, and evaluation with the plain path's. Return the seconds of training."""
-        [fixed] = probe.shapes.fix([probe.batch])
-        weights = mean_weights(probe.batch, self.device)
+        """Compare a step of two micro-batches, and an evaluation, with the plain path's. Return the first's seconds."""
+        full, small = fixed = probe.shapes.fix(probe.batches)
+        weights = mean_weights(probe.batches[0], self.device)
+        # The masks of torch's attention depend on the number of examples, so its reference must see the padding too.
+        batches = probe.batches if kernels.triton_attention else [one.unpack() for one in fixed]
         with using(kernels.reference()):
-            # The masks of torch's attention depend on the number of examples, so it must see the padding too.
-            batch = probe.batch if kernels.triton_attention else fixed.unpack()
-            hardware.seed_generators(1, self.device)
-            expected = compute_gradients(self.model.train(), batch, self.device, self.teacher, weights)
+            expected = self._plain_gradients(batches, weights)
             with torch.no_grad():
-                expected_scores = self.model.eval()(hardware.to_device(probe.batch, self.device))
+                expected_scores = self.model.eval()(hardware.to_device(probe.batches[1], self.device))
 
-        with using(kernels), self._passes(gradient) as passes:
+        with self._passes(kernels, gradient) as passes:
+            losses = {}
 
-            def train(batch: FixedBatch, weights: Tensor, seed: int) -> Sums:
+            def train(number: int, batch: FixedBatch, weights: Tensor, seed: int) -> None:
                 hardware.seed_generators(seed, self.device)
-                gradient.is_empty = True
-                return passes.train(batch, weights)
+                gradient.is_empty = number == 0
+                losses[number] = passes.train(batch, weights)
 
             self.model.train()
-            # A graph is captured on other inputs than it is judged on, so a replay that reads stale ones is caught.
-            train(_with_other_tokens(fixed), 2 * weights, seed=0)
-            names, values = train(fixed, weights, seed=1)
-            losses = [values[names.index(f"{name}/loss")] for name in sorted(probe.batch.num_targets())]
-            loss = float(torch.stack(losses) @ weights.double())
+            # The graphs are captured on other inputs than they are judged on, so a replay of stale ones is caught.
+            for number, batch in enumerate(fixed):
+                train(number, _with_other_tokens(batch), 2 * weights, seed=100)
+            seconds = self._median_seconds(lambda: train(0, full, weights, seed=0))
+            train(1, small, weights, seed=1)
+            loss = sum(_weighted(sums, weights) for sums in losses.values())
             found = {name: gradient.of(parameter) for name, parameter in stored_parameters(self.model).items()}
             if difference := describe_difference(Gradients(loss, found), expected, self.precision):
                 raise _Fault(f"it gives another result: {difference}.")
-            seconds = self._median_seconds(lambda: train(fixed, weights, seed=1))
 
             self.model.eval()
             with torch.no_grad():
-                scores = passes.evaluate(*probe.shapes.fix([probe.batch]))
+                scores = passes.evaluate(small)
             for name, score in scores.items():
                 if not _is_close(score.loss, expected_scores[name].loss, TOLERANCES[self.precision] / 4):
                     raise _Fault(f"in evaluation it gives another {name} loss.")
         return seconds
 
+    def _plain_gradients(self, batches: list[Batch], weights: Tensor) -> Gradients:
+        """Each micro-batch has its number as its seed."""
+        total = Gradients(0.0, {})
+        for seed, batch in enumerate(batches):
+            hardware.seed_generators(seed, self.device)
+            loss, by_name = compute_gradients(self.model.train(), batch, self.device, self.teacher, weights)
+            by_name = {name: part.float() + total.by_name.get(name, 0) for name, part in by_name.items()}
+            total = Gradients(total.loss + loss, by_name)
+        return total
+
     @contextmanager
-    def _passes(self, gradient: FlatGradient) -> Iterator[GraphedPasses]:
+    def _passes(self, kernels: Kernels, gradient: FlatGradient) -> Iterator[GraphedPasses]:
         recorder = recorder_for(self.device) if self.has_graphs else Recorder()
-        with closing(GraphedPasses(self.model, self.teacher, gradient, recorder)) as passes:
+        with closing(GraphedPasses(self.model, self.teacher, gradient, kernels, recorder)) as passes:
             yield passes
             if passes.fault:
                 raise _Fault(f"a CUDA graph could not be captured: {passes.fault}")
@@ -214,6 +224,12 @@ class Trial:
             timing.synchronize(self.device)
             seconds.append(time.perf_counter() - started)
         return statistics.median(seconds)
+
+
+def _weighted(sums: Sums, weights: Tensor) -> float:
+    by_name = dict(zip(sums.names, sums.values.tolist(), strict=True))
+    objectives = sorted(name.removesuffix("/loss") for name in by_name if name.endswith("/loss"))
+    return sum(by_name[f"{name}/loss"] * weight for name, weight in zip(objectives, weights.tolist(), strict=True))
 
 
 def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -73,7 +73,7 @@ class Engine:
         self.flat_step = self._install_flat_step(config)
         self._graphs = None
         if kernels.triton and self.flat_step and self.has_plain_passes:
-            self._graphs = GraphedPasses(model, teacher, self.flat_step.gradient, recorder_for(cluster.device))
+            self._graphs = GraphedPasses(model, teacher, self.flat_step.gradient, kernels, recorder_for(cluster.device))
 
         if self.flat_step:
             pieces = self.flat_step.pieces(parameters)
