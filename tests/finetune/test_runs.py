@@ -153,6 +153,19 @@ def test_a_resumed_run_ends_as_one_never_stopped_and_refuses_other_data(model, f
     assert json.loads((cut / "results.json").read_text()) == results
 
 
+def test_a_longer_run_keeps_the_scores_and_predictions_of_the_earlier_model(model, finetune, tmp_path):
+    run = tmp_path / "run"
+    words = [f"init={model()}", f"data={write_task(tmp_path / 'data', 'classify', train=8)}", f"output={run}"]
+    words.append("train.batch_size=4")
+    finetune(*words, "train.epochs=1")
+    earlier = {name: (run / name).read_bytes() for name in ("results.json", "predictions/dev.jsonl")}
+    for _ in range(2):
+        finetune(*words, "train.epochs=2")
+    [kept] = run.glob("results.superseded*")
+    for name, content in earlier.items():
+        assert (kept / name).read_bytes() == content != (run / name).read_bytes()
+
+
 def test_seeds_are_whole_runs_with_their_mean_and_spread(model, finetune, tmp_path):
     file = write_jsonl(tmp_path / "rows.jsonl", made_up.ratings(60))
     words = [f"init={model()}", "task=regress", f"train_file={file}", "train.epochs=1", "holdout=0.3"]

@@ -12,7 +12,7 @@ from bertscale.config.loop import LoopConfig
 from bertscale.errors import Diverged, Stopped, UserError
 from bertscale.runtime.feed import DataUnavailable
 from bertscale.train.bookkeeping import is_out_of_patience
-from bertscale.train.checkpoint import room, store
+from bertscale.train.checkpoint import results, room, store
 from bertscale.train.checkpoint.mirror import Mirror
 from bertscale.train.checkpoint.mirroring import Mirroring
 from bertscale.train.checkpoint.retention import Retention, prune, retention_at
@@ -48,14 +48,15 @@ class Keeper:
             if progress.step < self._job.steps and not room.fits(size, self._run):
                 prune(self._run, retention)  # so a lower checkpoint.keep makes room
                 room.require_for_checkpoint(self._run, size)
+            if not self._ends_with(progress):
+                results.set_aside_scores(self._run)
             if mirror:
                 self._mirroring = Mirroring(mirror, progress.step if has_checkpoint else None, retention)
 
         self._cluster.on_rank_zero(on_rank_zero)
 
     def save(self, progress: Progress) -> None:
-        is_final = progress.step == self._job.steps or is_out_of_patience(progress, self._job)
-        progress = dataclasses.replace(progress, is_final=is_final)
+        progress = dataclasses.replace(progress, is_final=self._ends_with(progress))
         retention = retention_at(progress, self._job, self._config.checkpoint)
         folder = store.checkpoint_folder(self._run, progress.step)
         self._saver.start(folder, progress, functools.partial(self._after_save, progress.step, retention))
@@ -106,6 +107,9 @@ class Keeper:
         self._saver.close()
         if self._mirroring:
             self._mirroring.close()
+
+    def _ends_with(self, progress: Progress) -> bool:
+        return progress.step == self._job.steps or is_out_of_patience(progress, self._job)
 
     def _after_save(self, step: int, retention: Retention) -> None:
         if self._mirroring:

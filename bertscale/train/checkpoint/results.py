@@ -11,6 +11,8 @@ from bertscale.model.weight_files import WEIGHTS
 from bertscale.train.checkpoint import store
 from bertscale.train.progress import Progress
 
+SCORES = "results.json"
+PREDICTIONS = ("predictions", "submission")
 logger = logging.getLogger(__name__)
 
 
@@ -54,6 +56,18 @@ def with_best_that_exists(progress: Progress, saved: Iterable[Progress]) -> Prog
     logger.warning(f"{lost}. The best of those that have one is {best.step:,}.")
     score = None if best_by == "loss" else best.evaluation[best_by]
     return replace(progress, best_step=best.step, best_loss=best.evaluation["loss"], best_score=score)
+
+
+def set_aside_scores(run: Path) -> None:
+    """Keep what a finished fine-tuning wrote about its model, before more steps write over it."""
+    if not (run / SCORES).exists():
+        return
+    names = [f"{folder}/{name}" for folder in PREDICTIONS for name in files.names_below(run / folder)]
+    earlier = store.unused_path(run / "results.superseded")
+    with files.atomic(earlier) as partial:
+        store.copy_files(run, [SCORES, *names], partial)
+    (run / SCORES).unlink()
+    logger.info(f"The run's earlier scores and predictions are kept in {earlier}.")
 
 
 def write_model(checkpoint: Path, model: Path) -> None:

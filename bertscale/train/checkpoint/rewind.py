@@ -13,7 +13,7 @@ from bertscale.errors import UserError
 from bertscale.monitor import journal
 from bertscale.monitor.report import REPORT
 from bertscale.monitor.review import REVIEW
-from bertscale.train.checkpoint import history, run_folder, store
+from bertscale.train.checkpoint import history, results, run_folder, store
 from bertscale.train.checkpoint.history import Rewind
 from bertscale.train.checkpoint.mirror import Mirror, is_mirror
 from bertscale.train.checkpoint.mirror_folder import checkpoint_name
@@ -21,7 +21,7 @@ from bertscale.train.checkpoint.mirror_link import fork, linked_mirror, original
 from bertscale.train.checkpoint.mirror_updates import send_record, withdraw_after
 from bertscale.train.progress import Progress
 
-_RESULTS = ("model", REPORT, REVIEW, "results.json", "predictions", "submission")
+_RESULTS = ("model", REPORT, REVIEW, results.SCORES, *results.PREDICTIONS)
 logger = logging.getLogger(__name__)
 
 
