@@ -109,7 +109,13 @@ def test_files_that_a_user_added_or_edited_stay(train, tmp_path):
     train("output=run checkpoint.mirror=m")
     assert checksums(model) == checksums(tmp_path / "m/model") == before
 
+    (model / "onnx").mkdir()
+    conversions = ["onnx/model.onnx", "pytorch_model.bin"]
+    for name in conversions:
+        (model / name).write_text("the weights of step 6")
     train("output=run train.steps=8")
+    for name in conversions:
+        assert (tmp_path / "run/model.superseded" / name).exists() and not (model / name).exists()
     assert "those of step 8" in (model / "README.md").read_text()
     assert (model / "LICENSE").read_text() == "mine"
     assert (tmp_path / "run/model.superseded/README.md").read_text() == card

@@ -13,6 +13,7 @@ from bertscale.train.progress import Progress
 
 SCORES = "results.json"
 PREDICTIONS = ("predictions", "submission")
+_WEIGHT_SUFFIXES = {".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".pt", ".pth", ".safetensors", ".tflite"}
 logger = logging.getLogger(__name__)
 
 
@@ -94,16 +95,20 @@ def _complete(model: Path, new: Path, checkpoint: Path) -> None:
 
 
 def _supersede(model: Path, new: Path) -> None:
-    """An edited card describes the earlier weights, and stays with them."""
+    """An edited card describes the earlier weights, and stays with them. So do their conversions to other formats."""
     earlier = store.set_aside(model, "superseded")
     new.rename(model)
-    logger.info(f"The run's earlier model is kept as {earlier}, with its card.")
-    added = [path for path in sorted(earlier.iterdir()) if not (model / path.name).exists()]
+    logger.info(f"The run's earlier model is kept as {earlier}, with its card and any conversions of its weights.")
+    added = [path for path in sorted(earlier.iterdir()) if not ((model / path.name).exists() or _has_weights(path))]
     for path in added:
         path.rename(model / path.name)
     if added:
         names = ", ".join(path.name for path in added)
         logger.warning(f"{model} has new weights, and still has what was added beside the earlier ones: {names}.")
+
+
+def _has_weights(path: Path) -> bool:
+    return any(_WEIGHT_SUFFIXES.intersection(one.suffixes) for one in (path, *path.rglob("*")))
 
 
 def _have_same(name: str, first: Path, second: Path) -> bool:
