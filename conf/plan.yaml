@@ -8,4 +8,4 @@ num_gpus: 1  # over all nodes
 gpus_per_node: 8
 measured: null  # a file that holds the output of `bertscale check format=json`, whose speeds replace the assumed ones
 utilization: null  # model FLOPs utilization (MFU) to assume in place of the estimate, such as perf/mfu of a short run
-output: run  # used only in the printed command
+output: run  # for the printed command; a run that has begun there keeps its order of examples

@@ -18,6 +18,8 @@ from bertscale.model.folder import open_model
 from bertscale.pretrain.run import pretraining_job
 from bertscale.pretrain.synthetic import synthetic_tokenizer, write_synthetic_shards
 from bertscale.text.tokenizer import Tokenizer, load_tokenizer
+from bertscale.train.checkpoint.identity import Identity
+from bertscale.train.checkpoint.stored_run import stored_identity
 from bertscale.train.job import Job
 
 FIRST_LENGTH = 128
@@ -29,7 +31,7 @@ _TOKENS = 2**19  # in a set of made-up shards
 @contextmanager
 def draft_job(config: DraftConfig) -> Iterator[Job]:
     with tempfile.TemporaryDirectory(prefix="bertscale-") as folder:
-        job = pretraining_job(_with_shards(config, Path(folder)))
+        job = pretraining_job(_with_shards(config, Path(folder)), stored=_stored_identity(config))
         given = [phase.has_shards for phase in config.all_phases().values()]
         phases = [
             phase if has_shards else dataclasses.replace(phase, epoch_size=None)
@@ -49,6 +51,12 @@ def without_scoring(config: TrainConfig) -> TrainConfig:
     train = dataclasses.replace(config.train, eval_examples=0, eval_at_start=False)
     no_pairs = MinimalPairsConfig(None, limit=None, good_field=None, bad_field=None, format="auto", encoding="auto")
     return dataclasses.replace(config, train=train, validation={}, minimal_pairs=no_pairs)
+
+
+def _stored_identity(config: DraftConfig) -> Identity:
+    """A run that has begun may have phases that a new one is refused. Its mirror may be out of reach from here."""
+    checkpoint = dataclasses.replace(config.checkpoint, mirror=None)
+    return stored_identity(dataclasses.replace(config, checkpoint=checkpoint)) if config.output else {}
 
 
 def _with_shards(config: DraftConfig, folder: Path) -> TrainConfig:

@@ -41,6 +41,10 @@ def test_a_killed_run_resumes_by_its_own_command(program, folder, name):
     assert_resumed(folder / name, name)
 
 
+def test_a_run_whose_phases_no_new_run_may_have_is_still_planned(program):
+    assert len(program.call("plan config=phases/config.yaml gpu=h100").phases) == 4
+
+
 def test_a_run_resumes_from_its_mirror_on_empty_disks(program, folder):
     assert program.call("export run=mirror output=exported").name == "exported"
     program.call(cases.MIRRORED_RUN)
