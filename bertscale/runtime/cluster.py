@@ -37,7 +37,7 @@ class Waits:
 
     @contextmanager
     def for_ranks(self) -> Iterator[None]:
-        self.is_under_way = dist.get_world_size() > 1
+        self.is_under_way = dist.is_initialized() and dist.get_world_size() > 1
         try:
             yield
             if torch.cuda.is_initialized():  # so far the collective may only have been queued
