@@ -48,3 +48,11 @@ def test_two_workers_may_write_one_file_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", write_while_another_worker_does)
     storage.write_bytes(location, b"ours")
     assert contents(tmp_path) == {"shard": "ours"}
+
+
+def test_a_folder_is_empty_beside_our_own_half_written_files_but_not_beside_a_users(tmp_path):
+    (tmp_path / ".model.partial").touch()
+    files.require_empty(tmp_path)
+    (tmp_path / "download.partial").touch()
+    with pytest.raises(UserError, match=r"download\.partial"):
+        files.require_empty(tmp_path)

@@ -37,8 +37,9 @@ def refuse_mirror_of_another_run(settings: Mapping[str, Setting]) -> None:
     output = settings["output"].value
     owners = [file.parent] if _is_in_run_folder(file) else []
     owners.append(Path(str(yaml.safe_load(file.read_bytes()).get("output"))))
+    is_new_folder = not any(_is_same(owner, output) for owner in owners)  # the first run may be out of sight
     for owner in owners:
-        if _has_begun(owner) and not _is_same(owner, output):
+        if (is_new_folder or _has_begun(owner)) and not _is_same(owner, output):
             raise UserError(
                 f"{file} names the mirror of the run in {owner}. For a run of its own in {output}, add "
                 f"{_MIRROR}= with a new place, or null. To go on there with that very run, type {_MIRROR}={mirror}."

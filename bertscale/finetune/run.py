@@ -70,7 +70,7 @@ def _config_for_seed(config: FinetuneConfig, seed: int) -> FinetuneConfig:
 
 def _check_folder_of_seeds(output: str) -> None:
     folder = Path(output)
-    held = [path.name for path in folder.glob("*") if not path.name.endswith(files.PARTIAL)]
+    held = [path.name for path in folder.glob("*") if not files.is_partial(path.name)]
     seeds = [name for name in held if re.fullmatch(r"seed-\d+", name)]
     others = sorted(set(held) - {*seeds, RESULTS})
     if not seeds:

@@ -57,6 +57,8 @@ def test_a_repeat_or_a_copy_does_not_inherit_the_mirror(train, from_file, tmp_pa
     shutil.move("run", "moved")
     assert compose(TrainConfig, "train", ["config=moved/config.yaml"]).checkpoint.mirror == "m"
     shutil.rmtree("moved")
+    with pytest.raises(UserError, match="the mirror of the run in run"):  # as on a node that cannot see that run
+        from_file("saved.yaml output=b train.steps=8")
     assert from_file("m/config.yaml").model == tmp_path / "run/model"
     assert saved_steps(tmp_path / "run") == [6], "it was fetched, and no step was taken"
 

@@ -12,7 +12,7 @@ from bertscale.data.build.cleaning.user_filter import CODE
 from bertscale.data.build.job import REVISION, ShardingJob
 from bertscale.data.manifest import JOB, MANIFEST, SPLITS
 from bertscale.errors import UserError, check_format_version
-from bertscale.files import PARTIAL
+from bertscale.files import is_partial
 from bertscale.locks import LockHeld, locked
 from bertscale.readers.inputs import InputFile
 
@@ -44,7 +44,7 @@ def clean_up(job: ShardingJob) -> None:
     """Remove the scratch folder, and the temporary files of workers that were killed."""
     storage.delete(job.scratch)
     for name in storage.list_files(job.output):
-        if name.endswith(PARTIAL):
+        if is_partial(name):
             storage.delete(f"{job.output}/{name}")
 
 
@@ -100,7 +100,7 @@ def _read_record(job: ShardingJob) -> JobRecord | None:
 
 
 def _require_empty(job: ShardingJob) -> None:
-    others = [name for name in storage.list_files(job.output) if not name.endswith(PARTIAL)]
+    others = [name for name in storage.list_files(job.output) if not is_partial(name)]
     if others:
         raise UserError(
             f"output={job.config.output} already holds other files ({others[0]}). Name a new or empty folder."

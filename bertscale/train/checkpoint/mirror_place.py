@@ -30,6 +30,6 @@ def require_apart(location: str, run: Path | None) -> None:
 
 
 def require_empty(location: str) -> None:
-    if others := [name for name in storage.list_entries(location) if not name.endswith(files.PARTIAL)]:
+    if others := [name for name in storage.list_entries(location) if not files.is_partial(name)]:
         held = f"holds other files ({others[0]}), and no {CLAIM}"
         raise UserError(f"checkpoint.mirror={location} {held}. {OTHER_MIRROR}")
