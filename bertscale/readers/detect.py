@@ -16,7 +16,14 @@ from bertscale.readers.formats import Sample, read_sample
 from bertscale.readers.header import find_header, is_declared_table
 from bertscale.readers.headerless import numbered_table, refuse_columns_as_prose
 from bertscale.readers.inputs import InputFile
-from bertscale.readers.layout import LayoutClues, annotated_layout, choose_layouts, layout_clues, lists_files
+from bertscale.readers.layout import (
+    LayoutClues,
+    annotated_layout,
+    choose_layouts,
+    conll_word_column,
+    layout_clues,
+    lists_files,
+)
 from bertscale.readers.source import BadFile, Source
 from bertscale.readers.tables import choose_dialect, split_header
 from bertscale.readers.text_field import arrow_text_field, json_text_field
@@ -61,7 +68,7 @@ def _with_layout_of_rows(sources: list[Source], config: ReadConfig) -> list[Sour
         if tables:
             log.warning(f"layout={config.layout} applies to the plain text alone. A table's rows stay documents.")
         return sources
-    if not tables:
+    if not tables or config.layout == "conll":
         raise UserError(
             f"layout={config.layout} has no effect, since this format marks its own documents. Leave it out."
         )
@@ -125,7 +132,9 @@ def _detect(sample: Sample, config: ReadConfig) -> Source:
     layout: str | None = None if config.layout == "auto" else config.layout
     if not layout and not config.text_field and not is_declared_table(source):
         layout = annotated_layout(sample)
-    is_plain = source.format == "text" or layout in ("fasta", "conll")
+    if layout == "conll":
+        return replace(source, format="text", layout=layout, word_column=conll_word_column(sample))
+    is_plain = source.format == "text" or layout == "fasta"
     table = None if is_plain else _as_table(sample, config.text_field)
     return table or replace(source, format="text", layout=layout)
 

@@ -12,6 +12,7 @@ from bertscale.readers.source import BadFile, Source, compression_of, open_bytes
 from bertscale.readers.wiki import is_escaped_json, site_namespaces
 
 _SAMPLE_BYTES = 1 << 18
+_LINES_TRIED = 200
 _MAGIC = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}
 # None of these is also a common language's code, by which parallel corpora are named: .cs, .ml, .pl, .sh and .sv are.
 _SOURCE_SUFFIX = re.compile(
@@ -74,7 +75,7 @@ def read_sample(file: InputFile, format: str, encoding: str) -> Sample:
     if not is_whole and "\n" in text.strip():
         text = text.rstrip().rpartition("\n")[0]
     if format == "auto":
-        format = "text" if has_source_suffix(file) else _markup_format(text.lstrip(), last_suffix(file))
+        format = "text" if is_named_as_code(file, text) else _markup_format(text.lstrip(), last_suffix(file))
         source = replace(source, format=format)
     if source.format == "jsonl" and is_escaped_json(text):
         source = replace(source, has_entities=True)
@@ -93,8 +94,14 @@ def last_suffix(file: InputFile) -> str:
     return uncompressed.rpartition(".")[2]
 
 
-def has_source_suffix(file: InputFile) -> bool:
-    return bool(_SOURCE_SUFFIX.fullmatch(last_suffix(file)))
+def is_named_as_code(file: InputFile, text: str) -> bool:
+    """Go by the suffix, unless the text belies it: .jl is also JSON Lines, .ts Tsonga, and .cc a part from `split`."""
+    if not _SOURCE_SUFFIX.fullmatch(last_suffix(file)):
+        return False
+    lines = [line.rstrip() for line in text.split("\n", _LINES_TRIED)[:_LINES_TRIED] if line.strip()]
+    sentences = sum(line[0].isalnum() and line[-1] in ".!?।。" for line in lines)
+    is_prose = len(lines) >= 10 and sentences > len(lines) / 2
+    return not (is_prose or re.match(r'\s*\{\s*".*\}[ \t]*(\n|$)', text))
 
 
 def _markup_format(text: str, suffix: str) -> str:

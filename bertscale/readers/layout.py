@@ -8,17 +8,21 @@ from statistics import fmean, median
 
 from bertscale.errors import UserError
 from bertscale.readers.conll import TAG
-from bertscale.readers.formats import Sample, has_source_suffix, last_suffix
+from bertscale.readers.formats import Sample, is_named_as_code, last_suffix
 from bertscale.readers.inputs import InputFile
-from bertscale.readers.plain import CHAPTER, CONLL_COMMENT, WIKITEXT_TITLE
+from bertscale.readers.plain import CHAPTER, FASTA_NOTE, WIKITEXT_TITLE, conll_cells
 from bertscale.text.sentences import SENTENCE_END, split_sentences
 
 _LINES_TRIED = 200
-_SIGN_OF_CODE = re.compile(r"[{};:]$|\w\(|\s=\s")
+_SIGN_OF_CODE = re.compile(r"[{}];?$|\w\(|\s=\s")  # lines of verse, too, end in ";" and ":"
 _PATH = r"\w+://[\w./=+%~:?&#-]+|[\w./=+%~-]+\.[a-z]\w{1,7}"
 _CHECKSUM = rf"(?=[a-f]*\d)[0-9a-f]{{32,128}}( [ *].+|\s({_PATH}))?|(MD5|SHA\d+) ?\(.+\) ?= [0-9a-f]+"
 _PATH_OR_CHECKSUM = re.compile(f"{_PATH}|{_CHECKSUM}", re.ASCII)
 _MARKUP_SUFFIXES = ("md", "markdown", "mdx", "rst", "tex")
+_FASTA_SUFFIXES = ("fasta", "fa", "faa", "fna", "fas", "a2m", "a3m")
+_SEQUENCE = re.compile(r"[A-Za-z*.?-]+|([A-Za-z]{10} )+[A-Za-z]{1,10}")
+_CONLL_NOTE = ("#", "-DOCSTART-")
+_WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
 
 
 @dataclass(frozen=True)
@@ -64,16 +68,34 @@ def layout_clues(sample: Sample) -> LayoutClues:
 def annotated_layout(sample: Sample) -> str | None:
     """Recognise FASTA and CoNLL, in which headers or columns of annotation stand among the text."""
     lines = _first_lines(sample)
-    sequences = [line for line in lines if not line.startswith((">", ";"))]
-    is_fasta = lines[0].startswith((">", ";")) and all(re.fullmatch(r"[A-Za-z*.-]+", line) for line in sequences)
-    if is_fasta and sequences:
+    suffix = last_suffix(sample.source.file)
+    sequences = [line for line in lines if not line.startswith(FASTA_NOTE)]
+    has_headers = lines[0].startswith(FASTA_NOTE) and any(line.startswith(">") for line in lines)
+    is_named_fasta = suffix in _FASTA_SUFFIXES and all(map(str.isascii, sequences))  # .fa is also Persian
+    if has_headers and (is_named_fasta or (sequences and all(map(_SEQUENCE.fullmatch, sequences)))):
         return "fasta"
-    rows = [line.split() for line in lines if not CONLL_COMMENT.match(line)]
+    rows = [line.split() for line in lines if not line.startswith(_CONLL_NOTE)]
     is_tagged = all(len(cells) > 1 and TAG.fullmatch(cells[-1]) for cells in rows)
-    is_treebank = all(len(cells) >= 8 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows)
-    has_sentences = re.search(r"\n[ \t]*\n\S" if is_tagged else r"\n[ \t]*\n(#.*\n)*1\t", sample.text)
-    is_named = last_suffix(sample.source.file).startswith("conll")
+    is_treebank = all(len(cells) >= 8 and _WORD_NUMBER.fullmatch(cells[0]) for cells in rows)
+    has_sentences = re.search(r"\n[ \t]*\n\S" if is_tagged else r"\n[ \t]*\n(#.*\n)*1[-\t]", sample.text)
+    is_named = re.fullmatch(r"\w*conll\w*|iob2?|bio|bioes", suffix)
     return "conll" if is_named or (rows and (is_tagged or is_treebank) and has_sentences) else None
+
+
+def conll_word_column(sample: Sample) -> int:
+    """Find the first column that holds neither numbers, nor tags, nor the name of the document or the sentence."""
+    blocks = re.split(r"\n\s*\n", sample.text, maxsplit=_LINES_TRIED)[:_LINES_TRIED]
+    sentences = [
+        [conll_cells(line) for line in block.split("\n") if line.strip() and not line.startswith(_CONLL_NOTE)]
+        for block in blocks
+    ]
+    for column in range(min((len(cells) for rows in sentences for cells in rows), default=0)):
+        by_sentence = [{cells[column] for cells in rows} for rows in sentences]
+        is_annotation = all(_WORD_NUMBER.fullmatch(cell) or TAG.fullmatch(cell) for cell in set().union(*by_sentence))
+        is_name = max(map(len, by_sentence)) == 1 < max(map(len, sentences))
+        if not (is_annotation or is_name):
+            return column
+    return 0
 
 
 def lists_files(sample: Sample) -> bool:
@@ -88,12 +110,12 @@ def _first_lines(sample: Sample) -> list[str]:
 
 def _is_source_code(sample: Sample) -> bool:
     """Tell code by its suffix, by "#!", or by many indented lines together with many that prose seldom has."""
-    if has_source_suffix(sample.source.file) or sample.text.startswith("#!"):
+    if is_named_as_code(sample.source.file, sample.text) or sample.text.startswith(("#!/", "#! /")):
         return True
     lines = _first_lines(sample)
     indented_share = fmean(line.startswith(("  ", "\t")) for line in lines)
     code_share = fmean(len(line) < 200 and bool(_SIGN_OF_CODE.search(line)) for line in lines)
-    return indented_share >= 0.2 and code_share >= 0.35
+    return indented_share >= 0.2 and code_share >= 0.3
 
 
 def _is_one_sentence(line: str) -> bool:

@@ -5,11 +5,13 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from bertscale.readers.lines import BOM, Line, StartsRecord, group_lines
+from bertscale.readers.source import BadRecord
 
 WIKITEXT_TITLE = re.compile(r"\s*= [^=].* =\s*$")
 CHAPTER = re.compile(r"\s*(?i:chapter|chapitre|kapitel|cap[ií]tulo|capitolo|глава) (\d+|[IVXLC]+|[A-Z]\w+)\b.{0,70}$")
-CONLL_COMMENT = re.compile(r"-DOCSTART-|#(?!.*\t|.* (O|[BIES]-\S+)$)")  # a word, with its tag, may start with "#"
-_CONLL_DOCUMENT = re.compile(r"-DOCSTART-|# ?newdoc")
+FASTA_NOTE = (">", ";", "#")  # how a header or a comment starts
+_CONLL_COMMENT = re.compile(r"-DOCSTART-|#(?!.*\t|.* (O|[BIMESLU]-\S+)$)")  # a tagged word may start with "#"
+_CONLL_DOCUMENT = re.compile(r"-DOCSTART-|# ?newdoc|#begin document")
 _MIN_CHAPTER_CHARS = 500  # anything shorter is a title or a line of the contents, and joins what follows
 _STREAM_LINES = 200
 
@@ -68,14 +70,16 @@ def _chapters(lines: Iterable[Line], limit: int) -> Iterator[Line]:
     yield first_number, "".join(held)
 
 
-def plain_text(record: str, layout: str | None) -> str:
+def plain_text(record: str, layout: str | None, word_column: int = 0) -> str:
     """Undo what the layout did to a document: the line breaks that part it from others, hard wrapping, or marks."""
     if layout == "file":
         return record
     if layout == "fasta":
-        return "".join(line.strip() for line in record.lstrip(BOM).split("\n") if not line.startswith((">", ";")))
+        lines = (line for line in record.lstrip(BOM).split("\n") if not line.startswith(FASTA_NOTE))
+        return "".join("".join(lines).split())
     if layout == "conll":
-        return paragraphs_of("\n".join(map(_conll_sentence, re.split(r"\n\s*\n", record.lstrip(BOM)))))
+        blocks = re.split(r"\n\s*\n", record.lstrip(BOM))
+        return paragraphs_of("\n".join(_conll_sentence(block, word_column) for block in blocks))
     if layout == "book":
         paragraphs = re.split(r"\n\s*\n", record.strip())
         return "\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
@@ -92,15 +96,25 @@ def paragraphs_of(text: str) -> str:
     return text if paragraphs == text else paragraphs  # a long text is then held once
 
 
-def _conll_sentence(block: str) -> str:
-    """Return the text that CoNLL-U gives in a comment, or else the words, which may follow their numbers."""
+def conll_cells(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split("\t")] if "\t" in line.rstrip() else line.split()
+
+
+def _conll_sentence(block: str, word_column: int) -> str:
+    """Return the text that CoNLL-U gives in a comment, or else the words."""
     if written := re.search(r"(?m)^#\s?text\s?=(.*)", block):
         return written[1]
-    lines = (line for line in block.split("\n") if line.strip() and not CONLL_COMMENT.match(line))
-    rows = [line.split("\t") if "\t" in line else line.split() for line in lines]
-    if rows and all(len(cells) > 2 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows):
-        return " ".join(cells[1] for cells in rows if cells[0].isdecimal())
-    return " ".join(cells[0] for cells in rows)
+    words = []
+    for line in block.split("\n"):
+        if not line.strip() or _CONLL_COMMENT.match(line) or (word_column and line.startswith("#")):
+            continue
+        cells = conll_cells(line)
+        if len(cells) <= word_column:
+            raise BadRecord(f"the line {line[:40]!r} lacks column {word_column + 1}, which holds this file's words")
+        is_contraction_or_elided = word_column == 1 and len(cells) >= 8 and re.fullmatch(r"\d+[-.]\d+", cells[0])
+        if not is_contraction_or_elided:
+            words.append(cells[word_column])
+    return " ".join(words)
 
 
 def _bare_heading(line: str) -> str:

@@ -78,6 +78,7 @@ class Source:
     delimiter: str = ","  # with a space after it where the table has one, as in "id, text"
     header_line: int = 1
     unnamed_columns: int = 0  # how many a table with no header has
+    word_column: int = 0  # of CoNLL, from 0
     namespaces: tuple[str, ...] = ()  # those that a MediaWiki dump lists
     has_entities: bool = False  # it is WikiExtractor's JSON, in which "&" is "&amp;"
     row_groups: int = 1  # of Parquet

@@ -43,7 +43,7 @@ def text_and_fields(record: Any, source: Source, limit: int) -> tuple[str | None
     if isinstance(record, str):
         _check_size(record, limit)
     if source.layout:
-        return plain.plain_text(record, source.layout), {}
+        return plain.plain_text(record, source.layout, source.word_column), {}
     if source.format == "mediawiki":
         return wiki.article_text(record, source.namespaces), {}
     if source.format == "wikiextractor":

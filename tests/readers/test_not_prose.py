@@ -21,6 +21,19 @@ def test_fasta_gives_each_sequence_without_its_header(tmp_path, parts):
     assert read(write(tmp_path / "b.txt", reads), parts=parts) == ["acgtACGT"] * 9
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "sequence"),
+    [
+        ("blocks.txt", ">a\nACGTACGTAC GT\n", "ACGTACGTACGT"),
+        ("aligned.a3m", "#5 1\n>a\nMK-v?\n", "MK-v?"),
+        ("genome.fa", f">chr1\n{'ACGT' * 70_000}\n", "ACGT" * 70_000),
+    ],
+    ids=range(3),
+)
+def test_fasta_as_other_tools_write_it(tmp_path, name, content, sequence):
+    assert read(write(tmp_path / name, content)) == [sequence]
+
+
 def test_a_quoted_message_is_not_fasta(tmp_path):
     lines = ["> Did it rain?", *documents(30)]
     assert read(write(tmp_path / "a.txt", "\n".join(lines))) == lines
@@ -40,6 +53,30 @@ def test_a_treebank_gives_its_sentences(tmp_path):
 def test_tagged_sentences_give_their_words(tmp_path, gap):
     document = "-DOCSTART- -X- O\n\nOslo NNP B-LOC\nwon VBD O\n\n#snow NN O\n1 CD O\n\n"
     assert read(write(tmp_path / "train.txt", document.replace(" ", gap) * 2)) == ["Oslo won\n#snow 1"] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "comment", "row"),
+    [
+        ("a.v4_gold_conll", "", "bc/a 0 {number} {word} NN * - -"),
+        ("a.bio", "", "{tag}\t{word}"),
+        ("a.conll", "", "{number}\t{word}"),
+        ("a.txt", "#\thttp://example.org\t[2009]\n", "{number}\t{word}\t{tag}\tO"),
+        ("a.txt", "", "d1\t{number}\t{word}\t{tag}"),
+        ("a.txt", "", "{word} CD I-NP {tag}"),
+    ],
+)
+def test_the_column_of_words_is_found_once_for_a_file(tmp_path, name, comment, row):
+    sentences = ["Oslo won again", "1", "1999 2000"]
+    content = "\n\n".join(
+        comment
+        + "\n".join(
+            row.format(number=number, word=word, tag="B-LOC" if word == "Oslo" else "O")
+            for number, word in enumerate(sentence.split(), 1)
+        )
+        for sentence in sentences
+    )
+    assert read(write(tmp_path / name, content)) == sentences
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.readers.test_corpus import read_whole
+from tests.readers.ways import WAYS
 from tests.text.corpora import FORMATS, documents, write
 
 PYTHON = "def total(rows):\n    acc = 1\n    for row in rows:\n        acc += row.n\n\n\n\n    return acc\n"
@@ -55,3 +56,20 @@ def test_each_small_file_of_a_repository_is_one_document(tmp_path):
 def test_prose_is_not_taken_for_code_by_a_language_code_or_by_indentation(name, tmp_path):
     lines = [f"    {text}" for text in documents(40)]
     assert texts_of(write(tmp_path / name, "\n".join(lines))) == lines
+
+
+@pytest.mark.parametrize("name", ["train.asm", "opus.en-ts.ts"])
+def test_sentences_belie_a_suffix_of_code(name, tmp_path):
+    assert texts_of(write(tmp_path / name, "\n".join(documents(40)))) == documents(40)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", ["items.jl", "corpus.jsonl.cc"])
+def test_json_lines_belie_a_suffix_of_code(name, way, tmp_path):
+    assert way(write(tmp_path / name, FORMATS["jsonl"](["One.", "Two."]))) == ["One.", "Two."]
+
+
+@pytest.mark.parametrize("first_line", ["SHEPHERD:", "#!%& the rain"])
+def test_verse_is_not_code(first_line, tmp_path):
+    speeches = [f"{first_line}\n  The river runs for {number} miles;\n  And so it ends." for number in range(40)]
+    assert texts_of(write(tmp_path / "play.txt", "\n\n".join(speeches))) == speeches
