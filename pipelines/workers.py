@@ -4,7 +4,9 @@ Beam's own local workers each spend seconds importing Beam, listen on every netw
 and hang the job when one of them dies. These do none of that. This file must not import Beam.
 """
 
+import ctypes
 import os
+import platform
 import signal
 import threading
 import time
@@ -17,6 +19,8 @@ import loky
 from bertscale.errors import UserError
 
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_M_TRIM_THRESHOLD = -1  # glibc's names for two of mallopt's parameters
+_M_MMAP_THRESHOLD = -3
 _DIED = "A worker process died. Run the same command again to go on from here; if memory ran out, lower workers=."
 # Beam pickles a step's arguments even to run it in this process. A pool cannot be pickled, but its key can.
 _pools: dict[int, loky.ProcessPoolExecutor] = {}
@@ -27,6 +31,7 @@ _first_failures: dict[int, Exception] = {}
 def start_workers(count: int) -> Iterator[int | None]:
     """Yield the key of a pool of `count` processes. For one worker, which is this process, yield None."""
     if count == 1:
+        _reuse_freed_arrays()
         added = _ONE_THREAD.keys() - os.environ.keys()
         os.environ.update({name: _ONE_THREAD[name] for name in added})
         try:
@@ -67,5 +72,14 @@ def _init_worker(parent: int) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    _reuse_freed_arrays()
     threading.Thread(target=exit_with_parent, daemon=True).start()
     import bertscale.data.build.stages.tokenize  # noqa: F401 (now, while the parent imports Beam)
+
+
+def _reuse_freed_arrays() -> None:
+    """glibc would hand each batch's arrays back to the system, and faulting them in again costs a tenth of a job."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -143,7 +143,8 @@ def _hide_special_pieces(backend: tokenizers.Tokenizer) -> None:
 
 def _as_lines(words: list[str]) -> str:
     """Put each word on a line. A line break inside one becomes a space, which is what BERT's tokenizer reads it as."""
-    return "\n".join([word.replace("\n", " ") for word in words])
+    text = "\n".join(words)
+    return text if text.count("\n") < len(words) else "\n".join([word.replace("\n", " ") for word in words])
 
 
 def sentence_ends(document: str, sentences: Iterable[str]) -> Iterator[int]:

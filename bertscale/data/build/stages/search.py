@@ -13,6 +13,7 @@ from bertscale.data.overlap import NGRAM_TOKENS, ValidationOverlap, sample_ngram
 from bertscale.data.shards import ShardReader
 
 _ENOUGH_TOKENS = 10_000_000
+_SAMPLE_FILE = "validation-ngrams"
 
 
 def plan_search(job: ShardingJob, receipts: Iterable[str]) -> list[tuple[int, tuple[ShardFile, ...]]]:
@@ -26,7 +27,8 @@ def plan_search(job: ShardingJob, receipts: Iterable[str]) -> list[tuple[int, tu
     sample = sample_ngrams((ShardReader(job.output, file).read_verified() for file in validation), tokenizer)
     groups = job.in_groups(_enough(train, at_least=len(train) // job.config.dupe_factor)) if len(sample) else [()]
     storage.write_json(job.work_path("written.json"), receipts)
-    storage.write_json(job.work_path("search.json"), {"tasks": len(groups), "sample": sample.tolist()})
+    storage.write_bytes(job.work_path(_SAMPLE_FILE), sample.tobytes())
+    storage.write_json(job.work_path("search.json"), {"tasks": len(groups)})
     return list(enumerate(groups))
 
 
@@ -35,8 +37,8 @@ def search(job: ShardingJob, groups: Iterable[tuple[ShardFile, ...]]) -> list[tu
     (files,) = set(groups)  # a runner that retries may deliver it twice
     receipt = job.work_path(f"searched/{files[0].sha256 if files else 'nothing'}.json")
     if not storage.exists(receipt):
-        sample = storage.read_json(job.work_path("search.json"))["sample"]
-        overlap = ValidationOverlap(np.array(sample, np.uint32).reshape(-1, NGRAM_TOKENS))
+        sample = np.frombuffer(storage.read_bytes(job.work_path(_SAMPLE_FILE)), np.uint32)
+        overlap = ValidationOverlap(sample.reshape(-1, NGRAM_TOKENS))
         for file in files:
             overlap.search(ShardReader(job.output, file).read_verified())
         storage.write_json(receipt, overlap.is_found.tolist())
