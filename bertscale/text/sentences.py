@@ -26,7 +26,7 @@ def split_sentences(document: str, language: str) -> list[str]:
     sentences: list[str] = []
     for paragraph in document.split("\n"):
         if len(paragraph) <= _WINDOW:
-            sentences += sentencex.segment(language, paragraph)
+            sentences += _segment(paragraph, language)
         else:
             sentences += _split_in_windows(paragraph, language)
     return sentences
@@ -36,11 +36,27 @@ def _split_in_windows(paragraph: str, language: str) -> Iterator[str]:
     start = 0
     while len(paragraph) - start > _WINDOW:
         window = paragraph[start : start + _WINDOW]
-        *whole, last = sentencex.segment(language, window) or [window]
+        *whole, last = _segment(window, language) or [window]
         end = window.rfind(last) if whole else 0
         if end <= 0:  # no sentence ends here, so cut after a word
             end = window.rfind(" ") + 1 or _WINDOW
             whole = [window[:end]]
         yield from whole
         start += end
-    yield from sentencex.segment(language, paragraph[start:])
+    yield from _segment(paragraph[start:], language)
+
+
+def _segment(text: str, language: str) -> list[str]:
+    try:
+        return sentencex.segment(language, text)
+    except BaseException as error:  # it panics on a space that is not ASCII between an initial and its point
+        if type(error).__name__ != "PanicException":
+            raise
+    shown = re.sub(r"\s", " ", text)
+    sentences = []
+    end = 0
+    for sentence in sentencex.segment(language, shown):
+        start = shown.index(sentence, end)
+        end = start + len(sentence)
+        sentences.append(text[start:end])
+    return sentences

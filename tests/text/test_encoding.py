@@ -83,3 +83,10 @@ def test_splitting_loses_no_character(text, repeats, language):
     sentences = split_sentences(text * repeats, language)
     assert "".join("".join(sentences).split()) == "".join((text * repeats).split())
     assert max(sentence_ends(text * repeats, sentences), default=0) == len((text * repeats).rstrip())
+
+
+@pytest.mark.parametrize("space", ["\xa0", "\u2009", "\u3000", "\x85", " \xa0"])
+def test_any_space_may_stand_between_a_capital_and_its_point(space):
+    text = "It rained. They took vitamin C . It helps."
+    expected = [sentence.replace(" .", f"{space}.") for sentence in split_sentences(text, "en")]
+    assert split_sentences(text.replace(" .", f"{space}."), "en") == expected and len(expected) > 1
