@@ -10,6 +10,7 @@ from bertscale.readers.source import BadRecord
 WIKITEXT_TITLE = re.compile(r"\s*= [^=].* =\s*$")
 CHAPTER = re.compile(r"\s*(?i:chapter|chapitre|kapitel|cap[ií]tulo|capitolo|глава) (\d+|[IVXLC]+|[A-Z]\w+)\b.{0,70}$")
 FASTA_NOTE = (">", ";", "#")  # how a header or a comment starts
+CONLLU_TEXT = re.compile(r"(?m)^#\s?text\s?=(.*)")
 _CONLL_COMMENT = re.compile(r"-DOCSTART-|#(?!.*\t|.* (O|[BIMESLU]-\S+)$)")  # a tagged word may start with "#"
 _CONLL_DOCUMENT = re.compile(r"-DOCSTART-|# ?newdoc|#begin document")
 _MIN_CHAPTER_CHARS = 500  # anything shorter is a title or a line of the contents, and joins what follows
@@ -102,7 +103,7 @@ def conll_cells(line: str) -> list[str]:
 
 def _conll_sentence(block: str, word_column: int) -> str:
     """Return the text that CoNLL-U gives in a comment, or else the words."""
-    if written := re.search(r"(?m)^#\s?text\s?=(.*)", block):
+    if written := CONLLU_TEXT.search(block):
         return written[1]
     words = []
     for line in block.split("\n"):

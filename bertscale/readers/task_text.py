@@ -11,6 +11,7 @@ from bertscale.readers.formats import Sample, read_sample
 from bertscale.readers.header import find_header
 from bertscale.readers.inputs import InputFile
 from bertscale.readers.lines import read_whole_lines
+from bertscale.readers.plain import CONLLU_TEXT
 from bertscale.readers.records import MAX_ROW_CHARS, checked, read_whole_rows, refusing_bad_file
 from bertscale.readers.tables import split_rows
 
@@ -42,6 +43,9 @@ def _texts(sample: Sample) -> Iterator[str]:
     elif is_conll(source):
         for sentence in read_conll(source, None, None, labelled=False):
             yield " ".join(word.text for word in sentence)
+        for number, line in read_whole_lines(source, MAX_ROW_CHARS):  # the words have "de el" where this has "del"
+            if written := CONLLU_TEXT.match(line):
+                yield checked(written[1], source.place(number))
     else:
         yield from _lines_and_cells(sample)
 

@@ -232,14 +232,27 @@ def test_text_in_capitals_is_known_by_its_language(tmp_path):
         ),
         ("i can not say -LRB- sadly -RRB- that we are gon na win", "I cannot say (sadly) that we are gonna win!"),
         ("she said &quot; it isn &apos;t fish &amp; chips &quot; today", 'She said "it isn\'t fish & chips" today.'),
+        (
+            "it does n't know what it wants from us today".replace(" ", "\xa0"),
+            "It doesn't know what it wants from us today.",
+        ),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_tokenized_text_matches_what_was_written(tmp_path, tokenized, written):
     for in_task, in_corpus in [(tokenized, written), (written, tokenized)]:
         task = write(tmp_path / "dev.tsv", f"sentence\tlabel\n{in_task}\t0\n")
         corpus = write(tmp_path / "corpus.jsonl", jsonl([f"So. {in_corpus} The end.", *FEW[:2]]))
         assert "dropped     1 contaminated\n" in trial(corpus, f"decontaminate={task}")
+
+
+def test_a_treebank_is_matched_as_its_sentences_were_written(tmp_path):
+    written = "Los vecinos del barrio fueron al mercado por la mañana."
+    words = written.replace("del", "de el").replace(" al", " a el").split()
+    rows = "".join(f"{number}\t{word}" + "\t_" * 8 + "\n" for number, word in enumerate(words, 1))
+    task = write(tmp_path / "dev.conllu", f"# text = {written}\n{rows}")
+    corpus = write(tmp_path / "corpus.jsonl", jsonl([written, *FEW[:2]]))
+    assert "dropped     1 contaminated\n" in trial(corpus, f"decontaminate={task}")
 
 
 @pytest.mark.parametrize(

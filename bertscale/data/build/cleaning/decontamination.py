@@ -106,7 +106,7 @@ def _load(location: str, lengths: range) -> TaskNgrams:
 def _words(texts: Sequence[str]) -> Hashes:
     array = pa.array(texts, pa.large_string())
     for pattern, replacement in _DETOKENIZED.items():
-        array = pc.replace_substring_regex(array, f"(?i){pattern}", replacement)
+        array = pc.replace_substring_regex(array, "(?i)" + pattern.replace(" ", r"\p{Zs}"), replacement)
     return word_hashes(array.to_pylist())
 
 
