@@ -273,7 +273,7 @@ def test_an_endless_record_is_refused_without_being_read(start, filler, tmp_path
     path = write(tmp_path / ("a.csv" if start.startswith("id") else "a"), start + filler * 4_000_000)
     tracemalloc.start()
     with pytest.raises(UserError, match=r"max_record_mb|not valid JSON"):
-        read(path, layout="file", max_record_mb=0.1)
+        read(path, layout="auto" if start.startswith("<doc") else "file", max_record_mb=0.1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8_000_000
