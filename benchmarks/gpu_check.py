@@ -180,7 +180,13 @@ def time_finetuning(run: Path, init: Path, is_compiled: bool) -> dict[str, Any]:
         for number in range(2 * batch_size * (WARM_UP_STEPS + TIMED_STEPS)):
             text = " ".join(f"w{word}" for word in [number % 2, *rng.integers(2, 400, rng.integers(7, 68))])
             print(json.dumps({"text": text, "label": "ab"[number % 2]}), file=file)
-    settings = ["task=classify", f"init={init}", f"data={task}", "train.epochs=1", f"train.batch_size={batch_size}"]
+    settings = [
+        "task=classify",
+        f"init={init}",
+        f"train_file={task}",
+        "train.epochs=1",
+        f"train.batch_size={batch_size}",
+    ]
     outcome = run_to_its_end(command("finetune", run, *settings, f"train.compile={is_compiled}"))
     if "error" in outcome:
         return outcome

@@ -189,7 +189,7 @@ def test_a_model_fine_tunes_and_predicts_as_on_a_cpu(gpu, ranks, shards, tmp_pat
     words = ["task=classify", "optimizer.lr=3e-3", "train.epochs=4", "max_length=16", "wandb.mode=disabled"]
     words.append("train.compile=true")
     [results] = gpu.each(
-        api.finetune, *words, init=pretrained.model, data=tmp_path / "rows.jsonl", output=tmp_path / "ft"
+        api.finetune, *words, init=pretrained.model, train_file=tmp_path / "rows.jsonl", output=tmp_path / "ft"
     )
     assert results["accuracy"] > 95 and execution(tmp_path / "ft") == "compiled"
     for init, text in ((tmp_path / "ft/model", "w1 w9 w1"), (pretrained.model, "w1 [MASK] w3")):
