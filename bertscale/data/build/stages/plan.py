@@ -51,7 +51,7 @@ def _plan(job: ShardingJob, corpus: TokenizedCorpus) -> list[tuple[int, BucketGr
 def _check_text(config: ShardConfig, corpus: TokenizedCorpus) -> None:
     if corpus.totals["tokens"]:
         return
-    if corpus.dropped.keys() - {"empty", "bad_record", "not_an_article", "one_sentence"}:
+    if (+corpus.dropped).keys() - {"empty", "bad_record", "not_an_article", "one_sentence"}:
         reasons = ", ".join(f"{count:,} by {reason}" for reason, count in corpus.dropped.most_common() if count)
         raise UserError(f"Every document was dropped: {reasons}.")
     reason = f" The first fault: {corpus.faults[0]}." if corpus.faults else ""
