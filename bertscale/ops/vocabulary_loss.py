@@ -151,7 +151,7 @@ def summarize(logits: Tensor, labels: Tensor, start: int) -> tuple[Tensor, Tenso
     best = best.float()
     total = (logits - best[:, None]).exp_().sum(-1)
     label_column, has_label = _find_labels(logits, labels, start)
-    return best, start + best_column, total, logits.gather(1, label_column).where(has_label, 0)[:, 0]
+    return best, start + best_column, total, (logits.gather(1, label_column) * has_label)[:, 0]
 
 
 def compare(student_logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
@@ -190,8 +190,8 @@ def to_gradient(logits: Tensor, labels: Tensor, start: int, hard: Tensor, soft: 
 def _find_labels(logits: Tensor, labels: Tensor, start: int) -> tuple[Tensor, Tensor]:
     """Return each label's column, or any column if it is in another chunk, and whether it is here: [targets, 1]."""
     columns = labels[:, None] - start
-    has_label = (columns >= 0) & (columns < logits.shape[1])
-    return columns * has_label, has_label
+    inside = columns.clamp(0, logits.shape[1] - 1)
+    return inside, inside == columns
 
 
 def _soften(logits: Tensor, temperature: float) -> Tensor:

@@ -157,15 +157,15 @@ def signal_in_evaluation(nth):
     from bertscale.train.zero.engine import Engine
 
     stopping._SECONDS_OF_GRACE = 0
-    forward = Engine.forward
+    evaluate = Engine.evaluate
     count = itertools.count(1)
 
-    def signalling(self, batch, training):
-        if not training and next(count) == nth and self.cluster.rank == self.cluster.size - 1:
+    def signalling(self, micro_batch):
+        if next(count) == nth and self.cluster.rank == self.cluster.size - 1:
             signal.raise_signal(signal.SIGTERM)
-        return forward(self, batch, training=training)
+        return evaluate(self, micro_batch)
 
-    Engine.forward = signalling
+    Engine.evaluate = signalling
 
 
 def test_an_evaluation_that_is_broken_off_loses_no_step_and_is_made_on_resuming(start_job, run, tmp_path):

@@ -118,8 +118,8 @@ def poison(steps):
     """Rank 1 alone gets a gradient that is not finite."""
     from bertscale.train.zero.engine import Engine
 
-    backward, step = Engine.backward, itertools.count(1)
-    Engine.backward = lambda self, loss: backward(
+    backward, step = Engine._backward, itertools.count(1)
+    Engine._backward = lambda self, loss: backward(
         self, loss * (math.nan if next(step) in steps and self.cluster.rank else 1)
     )
 
