@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("BERTSCALE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported, which torch and DeepSpeed may do
+
+# A background job ignores Ctrl-C, and one under nohup a hang-up. The tests' processes must not inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 _limit_spinning()  # or torch's idle threads would take a core from the tests beside them
 

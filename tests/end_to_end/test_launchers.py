@@ -50,8 +50,6 @@ class Jobs:
 
     def start(self, *launcher, stdin=None, **environment):
         command = [*map(str, launcher), *self.words, f"output={self.run}", "wandb.mode=offline"]
-        # A shell has its background jobs ignore Ctrl-C, and their children would inherit that.
-        command = ["env", "--default-signal=INT", *command]
         with self.log.open("a") as log:
             self.started.append(
                 psutil.Popen(command, stdin=stdin, stdout=log, stderr=log, cwd=ROOT, env=self.environment | environment)
