@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from bertscale import api
 from bertscale.model.families.bert import BertConfig, Encoder
@@ -282,6 +283,19 @@ def test_after_a_fault_on_one_rank_all_take_the_plain_path(ranks, shards, plain_
     [said, _] = ranks(2).each(logged, on_rank_1, fault, with_graphs, api.train, *words, output=tmp_path / "run")
     assert "WARNING: The run goes on without the fast path, since on rank 1" in said and cause in said
     tiny.assert_identical(tmp_path / "run", plain_run)
+
+
+def test_weights_that_magnify_rounding_do_not_fail_the_trial(ranks, shards, tmp_path):
+    """Published models have such: in bf16, ModernBERT's own gradient is tens of percent off that in fp32."""
+    init = save_stock(tmp_path / "init", "bert", num_attention_heads=1, num_hidden_layers=1)
+    weights = tiny.read_weights(init)
+    weights["bert.encoder.layer.0.attention.output.dense.bias"] += 300
+    save_file(weights, init / "model.safetensors")
+    words = ["train.steps=1", "train.batch_size=2", "train.precision=bf16", "train.eval_examples=0", FAST]
+    ranks(1).each(
+        with_graphs, api.train, *words, "wandb.mode=disabled", init=init, data=shards, output=tmp_path / "run"
+    )
+    assert kernels(tmp_path / "run") == "triton"
 
 
 def crash_the_trial_on_rank_1():
