@@ -83,6 +83,17 @@ def test_a_key_that_expires_in_a_run_is_waited_for(store, save_key, caplog, tmp_
         assert read.result(timeout=60) == b"text"
 
 
+def test_a_reload_never_moves_a_bucket_to_another_store(store, save_key, monkeypatch):
+    """A caller of the API may change its variables while a thread of an earlier job still sends."""
+    bucket, key = storage.resolve("s3://bucket/file")
+    bucket.head(key)
+    store.key, store.refusal = "second", s3.error(403, "AccessDenied")
+    with KeyedStore() as other:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", other.url)
+        with pytest.raises(StoreError, match="AccessDenied"):
+            bucket.head(key)
+
+
 def test_threads_that_are_refused_together_all_go_on(store, save_key):
     storage.read_bytes("s3://bucket/file")
     store.key, store.refusal = "second", s3.error(403, "AccessDenied")

@@ -171,7 +171,8 @@ class S3Bucket:
         """The old ones stay if there are none just now: their file may be half written, or their service slow."""
         with suppress(exceptions.BotoCoreError):
             client = self._connect()
-            if not _is_anonymous(client):
+            is_same_store = client.meta.endpoint_url == self._client.meta.endpoint_url  # the variables may have changed
+            if is_same_store and not _is_anonymous(client):
                 self._client = client
 
     def _request(self, verb: str, operation: str, **parameters: Any) -> Any:
