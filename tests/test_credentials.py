@@ -89,7 +89,7 @@ def test_a_reload_never_moves_a_bucket_to_another_store(store, save_key, monkeyp
     bucket.head(key)
     store.key, store.refusal = "second", s3.error(403, "AccessDenied")
     with KeyedStore() as other:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", other.url)
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", other.url)
         with pytest.raises(StoreError, match="AccessDenied"):
             bucket.head(key)
 
