@@ -6,12 +6,13 @@ import os
 import sys
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from bertscale import __version__, api, guest, rank_env, ssh, streams
 from bertscale.config.arguments import parse_arguments
 from bertscale.config.help import describe
 from bertscale.errors import ShowSettings, UserError, did_you_mean
-from bertscale.finetune.summary import summary
+from bertscale.monitor.formatting import align_columns, format_number
 from bertscale.terminal import printable
 
 COMMANDS = {name: function for name, function in vars(api).items() if name in api.__all__ and name.islower()}
@@ -116,7 +117,7 @@ def _run(name: str, overrides: list[str]) -> object:
         return sweep.agent_trial(name, overrides)
     result = COMMANDS[name](*overrides)
     if name == "finetune" and sys.stdout.isatty():
-        return summary(result)
+        return _finetuning_summary(result)
     return result
 
 
@@ -128,6 +129,25 @@ def _as_text(result: object) -> str:
 
 def _is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def _finetuning_summary(results: dict[str, Any]) -> str:
+    """At a terminal, the whole JSON would push any warning out of view."""
+    deviations = results.get("std", {})
+    rows = [
+        [name, _score(value), f"± {_score(deviations[name])}" if deviations.get(name) else ""]
+        for name, value in results.items()
+        if name != "format_version" and isinstance(value, int | float | None)
+    ]
+    sizes = ", ".join(f"{name} {counts['records']:,}" for name, counts in results["data"].items())
+    remarks = [f"Records: {sizes}.", results.get("optimistic"), "The run's results.json has the rest."]
+    if "seeds" in results:
+        remarks.insert(0, f"These are the means and the standard deviations of {len(results['seeds'])} seeds.")
+    return "\n".join([*align_columns(rows), *filter(None, remarks)])
+
+
+def _score(value: float | None) -> str:
+    return "undefined" if value is None else format_number(value)
 
 
 def _summary_and_example(name: str) -> tuple[str, str]:

@@ -168,17 +168,18 @@ def pin(batch: T, device: torch.device) -> T:
     if device.type == "cpu":
         return batch
     with torch.cuda.device(device):  # a loader thread would otherwise make a context on GPU 0
-        return _map_tensors(batch, torch.Tensor.pin_memory)
+        return map_leaves(batch, torch.Tensor, torch.Tensor.pin_memory)
 
 
 def to_device(batch: T, device: torch.device) -> T:
-    return batch if device.type == "cpu" else _map_tensors(batch, lambda x: x.to(device, non_blocking=True))
+    return batch if device.type == "cpu" else map_leaves(batch, torch.Tensor, lambda x: x.to(device, non_blocking=True))
 
 
-def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, tuple):
-        return type(value)(*(_map_tensors(item, change) for item in value))
-    return change(value) if isinstance(value, torch.Tensor) else value
+def map_leaves(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Return nested named tuples with `change` applied to each leaf of this kind."""
+    if isinstance(tree, tuple):
+        return type(tree)(*(map_leaves(item, kind, change) for item in tree))
+    return change(tree) if isinstance(tree, kind) else tree
 
 
 def device_name(device: torch.device) -> str:

@@ -4,7 +4,6 @@ A CUDA graph holds for one set of shapes. These follow from a step's own example
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bertscale.model.packing import Batch, Padding
+from bertscale.runtime.hardware import map_leaves
 
 _MIN_GRANULE = 64  # tokens; a matmul works on as many rows whether it is given them or not
 _GRANULES = 24  # at least so many make up a micro-batch, so on average padding is 1 to 2% of it
@@ -44,20 +44,14 @@ class FixedBatch(NamedTuple):
             parts.extend([data, data.new_zeros(-len(data) % _ALIGNMENT)])
             return _Slot(start, start + len(data), tensor.dtype, tuple(tensor.shape))
 
-        return FixedBatch(_map_leaves(padded, Tensor, place), torch.cat(parts))
+        return FixedBatch(map_leaves(padded, Tensor, place), torch.cat(parts))
 
     def unpack(self) -> Batch:
         """Return the batch, as views of `data`."""
-        return _map_leaves(self.layout, _Slot, lambda at: self.data[at.start : at.stop].view(at.dtype).view(at.shape))
+        return map_leaves(self.layout, _Slot, lambda at: self.data[at.start : at.stop].view(at.dtype).view(at.shape))
 
     def to(self, device: torch.device) -> "FixedBatch":
         return self._replace(data=self.data.to(device, non_blocking=True, copy=True))
-
-
-def _map_leaves(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, tuple):
-        return type(tree)(*(_map_leaves(item, kind, change) for item in tree))
-    return change(tree) if isinstance(tree, kind) else tree
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,17 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def seconds_of(action: Callable[[], object], device: torch.device) -> float:
+    """Return the time that the device took for `action`."""
+    synchronize(device)
+    started = time.perf_counter()
+    action()
+    synchronize(device)
+    return time.perf_counter() - started
+
+
 def best_seconds(action: Callable[[], object], device: torch.device, repeats: int = 12) -> float:
-    """Return the shortest time that the device took for `action`."""
-    times = []
-    for _ in range(repeats):
-        synchronize(device)
-        started = time.perf_counter()
-        action()
-        synchronize(device)
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return min(seconds_of(action, device) for _ in range(repeats))
 
 
 def measure_matmul_flops(device: torch.device, precision: str) -> float:

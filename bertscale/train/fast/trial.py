@@ -9,7 +9,6 @@ import pickle
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -221,11 +220,7 @@ class Trial:
     def _median_seconds(self, action: Callable[[], object]) -> float:
         seconds: list[float] = []
         while sum(seconds) < _TIMED_SECONDS and len(seconds) < _MAX_TIMED_PASSES:
-            timing.synchronize(self.device)
-            started = time.perf_counter()
-            action()
-            timing.synchronize(self.device)
-            seconds.append(time.perf_counter() - started)
+            seconds.append(timing.seconds_of(action, self.device))
         return statistics.median(seconds)
 
 
